@@ -11,8 +11,8 @@ import click
 
 from benchmarks import inputs
 from benchmarks.race import Contestant, race
-from pipeline import locations
-from pipeline.nets.googlenet import INCEPTIONS
+from pipeline.models.googlenet import INCEPTIONS
+from pipeline.runtime import locations
 
 FOLDER = locations.cache() / "benchmarks"
 CAFFE = os.environ.get("CAFFE_PYTHON")

@@ -5,12 +5,12 @@ import statistics
 import click
 import numpy as np
 
-from pipeline.data.draws import fold_numbers
-from pipeline.errors import UserError
-from pipeline.experiment.dataset import stored_split
-from pipeline.experiment.results import Results
-from pipeline.heads.classifier import load_classifier
-from pipeline.heads.fitting import Lessons, fit_classifier
+from pipeline.data.splitting import fold_numbers
+from pipeline.heads.classifier import fit_classifier, load_classifier
+from pipeline.heads.table import FitData
+from pipeline.runtime.errors import UserError
+from pipeline.steps.dataset import stored_split
+from pipeline.steps.results import Results
 from pipeline.store.workspace import Workspace
 
 GROUPS = 5  # each fifth of the classes is left out in turn
@@ -40,8 +40,9 @@ def with_strangers(results, precision):
         train = results.table("train").take(rows)
         train.labels = np.searchsorted(known, train.labels)
         folds = fold_numbers(split.train.take(rows), run.recipe.folds)
-        lessons = Lessons(train, results.table("val"), folds, len(known), 0)
-        classifier = fit_classifier(run.recipe.heads[run.default_head()], lessons, None)
+        names = tuple(split.classes[label] for label in known)
+        data = FitData(train, results.table("val"), folds, names, 0, run.recipe)
+        classifier = fit_classifier(run.recipe.heads[run.default_head()], data)
         answered, is_known = answers(classifier, test, precision)[1], np.isin(test.labels, known)
         rejected += list(~answered[~is_known])
         kept += list(answered[is_known])

@@ -4,7 +4,7 @@ import click
 import numpy as np
 
 from pipeline import load_features
-from pipeline.stages.evaluate import evaluate
+from pipeline.steps.evaluate import evaluate
 from pipeline.store.workspace import Workspace
 
 

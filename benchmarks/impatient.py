@@ -12,14 +12,14 @@ from pipeline.cli.exits import stop_promptly
 def main() -> None:
     os.environ.update(ENVIRONMENT)
     stop_promptly()
-    from pipeline.nets import catalogue
-    from pipeline.stages import predict
+    from pipeline.models import weights
+    from pipeline.steps import predict
     from pipeline.store import features
-    from pipeline.training import snapshots
+    from pipeline.training import checkpoints
 
-    snapshots.SECONDS_BETWEEN = predict.SECONDS_BETWEEN_WRITES = 0.2
+    checkpoints.SECONDS_BETWEEN = predict.SECONDS_BETWEEN_WRITES = 0.2
     features.FIRST_WAIT_SECONDS = features.LONGEST_WAIT_SECONDS = 0.2
-    catalogue.CATALOGUE["trial-weights"] = catalogue.Release(*os.environ["TRIAL_WEIGHTS"].split())
+    weights.CATALOGUE["trial-weights"] = weights.Release(*os.environ["TRIAL_WEIGHTS"].split())
     cli(prog_name="pipeline")
 
 

@@ -16,10 +16,10 @@ def _model(arch):
     if arch != "googlenet":
         size = {"img_size": 224} if arch.startswith("vit") else {}
         return timm.create_model(arch, num_classes=0, **size).eval()
-    from pipeline.nets.pretrained import start_net
-    from pipeline.recipes.schema import NetSpec
+    from pipeline.config.schema import NetSpec
+    from pipeline.methods.nets import load_pretrained
 
-    net = start_net(NetSpec(arch=arch), None, 224, range(205))
+    net = load_pretrained(NetSpec(arch=arch), None, 224, range(205))
     net.norm1 = net.norm2 = torch.nn.LocalResponseNorm(5, 1e-4, 0.75, 1)  # torch's own layer
     return net.eval()
 

@@ -1,26 +1,38 @@
-"""Scene recognition with G-MS2F, FOSNet and modern frozen streams."""
+"""Scene recognition with G-MS2F, FOSNet and modern frozen nets."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from pipeline.arrays import load_features as load_features
-    from pipeline.errors import UserError as UserError
+    from pipeline.config.registry import register_backbone as register_backbone
+    from pipeline.config.registry import register_head as register_head
+    from pipeline.config.registry import register_loss as register_loss
     from pipeline.heads.base import Head as Head
-    from pipeline.onnx_export import export_onnx as export_onnx
-    from pipeline.predictor import Prediction as Prediction
-    from pipeline.predictor import Predictor as Predictor
-    from pipeline.zero_shot import zero_shot_predictor as zero_shot_predictor
+    from pipeline.heads.table import FitData as FitData
+    from pipeline.heads.trained import TrainedHead as TrainedHead
+    from pipeline.inference.onnx_export import export_onnx as export_onnx
+    from pipeline.inference.predictor import Prediction as Prediction
+    from pipeline.inference.predictor import Predictor as Predictor
+    from pipeline.inference.zero_shot import zero_shot_predictor as zero_shot_predictor
+    from pipeline.models.backbone import Backbone as Backbone
+    from pipeline.runtime.errors import UserError as UserError
+    from pipeline.steps.arrays import load_features as load_features
 
 # Imported on first use: torch takes seconds to load, and `pipeline status` never needs it.
 _HOMES = {
+    "Backbone": "models.backbone",
+    "FitData": "heads.table",
     "Head": "heads.base",
-    "Prediction": "predictor",
-    "Predictor": "predictor",
-    "UserError": "errors",
-    "export_onnx": "onnx_export",
-    "load_features": "arrays",
-    "zero_shot_predictor": "zero_shot",
+    "Prediction": "inference.predictor",
+    "Predictor": "inference.predictor",
+    "TrainedHead": "heads.trained",
+    "UserError": "runtime.errors",
+    "export_onnx": "inference.onnx_export",
+    "load_features": "steps.arrays",
+    "register_backbone": "config.registry",
+    "register_head": "config.registry",
+    "register_loss": "config.registry",
+    "zero_shot_predictor": "inference.zero_shot",
 }
 __all__ = list(_HOMES)
 

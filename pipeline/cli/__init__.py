@@ -1,11 +1,13 @@
-"""The `pipeline` command: parse, call a stage, print. Heavy imports happen inside commands."""
+"""The `pipeline` command: parse, call a step, print. Heavy imports happen inside commands."""
 
 import os
+from pathlib import Path
 
 import click
 
-from pipeline.cli import fitting, results, using
+from pipeline.cli import evaluate, predict, train
 from pipeline.cli.exits import Commands, stop_promptly
+from pipeline.runtime.threads import keep_freed_memory
 
 # Libraries read these when they are imported.
 ENVIRONMENT = {
@@ -17,19 +19,38 @@ ENVIRONMENT = {
 
 @click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="scene-pipeline")
-def cli() -> None:
+@click.option(
+    "--plugin",
+    "plugins",
+    multiple=True,
+    envvar="PIPELINE_PLUGINS",
+    show_envvar=True,
+    metavar="FILE.py",
+    type=click.Path(exists=True, dir_okay=False, path_type=Path),
+    help="A Python file that registers your own heads, losses or backbones.",
+)
+def cli(plugins: tuple[Path, ...]) -> None:
     """Scene recognition: fine-tune, dump features to HDF5, classify.
+
+    A head is a classifier on a net's stored features, such as an SVM. G-MS2F has two: Model-S
+    multiplies the probabilities of a net's three stages, and Model-F is an SVM on their features.
 
     Start with: pipeline run --dataset sample
     """
+    for path in plugins:
+        from pipeline.config.registry import load_plugin
+
+        load_plugin(path)
 
 
-for command in (*fitting.COMMANDS, *results.COMMANDS, *using.COMMANDS):
+for command in (*train.COMMANDS, *evaluate.COMMANDS, *predict.COMMANDS):
     cli.add_command(command)
 
 
 def main() -> None:
+    """The console script: set the process up, then run `cli`."""
     for name, value in ENVIRONMENT.items():
         os.environ.setdefault(name, value)
+    keep_freed_memory()
     stop_promptly()
     cli(prog_name="pipeline")

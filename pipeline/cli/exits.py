@@ -11,8 +11,8 @@ from typing import Any
 
 import click
 
-from pipeline.console import is_leader
-from pipeline.errors import UserError
+from pipeline.runtime.console import is_main_process
+from pipeline.runtime.errors import UserError
 
 INTERRUPTED = "Interrupted. The same command goes on from here."
 _WAYS_OUT = {
@@ -59,7 +59,7 @@ def stop_promptly() -> None:
     def watch() -> None:
         while listener.recv(1)[0] != signal.SIGINT:
             pass
-        if is_leader():
+        if is_main_process():
             os.write(sys.stderr.fileno(), f"\n{INTERRUPTED}\n".encode())
         os._exit(130)
 

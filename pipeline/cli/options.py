@@ -45,9 +45,9 @@ def request_options(dataset: str | None = None) -> Callable:
 
 
 def open_run(name: str | None) -> "Run":
-    from pipeline.console import say
+    from pipeline.runtime.console import log
     from pipeline.store.workspace import Workspace
 
     run = Workspace().open(name)
-    say(f"Run: {run.name}")
+    log(f"Run: {run.name}")
     return run

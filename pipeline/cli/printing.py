@@ -14,7 +14,7 @@ def fitted_line(name: str, info: dict[str, Any]) -> str:
     spec, held_out = info["spec"], info["held_out"]
     facts = [f"{sum(info['widths']):,} wide", f"{info['n_classes']} classes"]
     if spec["kind"] == "svm":
-        facts += [spec["solver"], f"cost {info['cost']:g}", f"bias {spec['bias']:g}"]
+        facts += [spec["solver"], f"cost {info['chosen']['cost']:g}", f"bias {spec['bias']:g}"]
     elif spec["kind"] != "product":
         facts.append(f"trained {info['trained']}")
     if held_out:
@@ -52,7 +52,7 @@ def _head_row(name: str, head: dict[str, Any], default: str) -> list[str]:
     figures.append(head["held_out"].get("top1"))
     top1, *others = ("" if figure is None else f"{figure:.2f}" for figure in figures)
     return [
-        name + " *" * (name == default),
+        f"{name} *" if name == default else name,
         top1,
         _interval(head["top1_interval"]) if top1 else "",
         *others,

@@ -5,11 +5,11 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from pipeline.data.decode import failure_reason
-from pipeline.data.draws import TEST_SHARE, draw_test
-from pipeline.data.listing import UNDIVIDED, Entry, Listing, examples
-from pipeline.data.screening import undecodable
-from pipeline.data.split import HASH_DTYPE, Rows, Split
-from pipeline.errors import UserError
+from pipeline.data.readers.listing import UNDIVIDED, Entry, Listing, examples
+from pipeline.data.split import HASH_DTYPE, Samples, Split
+from pipeline.data.splitting import TEST_SHARE, draw_test
+from pipeline.data.verify import undecodable
+from pipeline.runtime.errors import UserError
 from pipeline.store.hashes import hashes_or_errors
 
 
@@ -82,9 +82,9 @@ def _assemble(
     )
 
 
-def _rows(entries: Sequence[Entry], classes: Sequence[str], hashes: Mapping[str, str]) -> Rows:
+def _rows(entries: Sequence[Entry], classes: Sequence[str], hashes: Mapping[str, str]) -> Samples:
     label_of = {name: label for label, name in enumerate(classes)}
-    return Rows(
+    return Samples(
         [path for path, _ in entries],
         np.array([label_of[name] for _, name in entries], dtype=np.int64),
         np.array([hashes[path] for path, _ in entries], dtype=HASH_DTYPE),

@@ -11,7 +11,7 @@ from typing import BinaryIO
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
-from pipeline.errors import UserError
+from pipeline.runtime.errors import UserError
 
 MAX_PIXELS = 250_000_000
 TOO_LARGE = f"more than the limit of {MAX_PIXELS // 10**6} megapixels; scale it down"

@@ -13,13 +13,13 @@ from typing import TypeVar
 import numpy as np
 import torch
 
-from pipeline.data.split import Rows, Split
-from pipeline.data.views import read_canvas
-from pipeline.recipes.schema import Views
+from pipeline.config.schema import Views
+from pipeline.data.split import Samples, Split
+from pipeline.data.transforms import read_resized
 
 Item = TypeVar("Item")
 Loaded = TypeVar("Loaded")
-CANVAS_CACHE_BYTES = 4 << 30
+IMAGE_CACHE_BYTES = 4 << 30
 
 
 def batched(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
@@ -52,18 +52,18 @@ def load_batches(
         pool.shutdown(wait=False, cancel_futures=True)
 
 
-class Canvases:
+class ResizedImages:
     """The canvases of some rows. A set that fits the cache is decoded only once."""
 
-    def __init__(self, split: Split, rows: Rows, views: Views) -> None:
+    def __init__(self, split: Split, rows: Samples, views: Views) -> None:
         self._root, self._paths, self._views = split.root, rows.paths, views
-        self._capacity = CANVAS_CACHE_BYTES // (3 * views.resize**2)
+        self._capacity = IMAGE_CACHE_BYTES // (3 * views.resize**2)
         self._kept: dict[int, np.ndarray] = {}
 
     def __getitem__(self, row: int) -> np.ndarray:
         canvas = self._kept.get(row)
         if canvas is None:
-            canvas = read_canvas(self._root / self._paths[row], self._views)
+            canvas = read_resized(self._root / self._paths[row], self._views)
             if len(self._paths) <= self._capacity:
                 self._kept[row] = canvas
         return canvas

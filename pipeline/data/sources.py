@@ -5,19 +5,19 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from pipeline.data import hub
-from pipeline.data.archives import SUFFIXES, is_archive, unpack
 from pipeline.data.assembly import benchmark_split, user_split
-from pipeline.data.benchmarks import benchmark_downloads, load_benchmark
-from pipeline.data.caffe_lists import list_caffe_folder, list_files
-from pipeline.data.catalogue import BENCHMARKS, benchmark
-from pipeline.data.folders import list_folder, part_folders, unwrap
-from pipeline.data.listing import Listing
-from pipeline.data.manifest import has_split_column, list_manifest
-from pipeline.data.sample import list_sample
+from pipeline.data.datasets.benchmarks import benchmark_downloads, load_benchmark
+from pipeline.data.datasets.catalogue import BENCHMARKS, benchmark
+from pipeline.data.datasets.sample import list_sample
+from pipeline.data.downloads.archives import SUFFIXES, is_archive, unpack
+from pipeline.data.readers import hub
+from pipeline.data.readers.caffe_lists import list_caffe_folder, list_files
+from pipeline.data.readers.folders import list_folder, part_folders, unwrap
+from pipeline.data.readers.listing import Listing
+from pipeline.data.readers.manifest import has_split_column, list_manifest
+from pipeline.data.readers.tables import TABLE_SUFFIXES
 from pipeline.data.split import Split
-from pipeline.data.tables import TABLE_SUFFIXES
-from pipeline.errors import UserError
+from pipeline.runtime.errors import UserError
 
 SAMPLE = "sample"
 HUB = "hf:"

@@ -1,21 +1,21 @@
 """A fitted head, with what held-out rows taught about its confidence."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from pydantic import TypeAdapter
 from torch import Tensor, nn
 
-from pipeline.errors import UserError
-from pipeline.heads.base import Features, Head, ProductRule
+from pipeline.config.registry import HEADS
+from pipeline.config.schema import HeadSpec
+from pipeline.heads.base import Features, Head, resolve_head
 from pipeline.heads.calibration import fit_temperature, precision_bounds
-from pipeline.heads.familiarity import Familiarity, embedding_inputs
-from pipeline.heads.fusion import Fusion
-from pipeline.heads.svm import LinearSvm
-from pipeline.recipes.schema import AnyHeadSpec, FusionSpec, SvmSpec
-from pipeline.store.artefacts import Info, read_tensors
+from pipeline.heads.ood import OODScore, embedding_inputs, fit_ood_score
+from pipeline.heads.table import FitData
+from pipeline.runtime.device import seeded
+from pipeline.runtime.errors import UserError
+from pipeline.store.artefacts import Info, read_tensors, strip_prefix
 
 UNFAMILIAR_SHARE = 0.05  # of held-out pictures of the known classes
 
@@ -34,9 +34,7 @@ class Classifier(nn.Module):
     held_out_confidence: Tensor  # 0 for a row that looked unfamiliar
     held_out_correct: Tensor
 
-    def __init__(
-        self, head: Head, familiarity: Familiarity | None = None, held_out: int = 0
-    ) -> None:
+    def __init__(self, head: Head, familiarity: OODScore | None = None, held_out: int = 0) -> None:
         super().__init__()
         self.head, self.familiarity = head, familiarity
         self.info: Info = {}
@@ -95,21 +93,51 @@ class Classifier(nn.Module):
         return Threshold(float(thresholds[reaching[-1]]), float(kept[reaching[-1]] / len(familiar)))
 
 
-def build_head(spec: AnyHeadSpec, widths: Sequence[int], classes: int) -> Head:
-    if isinstance(spec, SvmSpec):
-        return LinearSvm(spec, widths, classes)
-    if isinstance(spec, FusionSpec):
-        return Fusion(spec, widths, classes)
-    return ProductRule(spec.inputs, spec.powers)
+def fit_classifier(spec: HeadSpec, data: FitData) -> Classifier:
+    """Fit the head `spec` on `data`, and calibrate it on the held-out rows if there are any."""
+    cls, settings = resolve_head(spec)
+    head, scores = cls.cross_fit(settings, data)
+    return calibrated(settings, head, data, scores)
+
+
+def calibrated(settings: HeadSpec, head: Head, data: FitData, scores: Tensor) -> Classifier:
+    """`head` as a classifier, given its `scores` [held-out rows, classes] of `data`."""
+
+    def fit_ood(rows: FitData) -> OODScore:
+        return fit_ood_score(settings.inputs, rows.train, len(rows.classes))
+
+    classifier = Classifier(head)
+    held_out: Info = {}
+    if len(scores):
+        classifier.familiarity = fit_ood(data)
+        resemblances = data.held_out_scores(classifier.familiarity, fit_ood)
+        held_out = classifier.calibrate(scores, resemblances, data.held_out_labels)
+    classifier.info = {
+        "spec": settings.model_dump(mode="json"),
+        "plugin": HEADS.code_id(settings.kind),
+        "widths": data.widths(settings.inputs),
+        "n_classes": len(data.classes),
+        "held_out": held_out,
+        "chosen": head.chosen,
+    }
+    return classifier.eval()
 
 
 def restore_classifier(state: Mapping[str, Tensor], info: Info) -> Classifier:
-    """The inverse of a classifier's `state_dict()` and `info`."""
-    spec: AnyHeadSpec = TypeAdapter(AnyHeadSpec).validate_python(info["spec"])
-    head = build_head(spec, info["widths"], info["n_classes"])
+    """The classifier whose `state_dict()` and `info` these are."""
+    cls, settings = resolve_head(HeadSpec(**info["spec"]))
+    with seeded(0):  # the layers' random starting values must not advance the caller's generator
+        try:
+            head_state = strip_prefix("head.", state)
+            head = cls.restore(settings, info["widths"], info["n_classes"], head_state)
+        except RuntimeError:
+            raise UserError(
+                f"The stored head does not fit {settings.kind} as it is defined now: use the "
+                "plug-in that it was made with, or fit it again."
+            ) from None
     familiarity = None
     if (centre := state.get("familiarity.centre")) is not None:
-        familiarity = Familiarity(embedding_inputs(spec.inputs), len(centre), info["n_classes"])
+        familiarity = OODScore(embedding_inputs(settings.inputs), len(centre), info["n_classes"])
     classifier = Classifier(head, familiarity, len(state["held_out_correct"]))
     classifier.load_state_dict(state)
     classifier.info = info
@@ -117,4 +145,5 @@ def restore_classifier(state: Mapping[str, Tensor], info: Info) -> Classifier:
 
 
 def load_classifier(path: Path) -> Classifier:
+    """The classifier in a run's head file at `path`."""
     return restore_classifier(*read_tensors(path, "head"))

@@ -1,34 +1,84 @@
-"""A fitted linear SVM as a head: G-MS2F's Model-F, and the probe of frozen streams."""
+"""A one-vs-rest linear SVM as a head."""
 
 from collections.abc import Sequence
+from functools import cache
+from typing import Annotated, Any, Literal, Self
 
+import numpy as np
 import torch
-import torch.nn.functional as F
+from pydantic import BeforeValidator, Field
 from torch import Tensor, nn
 
-from pipeline.data.views import centre_view
+from pipeline.config.schema import HeadSettings, Positive, one_or_several
 from pipeline.heads.base import Features, Head
-from pipeline.recipes.schema import SvmSpec
+from pipeline.heads.calibration import fit_temperature
+from pipeline.heads.table import FitData
+from pipeline.runtime.console import log
+from pipeline.svm import fit_one_vs_rest, out_of_fold_margins, require_memory
+
+Costs = Annotated[tuple[Positive, ...], Field(min_length=1), BeforeValidator(one_or_several)]
 
 
-class LinearSvm(Head):
-    def __init__(self, spec: SvmSpec, widths: Sequence[int], classes: int) -> None:
-        super().__init__(spec.inputs)
-        self.spec = spec
-        self.margins = nn.Linear(sum(widths), classes)
+class SVMHead(Head):
+    """Linear margins [batch, classes] of the vectors that a subclass makes of its inputs.
+
+    Args:
+        settings: its table in the recipe.
+        widths: the length of each input.
+        n_classes: the number of classes.
+    """
+
+    class Settings(HeadSettings):
+        solver: Literal["liblinear", "gram"] = "gram"
+        cost: Costs = (1.0,)
+        bias: float = 1
+        balanced: bool = False
+
+    def __init__(self, settings: Any, widths: Sequence[int], n_classes: int) -> None:
+        super().__init__(settings.inputs)
+        self.settings = settings
+        self.margins = nn.Linear(sum(widths), n_classes)
 
     def vectors(self, features: Features) -> Tensor:
-        """What the SVM sees: each input at unit length, side by side."""
-        blocks = []
-        for name in self.inputs:
-            views = features[name]
-            centre = self.spec.view == "centre"
-            block = views[:, centre_view(views.shape[1])] if centre else views.mean(1)
-            blocks.append(F.normalize(block, dim=1))
-        joined = torch.cat(blocks, dim=1)
-        if self.spec.scaling == "unit":
-            return joined
-        return joined / joined.abs().clamp(min=1e-20).sqrt()  # signed root, with a slope at 0
+        """What the SVM sees: [batch, sum of the widths]."""
+        raise NotImplementedError
 
     def forward(self, features: Features) -> Tensor:
         return self.margins(self.vectors(features))
+
+    @classmethod
+    def step(cls, settings: Any) -> str:
+        return "svm"
+
+    @classmethod
+    def cross_fit(cls, settings: Any, data: FitData) -> tuple[Self, Tensor]:
+        """Of several costs, the one with the least held-out log loss is taken."""
+        widths, n_classes = data.widths(settings.inputs), len(data.classes)
+        require_memory(len(data.train), sum(widths), settings.solver)
+        x = data.train.apply(cls(settings, widths, n_classes).vectors, settings.inputs).numpy()
+        problem = (x, data.train.labels, n_classes)
+        options = {"bias": settings.bias, "balanced": settings.balanced}
+
+        @cache
+        def fit(cost: float) -> Any:
+            planes = fit_one_vs_rest(
+                *problem, cost=cost, solver=settings.solver, seed=data.seed, **options
+            )
+            head = cls(settings, widths, n_classes)
+            weight, bias = torch.from_numpy(planes.weight), torch.from_numpy(planes.intercept)
+            head.margins.load_state_dict({"weight": weight, "bias": bias})
+            head.chosen["cost"] = cost
+            return head.eval()
+
+        costs, labels = settings.cost, data.held_out_labels
+        if not len(labels):
+            if len(costs) > 1:
+                log(f"No rows are held out to choose the cost on; taking {costs[0]:g}.")
+            return fit(costs[0]), torch.empty(0)
+        if data.uses_folds:
+            by_cost = out_of_fold_margins(*problem, np.asarray(data.folds), costs=costs, **options)
+            margins = list(torch.from_numpy(by_cost[:, data.testable]))
+        else:
+            margins = [data.val.apply(fit(cost), settings.inputs) for cost in costs]
+        best = int(np.argmin([fit_temperature(scores, labels)[1] for scores in margins]))
+        return fit(costs[best]), margins[best]

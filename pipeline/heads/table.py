@@ -1,15 +1,18 @@
-"""Stored features of some labelled rows, as heads read them."""
+"""Stored features of labelled rows, as heads read them. Test rows never reach a head's `fit`."""
 
 import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from pipeline.data.split import Rows
-from pipeline.errors import UserError
-from pipeline.heads.base import Features
+from pipeline.config.schema import Recipe
+from pipeline.data.split import Samples
+from pipeline.heads.base import Features, Head
+from pipeline.runtime.errors import UserError
 from pipeline.store.features import FeatureStore
 
 IN_MEMORY_BYTES = 2 << 30
@@ -17,9 +20,17 @@ CHUNK_ROWS = 512
 
 
 class FeatureTable:
-    """Streams from HDF5, unless `hold` finds that the inputs fit in memory."""
+    """The features of some images, streamed from HDF5 unless `hold` keeps them in memory.
 
-    def __init__(self, stores: Mapping[str, FeatureStore], rows: Rows) -> None:
+    Args:
+        stores: each net's feature store, by the net's name.
+        rows: the images, in the table's order.
+
+    Attributes:
+        labels: int64 [rows].
+    """
+
+    def __init__(self, stores: Mapping[str, FeatureStore], rows: Samples) -> None:
         self.labels = rows.labels
         self._stores = stores
         self._places = {net: store.locate(rows.hashes) for net, store in stores.items()}
@@ -28,8 +39,13 @@ class FeatureTable:
     def __len__(self) -> int:
         return len(self.labels)
 
+    def __getitem__(self, name: str) -> Tensor:
+        """All rows of "net.output": float32 [rows, views, dim]."""
+        return self._read(name, np.arange(len(self)))
+
     @property
     def is_complete(self) -> bool:
+        """Whether every row has its features."""
         return all((places >= 0).all() for places in self._places.values())
 
     def shape(self, name: str) -> tuple[int, ...]:
@@ -41,17 +57,20 @@ class FeatureTable:
         return shapes[output]
 
     def take(self, rows: np.ndarray) -> "FeatureTable":
+        """The table of these `rows` alone."""
         part = copy.copy(self)
         part.labels, part._held = self.labels[rows], {}
         part._places = {net: places[rows] for net, places in self._places.items()}
         return part
 
     def hold(self, names: Sequence[str]) -> None:
+        """Keep the features `names` in memory, if they fit."""
         self._held = {}
         if 4 * len(self) * sum(np.prod(self.shape(name)) for name in names) <= IN_MEMORY_BYTES:
-            self._held = self.read(names, np.arange(len(self)))
+            self._held = {name: self[name] for name in names}
 
     def read(self, names: Sequence[str], rows: np.ndarray) -> dict[str, Tensor]:
+        """float32 [len(rows), views, dim] for each of `names`."""
         return {name: self._read(name, rows) for name in names}
 
     def _read(self, name: str, rows: np.ndarray) -> Tensor:
@@ -61,12 +80,13 @@ class FeatureTable:
         return torch.from_numpy(self._stores[net].read(output, self._places[net][rows]))
 
     def chunks(self) -> Iterator[np.ndarray]:
+        """All row numbers, a few hundred at a time."""
         for start in range(0, len(self), CHUNK_ROWS):
             yield np.arange(start, min(start + CHUNK_ROWS, len(self)))
 
     @torch.no_grad()
     def apply(self, function: Callable[[Features], Tensor], names: Sequence[str]) -> Tensor:
-        """`function` of every row, with only a chunk of its inputs in memory at a time."""
+        """`function` of the features `names` of every row, as [rows, ...], chunk by chunk."""
         result = torch.empty(0)
         for rows in self.chunks():
             values = function(self.read(names, rows))
@@ -74,3 +94,61 @@ class FeatureTable:
                 result = values.new_empty((len(self), *values.shape[1:]))
             result[rows] = values
         return result
+
+
+@dataclass(frozen=True)
+class FitData:
+    """What a head learns from.
+
+    Attributes:
+        train: the training rows.
+        val: the held-out rows. If there are none, rows are held out by `folds`.
+        folds: a fold number for each training row, or None.
+        classes: the class names; labels are positions in it.
+        seed: the run's seed.
+        recipe: the run's recipe.
+    """
+
+    train: FeatureTable
+    val: FeatureTable
+    folds: np.ndarray | None
+    classes: tuple[str, ...]
+    seed: int
+    recipe: Recipe
+
+    def widths(self, names: Sequence[str]) -> list[int]:
+        """The length of each of the features `names`."""
+        return [self.train.shape(name)[1] for name in names]
+
+    @property
+    def uses_folds(self) -> bool:
+        """Whether the held-out rows are out-of-fold training rows."""
+        return self.folds is not None and not len(self.val)
+
+    @cached_property
+    def testable(self) -> np.ndarray:
+        """bool [rows]: the training rows whose class is also in another fold."""
+        pairs = np.unique(np.stack([self.train.labels, np.asarray(self.folds)]), axis=1)
+        return np.bincount(pairs[0])[self.train.labels] > 1
+
+    @property
+    def held_out_labels(self) -> Tensor:
+        """int64 [held-out rows]."""
+        labels = self.train.labels[self.testable] if self.uses_folds else self.val.labels
+        return torch.from_numpy(labels)
+
+    def held_out_scores(self, fitted: Head, refit: Callable[["FitData"], Head]) -> Tensor:
+        """[held-out rows, classes], each row scored by a head that was not fitted on it.
+
+        Args:
+            fitted: the head that was fitted on all training rows.
+            refit: fits the same head on the training rows of the `FitData` that it is given.
+        """
+        if not self.uses_folds:
+            return self.val.apply(fitted, fitted.inputs)
+        scores = torch.empty(len(self.train), len(self.classes))
+        for fold in np.unique(np.asarray(self.folds)):
+            inside, outside = np.flatnonzero(self.folds != fold), np.flatnonzero(self.folds == fold)
+            head = refit(replace(self, train=self.train.take(inside), folds=None))
+            scores[outside] = self.train.take(outside).apply(head, head.inputs)
+        return scores[self.testable]

@@ -3,17 +3,17 @@
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
+from pipeline.config.schema import Recipe
 from pipeline.data.sources import planned_downloads, training_size
-from pipeline.experiment.requests import recipe_of, run_of
-from pipeline.nets.catalogue import REQUIRED, must_be_fetched, weights_source
-from pipeline.recipes.schema import Recipe
-from pipeline.reproduce.finding import Finder
+from pipeline.models.weights import REQUIRED, must_be_fetched, weights_source
+from pipeline.reproduce.lookup import RunLookup
+from pipeline.steps.requests import recipe_of, run_of
 from pipeline.store.record import Request
 from pipeline.training.schedule import Schedule
 
 
 def forecast(
-    needed: Mapping[Request, list[str]], waiting: Sequence[Request], finder: Finder
+    needed: Mapping[Request, list[str]], waiting: Sequence[Request], finder: RunLookup
 ) -> Iterator[str]:
     yield f"The table needs {len(needed)} run(s); {len(needed) - len(waiting)} finished."
     if not waiting:
@@ -42,13 +42,13 @@ def _downloads(request: Request) -> Iterator[str]:
             yield f"the weights {source}"
 
 
-def _training_rows(request: Request, recipe: Recipe, finder: Finder) -> int | None:
+def _training_rows(request: Request, recipe: Recipe, finder: RunLookup) -> int | None:
     if size := training_size(request.dataset):
         return round(size * (1 - recipe.validation))
     return None if _data_downloads(request) else len(finder.split(request, recipe).train)
 
 
-def _training(request: Request, finder: Finder) -> tuple[int, str]:
+def _training(request: Request, finder: RunLookup) -> tuple[int, str]:
     """How many images the nets of a run will train on, and the same in words."""
     recipe, run = recipe_of(request), run_of(request, finder.workspace)
     outdated = finder.is_outdated(request)

@@ -4,10 +4,10 @@ import re
 from collections.abc import Iterator, Sequence
 
 from pipeline.data.sources import dataset_name
-from pipeline.papers.figures import Entry
-from pipeline.reproduce.filling import Cell, Filled
+from pipeline.evaluation.papers.figures import Entry
+from pipeline.reproduce.aggregate import Cell, Filled
 from pipeline.reproduce.layout import Block
-from pipeline.spreadsheets import csv_line
+from pipeline.store.spreadsheets import csv_line
 
 NOT_RUN = "not run"
 DEPARTURES = "Differs from the paper:"

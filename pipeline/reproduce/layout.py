@@ -3,19 +3,19 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from pipeline.config.loading import load_recipe
+from pipeline.config.schema import Recipe
 from pipeline.data.sources import BENCHMARKS, dataset_name, split_count
-from pipeline.errors import UserError
-from pipeline.papers.figures import TABLES, Entry
-from pipeline.papers.protocols import paper_recipe, protocol, variant_sets
-from pipeline.recipes.loading import load_recipe
-from pipeline.recipes.schema import Recipe
+from pipeline.evaluation.papers.figures import TABLES, Entry
+from pipeline.evaluation.papers.protocols import paper_recipe, protocol, variant_sets
+from pipeline.runtime.errors import UserError
 from pipeline.store.record import Request
 
 _BACKBONE_NAMES = {"resnet18": "ResNet-18", "resnet50": "ResNet-50"}
 
 
 @dataclass(frozen=True)
-class Swaps:
+class Overrides:
     """What the user puts in place of the paper's choices."""
 
     dataset: str | None = None
@@ -45,25 +45,25 @@ class Block:
     rows: dict[str, Row] = field(default_factory=dict)
 
 
-def lay_out(table: str, swaps: Swaps) -> list[Block]:
+def lay_out(table: str, overrides: Overrides) -> list[Block]:
     if table not in TABLES:
         raise UserError(f"There is no table {table}. Choose from: {', '.join(TABLES)}.")
     entries = TABLES[table].entries
-    if swaps.root and not swaps.dataset and len(TABLES[table].datasets) > 1:
+    if overrides.root and not overrides.dataset and len(TABLES[table].datasets) > 1:
         raise UserError(f"Table {table} has several datasets: say with --dataset which --root is.")
-    entries = [entry for entry in entries if entry.dataset == swaps.dataset] or entries
+    entries = [entry for entry in entries if entry.dataset == overrides.dataset] or entries
     blocks: dict[str, Block] = {}
     for entry in entries:
-        _place(blocks, table, entry, entry.backbone, swaps).paper[entry.dataset] = entry
+        _place(blocks, table, entry, entry.backbone, overrides).paper[entry.dataset] = entry
     if entries[0].backbone and not runs_needed(list(blocks.values())):
         # A backbone that the paper did not try gets blocks of its own, with no value of theirs.
-        backbone = _backbone(_base(table, entries[0], swaps)[1])
+        backbone = _backbone(_base(table, entries[0], overrides)[1])
         for entry in entries:
-            _place(blocks, table, entry, backbone, swaps)
+            _place(blocks, table, entry, backbone, overrides)
     if not runs_needed(list(blocks.values())):
         heads = ", ".join(dict.fromkeys(entry.head for entry in entries))
         raise UserError(
-            f"Recipe {swaps.recipe} has none of this table's heads: add one of {heads}."
+            f"Recipe {overrides.recipe} has none of this table's heads: add one of {heads}."
         )
     return list(blocks.values())
 
@@ -77,13 +77,15 @@ def runs_needed(blocks: Sequence[Block]) -> dict[Request, list[str]]:
     return needed
 
 
-def _place(blocks: dict[str, Block], table: str, entry: Entry, backbone: str, swaps: Swaps) -> Row:
-    dataset = swaps.dataset or entry.dataset
+def _place(
+    blocks: dict[str, Block], table: str, entry: Entry, backbone: str, overrides: Overrides
+) -> Row:
+    dataset = overrides.dataset or entry.dataset
     net = _BACKBONE_NAMES.get(backbone, backbone)
     title = f"{net}, {entry.group}" if backbone else dataset_name(dataset)
     rows = blocks.setdefault(title, Block(title, dataset)).rows
     if entry.label not in rows:
-        requests = _requests(table, entry, backbone, swaps)
+        requests = _requests(table, entry, backbone, overrides)
         rows[entry.label] = Row(entry.label, entry.head, paper_recipe(table, entry), requests)
     return rows[entry.label]
 
@@ -92,24 +94,24 @@ def _backbone(recipe: Recipe) -> str:
     return recipe.nets["scene"].arch.partition(".")[0]
 
 
-def _base(table: str, entry: Entry, swaps: Swaps) -> tuple[Request, Recipe]:
+def _base(table: str, entry: Entry, overrides: Overrides) -> tuple[Request, Recipe]:
     """The request before variant, split and seed are filled in."""
-    dataset = swaps.dataset or entry.dataset
-    name, sets = (swaps.recipe, ()) if swaps.recipe else protocol(table, entry)
+    dataset = overrides.dataset or entry.dataset
+    name, sets = (overrides.recipe, ()) if overrides.recipe else protocol(table, entry)
     # One assignment a key, and none that changes nothing: they are part of the name of a run.
-    chosen = {text.partition("=")[0].strip(): text for text in (*sets, *swaps.sets)}
-    recipe = load_recipe(name, dataset, list(chosen.values()), swaps.weights)
+    chosen = {text.partition("=")[0].strip(): text for text in (*sets, *overrides.sets)}
+    recipe = load_recipe(name, dataset, list(chosen.values()), overrides.weights)
     for key, text in list(chosen.items()):
         others = [other for other in chosen.values() if other != text]
-        if text in swaps.sets and _gives(recipe, name, dataset, others, swaps.weights):
+        if text in overrides.sets and _gives(recipe, name, dataset, others, overrides.weights):
             del chosen[key]
     if entry.variant:
         _check_variable(recipe, name, [key for key in chosen if key.startswith("nets.scene.")])
     request = Request(
         dataset=dataset,
         recipe=name,
-        root=swaps.root,
-        weights=swaps.weights,
+        root=overrides.root,
+        weights=overrides.weights,
         sets=tuple(chosen.values()),
     )
     return request, recipe
@@ -132,15 +134,15 @@ def _check_variable(recipe: Recipe, name: str, keys: list[str]) -> None:
         raise UserError(f"The table itself sets {clashes[0]}: leave that --set out.")
 
 
-def _requests(table: str, entry: Entry, backbone: str, swaps: Swaps) -> list[Request]:
-    request, recipe = _base(table, entry, swaps)
+def _requests(table: str, entry: Entry, backbone: str, overrides: Overrides) -> list[Request]:
+    request, recipe = _base(table, entry, overrides)
     if entry.head not in recipe.heads or (backbone and backbone != _backbone(recipe)):
         return []
     sets = (*request.sets, *variant_sets(entry, recipe))
     return [
         request.model_copy(update={"sets": sets, "split": split, "seed": seed})
-        for split in _splits(request.dataset, swaps.splits)
-        for seed in swaps.seeds or [0]
+        for split in _splits(request.dataset, overrides.splits)
+        for seed in overrides.seeds or [0]
     ]
 
 

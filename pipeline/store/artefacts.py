@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from safetensors import SafetensorError, safe_open
 
-from pipeline.errors import UserError
+from pipeline.runtime.errors import UserError
 from pipeline.store.atomic import write_bytes
 
 if TYPE_CHECKING:
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 Info = dict[str, Any]
 FORMAT_VERSIONS = {
     "current": 1,
-    "run": 1,
+    "run": 2,
     "split": 1,
     "net": 1,
     "snapshot": 1,
@@ -118,7 +118,7 @@ def open_hdf5(path: Path, kind: str) -> Iterator[tuple["h5py.File", Info]]:
         yield file, json.loads(file.attrs["info"])
 
 
-def under(prefix: str, tensors: Mapping[str, "Tensor"]) -> dict[str, "Tensor"]:
+def strip_prefix(prefix: str, tensors: Mapping[str, "Tensor"]) -> dict[str, "Tensor"]:
     """The tensors whose names begin with `prefix`, without it."""
     return {
         name[len(prefix) :]: value for name, value in tensors.items() if name.startswith(prefix)

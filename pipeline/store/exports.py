@@ -4,7 +4,7 @@ import glob
 import mmap
 from pathlib import Path
 
-from pipeline.errors import UserError
+from pipeline.runtime.errors import UserError
 from pipeline.store.artefacts import header
 from pipeline.store.atomic import sweep
 

@@ -11,9 +11,9 @@ from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from pathlib import Path
 
-from pipeline import locations
-from pipeline.console import progress
-from pipeline.errors import UserError
+from pipeline.runtime import locations
+from pipeline.runtime.console import progress
+from pipeline.runtime.errors import UserError
 
 DIGITS = 32
 BATCH = 500  # files a transaction: an interrupted job keeps what it has hashed

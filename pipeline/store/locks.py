@@ -6,14 +6,14 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from pipeline.console import say
-from pipeline.errors import UserError
+from pipeline.runtime.console import log
+from pipeline.runtime.errors import UserError
 
 SILENT_WAIT_SECONDS = 2
 
 
 @contextmanager
-def alone(file: Path, work: str) -> Iterator[None]:
+def try_lock(file: Path, work: str) -> Iterator[None]:
     """Turn this process away if another holds the lock."""
     try:
         held = FileLock(file).acquire(blocking=False)
@@ -24,13 +24,13 @@ def alone(file: Path, work: str) -> Iterator[None]:
 
 
 @contextmanager
-def in_turn(file: Path, work: str) -> Iterator[None]:
+def wait_lock(file: Path, work: str) -> Iterator[None]:
     """Wait for the lock."""
     lock = FileLock(file)
     try:
         held = lock.acquire(timeout=SILENT_WAIT_SECONDS)
     except Timeout:
-        say(f"Waiting for another process, which is {work}.")
+        log(f"Waiting for another process, which is {work}.")
         held = lock.acquire()
     with held:
         yield

@@ -3,8 +3,9 @@
 import re
 import shlex
 from pathlib import Path
+from typing import Any
 
-from pipeline.recipes.schema import Precision, Recipe, Settings
+from pipeline.config.schema import DType, Recipe, Settings
 from pipeline.store.artefacts import digest
 
 
@@ -52,11 +53,22 @@ class NetRecord(Settings):
     published: bool  # fetched by name, not a file that the user gave
 
 
+class HeadRecord(Settings):
+    """What a head's class says about it, so that `status` needs neither torch nor a plug-in."""
+
+    settings: dict[str, Any]  # those that differ from the defaults
+    shared_settings: dict[str, Any] | None  # what else in the recipe shapes it
+    step: str  # the command that fits it
+
+
 class Record(Settings):
+    """The content of `run.json`."""
+
     request: Request
     recipe: Recipe
-    precision: Precision
+    precision: DType
     nets: dict[str, NetRecord]
+    heads: dict[str, HeadRecord]
     fingerprint: str  # of the whole split
     fit_fingerprint: str  # of the training and validation rows
     source: str  # the dataset's name, or its absolute path

@@ -12,10 +12,11 @@ from typing import Any, Literal
 
 from pydantic import ValidationError
 
-from pipeline.errors import UserError
-from pipeline.recipes.schema import FusionSpec, Recipe
+from pipeline.config.schema import Recipe
+from pipeline.runtime.errors import UserError
 from pipeline.store.artefacts import Info, digest, read_info, read_json, save_json
 from pipeline.store.atomic import sweep
+from pipeline.store.migrations import head_from_version_1, run_from_version_1
 from pipeline.store.record import Record
 
 State = Literal["done", "stale", "missing"]
@@ -38,8 +39,9 @@ class Run:
     @cached_property
     def record(self) -> Record:
         try:
-            return Record.model_validate(read_json(self.record_path, "run"))
-        except ValidationError:
+            stored = read_json(self.record_path, "run")
+            return Record.model_validate(run_from_version_1(stored))
+        except (ValidationError, KeyError):
             raise UserError(f"{self.record_path} has been edited: undo that.") from None
 
     @property
@@ -59,10 +61,10 @@ class Run:
     @contextmanager
     def locked(self) -> Iterator[None]:
         """Only one process changes a run at a time."""
-        from pipeline.store.locks import alone  # `status` takes no lock, and saves the import
+        from pipeline.store.locks import try_lock  # `status` takes no lock, and saves the import
 
         self.folder.mkdir(parents=True, exist_ok=True)
-        with alone(self.folder / ".lock", f"working on run {self.name}"):
+        with try_lock(self.folder / ".lock", f"working on run {self.name}"):
             sweep(self.folder)
             self.reload()
             yield
@@ -95,7 +97,7 @@ class Run:
     def net_state(self, net: str) -> State:
         return _state(self.net_path(net), "net", self.record.nets[net].key)
 
-    def twin(self, nets: list[str]) -> Path | None:
+    def find_cached_run(self, nets: list[str]) -> Path | None:
         """The folder of a run with the same fine-tune, one that differs only in later steps."""
         keys = {self.net_path(n).relative_to(self.folder): self.record.nets[n].key for n in nets}
         for folder in sorted(self.workspace.glob("runs/*/")):
@@ -156,29 +158,25 @@ class Run:
         return self.folder / "heads" / f"{head}.safetensors"
 
     def head_key(self, head: str) -> str:
-        spec, recipe, record = self.recipe.heads[head], self.recipe, self.record
-        training = (
-            recipe.fusion.stated() if recipe.fusion and isinstance(spec, FusionSpec) else None
-        )
-        parents = [self.features_key(net) for net in spec.nets]
-        rows = (record.fit_fingerprint, recipe.folds, record.request.seed)
-        return digest(spec.stated(), training, parents, rows)
+        """A hash of everything that shapes `head`."""
+        record, stated = self.record, self.record.heads[head]
+        parents = [self.features_key(net) for net in self.recipe.heads[head].nets]
+        rows = (record.fit_fingerprint, self.recipe.folds, record.request.seed)
+        return digest(stated.settings, stated.shared_settings, parents, rows)
 
     def head_state(self, head: str) -> State:
         return _state(self.head_path(head), "head", self.head_key(head))
 
     def head_info(self, head: str) -> Info:
-        return read_info(self.head_path(head), "head")
+        """The description in the file of `head`."""
+        return head_from_version_1(read_info(self.head_path(head), "head"))
 
-    def head_verb(self, head: str) -> str:
-        """The command that fits a head. A net's own classifier comes with the features."""
-        spec = self.recipe.heads[head]
-        if spec.kind == "svm":
-            return "svm"
-        return "extract-features" if spec.kind == "product" and len(spec.inputs) == 1 else "fuse"
+    def head_step(self, head: str) -> str:
+        """The command that fits `head`."""
+        return self.record.heads[head].step
 
     def heads_of(self, verb: str) -> list[str]:
-        return [head for head in self.recipe.heads if self.head_verb(head) == verb]
+        return [head for head in self.recipe.heads if self.head_step(head) == verb]
 
     def fitted_heads(self) -> list[str]:
         return [head for head in self.recipe.heads if self.head_state(head) == "done"]
@@ -200,7 +198,7 @@ class Run:
             raise UserError(f"Run {self.name} has no head {name}: {', '.join(self.recipe.heads)}.")
         if (state := self.head_state(name)) != "done":
             self.require_features()
-            raise UserError(f"Head {name} is {state}. Run: {self.command(self.head_verb(name))}")
+            raise UserError(f"Head {name} is {state}. Run: {self.command(self.head_step(name))}")
         return name
 
 

@@ -5,8 +5,8 @@ import json
 from contextlib import nullcontext
 from pathlib import Path
 
-from pipeline import locations
-from pipeline.errors import UserError
+from pipeline.runtime import locations
+from pipeline.runtime.errors import UserError
 from pipeline.store.artefacts import header, read_json, save_json
 from pipeline.store.run import Run
 

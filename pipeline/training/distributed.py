@@ -8,61 +8,61 @@ from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
-import torch.distributed as dist
 from joblib import cpu_count
+from torch import distributed
 
-from pipeline.errors import UserError
-from pipeline.hardware import best_device
+from pipeline.runtime.device import best_device
+from pipeline.runtime.errors import UserError
 
 Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
-class Team:
+class DistContext:
     rank: int = 0
     size: int = 1
 
     @property
-    def leads(self) -> bool:
+    def is_main(self) -> bool:
         """The leader alone locks the run and writes what is shared."""
         return self.rank == 0
 
-    def led(self, work: Callable[[], Result]) -> Result:
+    def run_on_main(self, work: Callable[[], Result]) -> Result:
         """The leader does the work, and all get its result. A user's mistake is told once."""
         box: list[Any] = [None]
-        if self.leads:
+        if self.is_main:
             try:
                 box = [work()]
             except UserError as error:
                 box = [error]
         if self.size > 1:
-            dist.broadcast_object_list(box)
+            distributed.broadcast_object_list(box)
         if isinstance(box[0], UserError):
-            raise box[0] if self.leads else SystemExit(0)  # a failure would get the leader killed
+            raise box[0] if self.is_main else SystemExit(0)  # a failure would get the leader killed
         return box[0]
 
     def wait(self) -> None:
         if self.size > 1:
-            dist.barrier()
+            distributed.barrier()
 
-    def take_over(self) -> None:
+    def use_all_cores(self) -> None:
         """For the leader, once the others are done: their cores are free."""
         if self.size > 1:
             torch.set_num_threads(cpu_count())
 
-    def total(self, tensor: torch.Tensor) -> torch.Tensor:
+    def all_reduce(self, tensor: torch.Tensor) -> torch.Tensor:
         if self.size > 1:
-            dist.all_reduce(tensor)
+            distributed.all_reduce(tensor)
         return tensor
 
 
-ALONE = Team()
+SINGLE_PROCESS = DistContext()
 
 
 @contextmanager
-def joined() -> Iterator[Team]:
+def process_group() -> Iterator[DistContext]:
     if int(os.environ.get("WORLD_SIZE", 1)) == 1 or "RANK" not in os.environ:
-        yield ALONE
+        yield SINGLE_PROCESS
         return
     device = best_device()
     neighbours = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
@@ -74,11 +74,11 @@ def joined() -> Iterator[Team]:
         torch.set_num_threads(max(1, cpu_count() // neighbours))
     # The others wait while the leader downloads and hashes a dataset, which can take many hours.
     backend = "nccl" if device.type == "cuda" else "gloo"
-    dist.init_process_group(backend, timeout=timedelta(days=2))
+    distributed.init_process_group(backend, timeout=timedelta(days=2))
     finished = False
     try:
-        yield Team(dist.get_rank(), dist.get_world_size())
+        yield DistContext(distributed.get_rank(), distributed.get_world_size())
         finished = True
     finally:
         if finished or backend == "gloo":  # NCCL would wait for the others, who wait for this one
-            dist.destroy_process_group()
+            distributed.destroy_process_group()

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from pipeline.recipes.schema import Solver
+from pipeline.config.schema import Solver
 
 
 @dataclass(frozen=True)

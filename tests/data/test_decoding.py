@@ -11,9 +11,9 @@ from data_fixtures import encoded, write, write_pictures
 from PIL import Image
 
 from pipeline.data import decode
+from pipeline.data.datasets.sample.scenes import draw_scene
 from pipeline.data.decode import UnreadableImage, open_image
-from pipeline.data.sample_scenes import draw_scene
-from pipeline.data.walk import iter_images
+from pipeline.data.readers.walk import iter_images
 
 
 def turned(image):

@@ -5,10 +5,10 @@ import torch
 from support import draw_picture
 
 import pipeline
-from pipeline.experiment import joint
+from pipeline.steps import training
 from pipeline.store.artefacts import read_info, read_tensors
 from pipeline.store.features import FeatureStore
-from pipeline.training import snapshots
+from pipeline.training import checkpoints
 
 STAGES = ("--dataset", "photos", "--recipe", "tiny-stages.toml")
 FOSNET = ("--dataset", "photos", "--recipe", "tiny-fosnet.toml")
@@ -34,7 +34,7 @@ class Killed(BaseException):
 
 def interrupt(project, monkeypatch, words, after):
     """Stop `finetune` just after it has saved that many snapshots."""
-    save, saved = snapshots.Snapshots.save, []
+    save, saved = checkpoints.Checkpoints.save, []
 
     def save_then_die(*arguments):
         saved.append(save(*arguments))
@@ -42,8 +42,8 @@ def interrupt(project, monkeypatch, words, after):
             raise Killed
 
     with monkeypatch.context() as patch, pytest.raises(Killed):
-        patch.setattr(snapshots, "SECONDS_BETWEEN", 0)
-        patch.setattr(snapshots.Snapshots, "save", save_then_die)
+        patch.setattr(checkpoints, "SECONDS_BETWEEN", 0)
+        patch.setattr(checkpoints.Checkpoints, "save", save_then_die)
         project.ok("finetune", *words)
 
 
@@ -86,13 +86,13 @@ def test_two_processes_take_up_one_process_s_run_and_reach_its_weights(project, 
 
 
 def test_end_to_end_training_changes_both_nets_and_the_head(project, monkeypatch):
-    before, train = {}, joint.train_on_images
+    before, train = {}, training.train_on_images
 
     def watched(run, net, objective, *rest):
         before.update({name: p.detach().clone() for name, p in objective.named_parameters()})
         return train(run, net, objective, *rest)
 
-    monkeypatch.setattr(joint, "train_on_images", watched)
+    monkeypatch.setattr(training, "train_on_images", watched)
     project.ok("run", *END_TO_END)
     run = project.run
     head = read_tensors(run.head_path("ccg-bn"), "head")[0]
@@ -158,7 +158,7 @@ def test_repeating_an_interrupted_forced_run_keeps_its_fine_tune(project, monkey
 
     words = ("run", *STAGES, "--force", "--set=solver.max_iter=2")
     with monkeypatch.context() as patch, pytest.raises(Killed):
-        patch.setattr("pipeline.stages.svm.fit_svms", killed)
+        patch.setattr("pipeline.steps.svm.fit_svms", killed)
         project.ok(*words)
     assert "already fine-tuned" in project.ok(*words).stderr
     assert "Training scene" in project.ok(*words).stderr

@@ -1,0 +1,1 @@
+"""Caffe's file formats, layers and solver, without Caffe."""

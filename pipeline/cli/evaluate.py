@@ -1,0 +1,145 @@
+"""The commands that show what a run has achieved."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+import click
+
+from pipeline.cli.options import open_run, run_option
+from pipeline.cli.printing import aligned, comparison_lines, evaluation_lines
+from pipeline.runtime.errors import UserError
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+
+
+@click.command()
+@json_option
+@run_option
+def evaluate(as_json: bool, run_name: str | None) -> None:
+    """Show the accuracy of the heads fitted so far, beside the paper's."""
+    run = open_run(run_name)
+    from pipeline.steps import evaluate as stage
+
+    summary = stage.evaluate(run)
+    click.echo(json.dumps(summary) if as_json else "\n".join(evaluation_lines(summary)))
+
+
+@click.command()
+@click.argument("a")
+@click.argument("b")
+@json_option
+@run_option
+def compare(a: str, b: str, as_json: bool, run_name: str | None) -> None:
+    """Test whether B is better than A, on the same test images.
+
+    Each is a head of the current run, a run (for its default head), or RUN:HEAD.
+    """
+    from pipeline.steps import compare as stage
+
+    result = stage.compare(a, b, run_name)
+    click.echo(json.dumps(result) if as_json else "\n".join(comparison_lines(result)))
+
+
+@click.command()
+@click.option(
+    "--out",
+    type=click.Path(path_type=Path),
+    metavar="FILE.html",
+    help="If not in the run's folder.",
+)
+@run_option
+def report(out: Path | None, run_name: str | None) -> None:
+    """Write a run's results as one HTML file that works offline."""
+    run = open_run(run_name)
+    from pipeline.steps import report as stage
+
+    click.echo(click.format_filename(stage.report(run, out)))
+
+
+def _numbers(_: click.Context, option: click.Parameter, text: str | None) -> list[int]:
+    numbers: set[int] = set()
+    least = int(option.name == "splits")
+    for part in text.split(",") if text is not None else ():
+        found = re.fullmatch(r"(\d{1,4})(?:-(\d{1,4}))?", part.strip())
+        if not found or not least <= int(found[1]) <= int(found[2] or found[1]):
+            raise click.BadParameter(f"give numbers from {least} to 9999, as in 1-3 or 1,4.")
+        numbers.update(range(int(found[1]), int(found[2] or found[1]) + 1))
+    return sorted(numbers)
+
+
+@click.command()
+@click.argument("table", required=False)
+@click.option("--dataset", metavar="D", help="One of the table's datasets, or any other.")
+@click.option("--root", metavar="DIR", help="A local folder or archive of the benchmark.")
+@click.option("--recipe", metavar="R", help="A recipe in place of the paper's protocol.")
+@click.option("--weights", metavar="FILE", help="Starting weights of the fine-tuned net.")
+@click.option("--set", "sets", multiple=True, metavar="KEY=VALUE", help="Change a setting.")
+@click.option(
+    "--splits", metavar="1-3", callback=_numbers, help="By default, all of a benchmark's."
+)
+@click.option("--seeds", metavar="0-2", callback=_numbers, help="By default, 0.")
+@click.option("--dry-run", is_flag=True, help="Say what would be downloaded and trained, and stop.")
+@click.option("--no-run", is_flag=True, help="Print what is finished, and run nothing.")
+@click.option("--force", is_flag=True, help="Replace runs whose recipe or dataset has changed.")
+@click.option(
+    "--format", "form", type=click.Choice(["text", "markdown", "csv", "latex"]), default="text"
+)
+def reproduce(
+    table: str | None, dry_run: bool, no_run: bool, force: bool, form: str, **overrides: Any
+) -> None:
+    """Run what a paper's table needs, and print it beside theirs.
+
+    With no TABLE, list the tables.
+    """
+    if table is None:
+        from pipeline.evaluation.papers.figures import TABLES
+
+        click.echo("\n".join(aligned([(name, found.title) for name, found in TABLES.items()])))
+        return
+    from pipeline.reproduce.formats import FORMATS
+    from pipeline.reproduce.layout import Overrides
+    from pipeline.reproduce.runner import Reproduction
+
+    reproduction = Reproduction(table, Overrides(**overrides))
+    if dry_run or not no_run:
+        click.echo("\n".join(reproduction.plan()), err=not dry_run)
+    if dry_run:
+        return
+    if not no_run:
+        reproduction.run(force)
+    click.echo("\n".join(FORMATS[form](reproduction.filled())))
+
+
+@click.command()
+@run_option
+def status(run_name: str | None) -> None:
+    """List the runs, what is done or stale, and the next command."""
+    from pipeline.steps import status as stage
+    from pipeline.store.workspace import Workspace
+
+    workspace = Workspace()
+    chosen, next_command = (
+        (workspace.open(run_name).name, None) if run_name else workspace.current()
+    )
+    if next_command:
+        click.echo(f"The last finetune, of run {chosen}, was refused or did not finish.")
+        chosen = None
+    for run in workspace.runs():
+        try:
+            found = stage.status(run, check_images=run.name == chosen)
+        except UserError as error:
+            if run.name == chosen:
+                raise
+            click.echo(f"  {run.name}\n    {error}")
+            continue
+        steps = ", ".join(f"{step} {state}" for step, state in found.steps.items())
+        click.echo(f"{'*' if run.name == chosen else ' '} {run.name}\n    {steps}")
+        next_command = found.next_command if run.name == chosen else next_command
+    if next_command is None:
+        click.echo(f"There is no current run in {workspace.folder}.")
+    click.echo(f"Next: {next_command or 'pipeline run --dataset sample'}")
+
+
+COMMANDS = [evaluate, compare, report, reproduce, status]

@@ -1,0 +1,138 @@
+"""The commands that make a model."""
+
+import json
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from pipeline.cli.options import open_run, request_options, run_option
+from pipeline.cli.printing import evaluation_lines, fitted_line
+from pipeline.runtime.console import is_main_process, log
+
+if TYPE_CHECKING:
+    from pipeline.store.run import Run
+    from pipeline.training.distributed import DistContext
+
+
+@contextmanager
+def _finetuned(
+    recipe: str | None, force: bool, **options: Any
+) -> Iterator[tuple["Run", "DistContext"]]:
+    from pipeline.steps.requests import default_recipe, run_of
+    from pipeline.store.record import Request
+    from pipeline.store.workspace import Workspace
+
+    request = Request(recipe=recipe or default_recipe(options["dataset"]), **options)
+    workspace = Workspace()
+    run = run_of(request, workspace)
+    log(f"Run: {run.name}")
+    if is_main_process():  # before the slow imports, in which a kill may fall
+        workspace.begin(run, request.command() + (" --force" if force else ""))
+
+    from pipeline.steps.finetune import finetune
+    from pipeline.training.distributed import process_group
+
+    with process_group() as dist:
+        finetune(run, request, force, dist)
+        if dist.is_main:
+            workspace.finish(run)
+        yield run, dist
+    if dist.is_main:
+        run.end_forcing()
+
+
+def _finetune_and_name_nets(**options: Any) -> None:
+    with _finetuned(**options) as (run, dist):
+        for net in run.recipe.nets if dist.is_main else ():
+            click.echo(f"{net}: {run.net_path(net)}")
+
+
+@click.command()
+@request_options()
+def finetune(**options: Any) -> None:
+    """Fine-tune a recipe's nets on a dataset, as the current run."""
+    _finetune_and_name_nets(**options)
+
+
+@click.command()
+@request_options(dataset="places365")
+def pretrain(recipe: str | None, **options: Any) -> None:
+    """Train a PlacesNet on Places365. The result loads as --weights."""
+    _finetune_and_name_nets(recipe=recipe or "placesnet", **options)
+
+
+@click.command("extract-features")
+@run_option
+def extract_features(run_name: str | None) -> None:
+    """Write each net's features and logits to HDF5."""
+    run = open_run(run_name)
+    from pipeline.steps import extract
+    from pipeline.training.distributed import process_group
+
+    with process_group() as dist:
+        extract.extract_features(run, dist)
+        for net in run.recipe.nets if dist.is_main else ():
+            click.echo(f"{net}: {run.features_folder(net)}")
+
+
+@click.command()
+@click.option("--bias", type=float, help="LIBLINEAR's -B; below 0 for none.")
+@click.option("--cost", type=click.FloatRange(0, min_open=True), help="LIBLINEAR's C.")
+@click.option("--solver", type=click.Choice(["liblinear", "gram"]))
+@click.option(
+    "--features",
+    type=click.Path(exists=True, dir_okay=False, path_type=Path),
+    help="An .npz of x_train, y_train, x_test and y_test, in place of a run.",
+)
+@run_option
+def svm(features: Path | None, run_name: str | None, **options: Any) -> None:
+    """Fit the linear SVMs (Model-F). Options left out come from the recipe."""
+    from pipeline.steps.svm import fit_svms, score_arrays
+
+    given = {key: value for key, value in options.items() if value is not None}
+    if not all(math.isfinite(given.get(key, 0)) for key in ("bias", "cost")):
+        raise click.UsageError("--bias and --cost must be finite.")
+    if features:
+        click.echo(json.dumps({"top1": score_arrays(features, **given)}))
+    else:
+        _print_fitted(fit_svms(open_run(run_name), **given), "SVM")
+
+
+@click.command()
+@click.option("--head", "heads", multiple=True, metavar="NAME", help="Only these heads.")
+@run_option
+def fuse(heads: tuple[str, ...], run_name: str | None) -> None:
+    """Fit the product rule (Model-S) and FOSNet's fusions."""
+    run = open_run(run_name)
+    from pipeline.steps import fuse as stage
+
+    _print_fitted(stage.fuse(run, heads), "fusion")
+
+
+def _print_fitted(heads: dict[str, dict], kind: str) -> None:
+    for name, info in heads.items():
+        click.echo(fitted_line(name, info))
+    if not heads:
+        click.echo(f"This recipe has no {kind} heads.", err=True)
+
+
+@click.command("run")
+@request_options()
+def run_all(**options: Any) -> None:
+    """Every stage in turn, from images to accuracy and a report."""
+    with _finetuned(**options) as (run, dist):
+        from pipeline.steps.evaluate import evaluate
+        from pipeline.steps.report import report
+        from pipeline.steps.run import run_remaining_steps
+
+        run_remaining_steps(run, dist=dist)
+        if dist.is_main:
+            click.echo("\n".join(evaluation_lines(evaluate(run))))
+            click.echo(f"Report: {click.format_filename(report(run))}", err=True)
+
+
+COMMANDS = [run_all, finetune, pretrain, extract_features, svm, fuse]

@@ -1,0 +1,186 @@
+"""From a recipe's name or file, and the user's overrides, to a validated Recipe."""
+
+import inspect
+import tomllib
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError, create_model
+
+from pipeline.config.registry import BACKBONES, HEADS, LOSSES
+from pipeline.config.schema import HeadSpec, Recipe, Settings
+from pipeline.runtime.errors import UserError
+from pipeline.runtime.locations import bundled
+
+Table = dict[str, Any]
+# Two ways to state one duration: giving one withdraws the other.
+_RIVALS = {"max_iter": "epochs", "stepsize": "step_epochs"}
+_RIVALS |= {second: first for first, second in _RIVALS.items()}
+
+
+def recipe_names() -> list[str]:
+    """The bundled recipes."""
+    return sorted(path.stem for path in bundled("prototxt_equivalents").glob("*.toml"))
+
+
+def load_recipe(
+    name: str, dataset: str = "", sets: Sequence[str] = (), weights: str | None = None
+) -> Recipe:
+    """Read and validate a recipe.
+
+    Args:
+        name: a bundled recipe, or a TOML file.
+        dataset: picks the recipe's `[datasets.NAME]` changes, if it has any.
+        sets: `KEY=VALUE` overrides, as --set takes them.
+        weights: the starting weights of the fine-tuned net.
+    """
+    try:
+        table = _read(_find(name, Path()))
+        _merge(table, _subtables(table, "datasets").get(dataset, {}))
+        table.pop("datasets", None)
+        for assignment in sets:
+            _assign(table, assignment)
+    except RecursionError:
+        raise UserError(f"Recipe {name}: its arrays or tables are nested too deeply.") from None
+    if weights:
+        table["nets"][_main_net(table)]["weights"] = weights
+    with _naming(name):
+        recipe = Recipe.model_validate(table)
+    return _checked_by_registry(recipe, name)
+
+
+def _checked_by_registry(recipe: Recipe, name: str) -> Recipe:
+    """Heads, losses and backbones check their own settings. Heads get their defaults filled in."""
+    heads = {}
+    for head, spec in recipe.heads.items():
+        with _naming(name, "heads", head):
+            cls = HEADS[spec.kind]
+            settings = cls.Settings.model_validate(spec.model_dump())
+            cls.shared_settings(recipe)
+            if head == recipe.joint_head and not hasattr(cls, "logits"):
+                raise UserError("end_to_end needs a fusion as default_head")
+        heads[head] = HeadSpec(**settings.model_dump(mode="json"))
+    for net, net_spec in recipe.nets.items():
+        for loss, term in net_spec.losses.items():
+            with _naming(name, "nets", net, "losses", loss):
+                _keywords_of(LOSSES[loss]).model_validate(term.options)
+        with _naming(name, "nets", net, "options"):
+            options = BACKBONES[net_spec.arch].Settings if net_spec.arch in BACKBONES else Settings
+            options.model_validate(net_spec.options)
+    return recipe.model_copy(update={"heads": heads})
+
+
+def _keywords_of(loss: Callable[..., Any]) -> type[Settings]:
+    """The parameters of a loss function after `outputs` and `labels`, as a model."""
+    fields: dict[str, Any] = {
+        each.name: (
+            Any if each.annotation is each.empty else each.annotation,
+            ... if each.default is each.empty else each.default,
+        )
+        for each in list(inspect.signature(loss, eval_str=True).parameters.values())[2:]
+    }
+    return create_model("Options", __base__=Settings, **fields)
+
+
+@contextmanager
+def _naming(recipe: str, *path: str) -> Iterator[None]:
+    """Turn a fault in the table at `path` into one line that names its key."""
+    try:
+        yield
+    except ValidationError as error:
+        first = error.errors()[0]
+        key = ".".join(map(str, (*path, *first["loc"])))
+        reason = "unknown key" if first["type"] == "extra_forbidden" else first["msg"]
+        reason = reason.removeprefix("Value error, ")
+        raise UserError(f"Recipe {recipe}: {key + ': ' if key else ''}{reason}.") from None
+    except UserError as error:
+        raise UserError(f"Recipe {recipe}: {'.'.join(path)}: {str(error).rstrip('.')}.") from None
+
+
+def _subtables(table: Table, key: str) -> dict[str, Table]:
+    found = table.get(key, {})
+    if not (isinstance(found, dict) and all(isinstance(each, dict) for each in found.values())):
+        raise UserError(f"In a recipe, {key} holds tables only, such as [{key}.NAME].")
+    return found
+
+
+def _find(name: str, beside: Path) -> Path:
+    if name in recipe_names():
+        return bundled("prototxt_equivalents") / f"{name}.toml"
+    if (path := beside / Path(name).expanduser()).is_file():
+        return path
+    raise UserError(f"No recipe {name}: give a TOML file or one of {', '.join(recipe_names())}.")
+
+
+def _read(path: Path, heirs: tuple[Path, ...] = ()) -> Table:
+    if path.resolve() in heirs:
+        raise UserError(f"Recipe {path} extends itself.")
+    try:
+        own = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except UnicodeDecodeError:
+        raise UserError(f"Recipe {path} is not UTF-8 text: save it as UTF-8.") from None
+    except tomllib.TOMLDecodeError as error:
+        raise UserError(f"Recipe {path} is not valid TOML: {error}.") from None
+    _anchor_files(own, path.parent)
+    parent = own.pop("extends", None)
+    table = _read(_find(str(parent), path.parent), (*heirs, path.resolve())) if parent else {}
+    _merge(table, own)
+    return table
+
+
+def _anchor_files(table: Table, folder: Path) -> None:
+    """Files that a recipe names lie beside it, wherever the command is run."""
+    for key, value in table.items():
+        if isinstance(value, dict):
+            _anchor_files(value, folder)
+        elif key in ("weights", "solver", "extends") and value not in recipe_names():
+            file = folder / str(value).replace("\\", "/")
+            if file.is_file():
+                table[key] = str(file.absolute())
+
+
+def _merge(table: Table, changes: Table) -> None:
+    for key in changes.keys() & _RIVALS.keys():
+        table.pop(_RIVALS[key], None)
+    for key, value in changes.items():
+        if isinstance(value, dict):
+            if not isinstance(table.get(key), dict):
+                table[key] = {}
+            _merge(table[key], value)
+        elif key.endswith("solver") and isinstance(value, str) and "inputs" not in table | changes:
+            from pipeline.caffe.prototxt import read_solver
+
+            # Caffe keeps the batch size in the net's file, so the recipe's own stays.
+            batch_size = table.get(key, {}).get("batch_size", 20)
+            table[key] = read_solver(Path(value)) | {"batch_size": batch_size}
+        else:
+            table[key] = value
+
+
+def _assign(table: Table, assignment: str) -> None:
+    key, equals, text = assignment.partition("=")
+    if not equals:
+        raise UserError(f"--set takes KEY=VALUE, not {assignment!r}.")
+    path = key.strip().split(".")
+    if path[0] == "solver":
+        path = ["nets", _main_net(table, tuned_only=True), *path]
+    try:
+        change = tomllib.loads(f"value = {text}")["value"]
+    except tomllib.TOMLDecodeError:
+        change = text  # a bare word, as shells leave it
+    for part in reversed(path):
+        change = {part: change}
+    _merge(table, change)
+
+
+def _main_net(table: Table, tuned_only: bool = False) -> str:
+    """The net that `solver.KEY` and --weights mean."""
+    nets = _subtables(table, "nets")
+    names = [name for name, net in nets.items() if "solver" in net]
+    if not names and tuned_only:
+        raise UserError("This recipe fine-tunes no net, so it has no solver to set.")
+    if len(names := names or list(nets)) != 1:
+        raise UserError(f"Say which net is meant: --set nets.NAME.KEY=VALUE ({', '.join(names)}).")
+    return names[0]

@@ -1,0 +1,1 @@
+"""The built-in datasets: the benchmarks and the sample."""

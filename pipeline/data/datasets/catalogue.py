@@ -1,0 +1,65 @@
+"""The benchmarks, as the files in data_splits/ describe them."""
+
+import tomllib
+from dataclasses import dataclass, field
+from functools import cache
+from pathlib import Path
+
+from pipeline.data.downloads.files import cached_path, fetch
+from pipeline.runtime import locations
+
+BENCHMARKS = ("scene15", "mit67", "sun397", "places365", "places365-challenge")
+
+
+@dataclass(frozen=True)
+class Remote:
+    name: str
+    urls: list[str]
+    checksum: str
+    size: str = ""
+
+    def fetch(self) -> Path:
+        return fetch(self.urls, self.name, self.checksum)
+
+    def is_cached(self) -> bool:
+        return cached_path(self.urls, self.name, self.checksum).is_file()
+
+    def __str__(self) -> str:
+        return f"{self.name}, {self.size}"
+
+
+@dataclass(frozen=True)
+class Benchmark:
+    name: str
+    protocol: str  # "{number}" stands for the split's number
+    splits: int
+    train_size: int
+    test_size: int
+    archives: list[Remote]  # the images
+    lists: dict[str, Remote]
+    list_archive: Remote | None = None  # holds the lists that have no address of their own
+    train_list: str = ""
+    test_list: str = ""
+    list_folders: list[str] = field(default_factory=list)  # where a local copy may keep lists
+    image_folders: list[str] = field(default_factory=list)  # and images
+    test_folders: list[str] = field(default_factory=list)  # and test images, if they lie apart
+    class_folder_layouts: list[str] = field(default_factory=list)  # and train/ with val/
+    classes: dict[str, dict] = field(default_factory=dict)  # where no list names them
+    hub_mirror: str = ""
+
+
+@cache
+def benchmark(name: str) -> Benchmark:
+    file = locations.bundled("data_splits") / f"{name}.toml"
+    fields = tomllib.loads(file.read_text(encoding="utf-8"))
+    fields["archives"] = [Remote(**archive) for archive in fields["archives"]]
+    if "list_archive" in fields:
+        fields["list_archive"] = Remote(**fields["list_archive"])
+    fields["lists"] = {
+        list_name: Remote(
+            list_name, [base + list_name for base in group["under"]], checksum, group["size"]
+        )
+        for group in fields.get("lists", [])
+        for list_name, checksum in group["checksums"].items()
+    }
+    return Benchmark(name=name, **fields)

@@ -1,0 +1,66 @@
+"""A benchmark's own lists: from the local copy where it has them, else downloaded."""
+
+import hashlib
+from pathlib import Path, PurePosixPath
+
+from pipeline.data.datasets.catalogue import Benchmark, Remote
+from pipeline.data.downloads.archives import unpack
+from pipeline.data.downloads.files import has_checksum
+from pipeline.data.readers.listing import Entry, Listing, without_initial
+from pipeline.data.readers.tables import read_lines
+
+
+def list_by_partition(spec: Benchmark, root: Path, number: int) -> Listing:
+    """MIT67 and SUN397: each line is a path, whose folder names the class."""
+    files = [find_list(spec, root, name) for name in partition_lists(spec, number)]
+    train, test = ([_entry(line) for _, line in read_lines(file)] for file in files)
+    tops = {path.partition("/")[0] for path, _ in train}
+    images = max(
+        (root / folder for folder in spec.image_folders),
+        key=lambda folder: sum((folder / top).is_dir() for top in tops),
+    )
+    return Listing(images, {"train": train, "test": test}, *protocol_of(spec, files, number))
+
+
+def partition_lists(spec: Benchmark, number: int) -> list[str]:
+    return [name.format(number=number) for name in (spec.train_list, spec.test_list)]
+
+
+def protocol_of(spec: Benchmark, files: list[Path], number: int) -> tuple[str, bool]:
+    """The protocol in words, and whether it is the official one."""
+    if edited := [file.name for file in files if not _is_official(file, spec.lists[file.name])]:
+        return f"not the official split: the local {' and '.join(edited)} changed", False
+    return spec.protocol.format(number=number), True
+
+
+def find_list(spec: Benchmark, root: Path | None, name: str) -> Path:
+    if local := local_list(spec, root, name):
+        return local
+    source = list_source(spec, name)
+    if source is spec.list_archive:
+        return next(unpack(source.fetch()).rglob(name))
+    return source.fetch()
+
+
+def local_list(spec: Benchmark, root: Path | None, name: str) -> Path | None:
+    candidates = [root / folder / name for folder in spec.list_folders] if root else []
+    return next((file for file in candidates if file.is_file()), None)
+
+
+def list_source(spec: Benchmark, name: str) -> Remote:
+    remote = spec.lists[name]
+    return spec.list_archive if spec.list_archive and not remote.urls else remote
+
+
+def _entry(line: str) -> Entry:
+    path = line.replace("\\", "/").lstrip("/")
+    return path, without_initial(str(PurePosixPath(path).parent))
+
+
+def _is_official(file: Path, remote: Remote) -> bool:
+    """Saving a list again with other line ends does not make it another list."""
+    if has_checksum(file, remote.checksum):
+        return True
+    algorithm, _, expected = remote.checksum.partition(":")
+    text = "\n".join(line.replace("\\", "/") for _, line in read_lines(file)).encode()
+    return any(hashlib.new(algorithm, text + end).hexdigest() == expected for end in (b"", b"\n"))

@@ -1,0 +1,1 @@
+"""Fetching and unpacking files into the cache."""

@@ -1,0 +1,81 @@
+"""From a picture to its square canvas, and from canvases to the crops that nets see."""
+
+import math
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from pipeline.config.schema import NetSpec, Views
+from pipeline.data.decode import open_image
+
+
+def read_resized(source: Path | Image.Image, views: Views) -> np.ndarray:
+    """uint8 [resize, resize, 3]."""
+    side = views.resize
+    # Caffe samples the full-size picture, so JPEG's reduced decoding would change its pixels.
+    image = open_image(source, at_least=None if views.filter == "caffe" else side)
+    box = (0.0, 0.0, float(image.width), float(image.height))
+    if views.fit == "centre":
+        left, top = ((length - min(image.size)) / 2 for length in image.size)
+        box = (left, top, image.width - left, image.height - top)
+    if views.filter == "caffe":  # cv::resize: bilinear with no antialiasing
+        canvas = image.transform(
+            (side, side), Image.Transform.EXTENT, box, Image.Resampling.BILINEAR
+        )
+    else:
+        canvas = image.resize((side, side), Image.Resampling[views.filter.upper()], box)
+    return np.asarray(canvas)
+
+
+def corners(views: Views) -> list[tuple[int, int]]:
+    """(top, left) of the five crops, in Caffe's order: the centre is last."""
+    far = views.resize - views.crop
+    return [(0, 0), (0, far), (far, 0), (far, far), (far // 2, far // 2)]
+
+
+def centre_view(count: int) -> int:
+    return 4 if count == 10 else 0
+
+
+def to_rgb(pixels: Tensor) -> Tensor:
+    """uint8 [n, height, width, 3] to [n, 3, height, width] in 0..1, channels last in memory."""
+    return pixels.permute(0, 3, 1, 2).float() / 255
+
+
+def cut_views(images: Tensor, views: Views) -> Tensor:
+    """[n, side, side, 3] to [n * passes, crop, crop, 3]. Dense views pass whole canvases."""
+    chosen = corners(views)[-1:] if views.count < 10 else corners(views)
+    crops = [images[:, top : top + views.crop, left : left + views.crop] for top, left in chosen]
+    if views.dense:
+        crops = [images]
+    if views.count > 1:
+        crops += [crop.flip(2) for crop in crops]
+    return torch.stack(crops, dim=1).flatten(0, 1)
+
+
+def random_view(
+    canvas: np.ndarray, views: Views, net: NetSpec, rng: np.random.Generator
+) -> np.ndarray:
+    """One training crop, uint8 [crop, crop, 3]."""
+    if net.augment == "rescale":
+        view = _rescaled(canvas, views.crop, net.min_area, rng)
+    else:
+        anywhere = rng.integers(0, views.resize - views.crop + 1, size=2)
+        top, left = corners(views)[rng.integers(5)] if net.augment == "ten-crop" else anywhere
+        view = canvas[top : top + views.crop, left : left + views.crop]
+    return view[:, ::-1] if rng.random() < 0.5 else view
+
+
+def _rescaled(
+    canvas: np.ndarray, crop: int, min_area: float, rng: np.random.Generator
+) -> np.ndarray:
+    """Inception's augmentation: a random share of the area, at an aspect from 3:4 to 4:3."""
+    side = len(canvas)
+    area, aspect = rng.uniform(min_area, 1), (4 / 3) ** rng.uniform(-1, 1)
+    width, height = (side * min(1, math.sqrt(area * ratio)) for ratio in (aspect, 1 / aspect))
+    left, top = rng.uniform(0, side - width), rng.uniform(0, side - height)
+    box = (left, top, min(side, left + width), min(side, top + height))
+    return np.asarray(Image.fromarray(canvas).resize((crop, crop), Image.Resampling.BILINEAR, box))

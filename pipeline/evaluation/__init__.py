@@ -1,0 +1,1 @@
+"""Metrics, paired tests, the papers' figures and the HTML report."""

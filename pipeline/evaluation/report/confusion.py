@@ -1,0 +1,90 @@
+"""Which classes are taken for which, arranged so that hundreds stay readable."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from scipy.cluster.hierarchy import leaves_list, linkage
+from scipy.spatial.distance import squareform
+
+from pipeline.evaluation.metrics import wilson_interval
+from pipeline.evaluation.report.content import Answers
+
+NAMED_CLASSES = 24  # a matrix of this many still has room for names and counts
+SHOWN_PAIRS = 12
+
+
+@dataclass(frozen=True)
+class Confusion:
+    answers: Answers
+
+    @cached_property
+    def counts(self) -> np.ndarray:
+        """[true class, answer]"""
+        size = len(self.answers.classes)
+        cells = self.answers.labels * size + self.answers.guesses
+        return np.bincount(cells, minlength=size * size).reshape(size, size)
+
+    @cached_property
+    def errors(self) -> np.ndarray:
+        return self.counts - np.diag(self.counts.diagonal())
+
+    @cached_property
+    def shades(self) -> np.ndarray:
+        """Mistakes have a scale of their own, or the diagonal would drown them."""
+        shares = self.counts / self.counts.sum(1, keepdims=True).clip(min=1)
+        wrong = shares * (self.errors > 0)
+        return np.where(self.errors > 0, np.sqrt(wrong / max(wrong.max(), 1e-9)), shares)
+
+    @cached_property
+    def order(self) -> list[int]:
+        """Classes that are taken for each other become neighbours."""
+        if len(self.counts) <= NAMED_CLASSES:
+            return list(range(len(self.counts)))
+        distances = squareform(1 / (1 + self.errors + self.errors.T), checks=False)
+        return leaves_list(linkage(distances, "average")).tolist()
+
+    @cached_property
+    def _worst_pairs(self) -> list[tuple[int, int]]:
+        both_ways = np.triu(self.errors + self.errors.T)
+        first, second = both_ways.nonzero()
+        order = np.argsort(-both_ways[first, second], kind="stable")
+        return list(zip(first[order].tolist(), second[order].tolist(), strict=True))
+
+    @cached_property
+    def named(self) -> list[int]:
+        """Every class if they are few, or else those of the most confused pairs."""
+        if len(self.counts) <= NAMED_CLASSES:
+            return self.order
+        ranked = dict.fromkeys(label for pair in self._worst_pairs for label in pair)
+        chosen = set(list(ranked)[:NAMED_CLASSES])
+        return [label for label in self.order if label in chosen]
+
+    def cells(self) -> list[tuple[int, int, int, int]]:
+        """Row, column, true class and answer of each cell that is not empty."""
+        places = np.argwhere(self.counts[np.ix_(self.order, self.order)]).tolist()
+        return [(y, x, self.order[y], self.order[x]) for y, x in places]
+
+    def pairs(self) -> list[tuple[int, int]]:
+        """Each with its commoner direction first."""
+        worst = self._worst_pairs[:SHOWN_PAIRS]
+        return [(a, b) if self.errors[a, b] >= self.errors[b, a] else (b, a) for a, b in worst]
+
+    def class_rows(self) -> list[dict[str, Any]]:
+        """The weakest class first, and classes without test rows last."""
+        rows = [self._class_row(label) for label in range(len(self.counts))]
+        return sorted(rows, key=lambda row: (row["recall"] is None, row["recall"] or 0))
+
+    def _class_row(self, label: int) -> dict[str, Any]:
+        right, size = int(self.counts[label, label]), int(self.counts[label].sum())
+        answered, rival = int(self.counts[:, label].sum()), int(self.errors[label].argmax())
+        return {
+            "name": self.answers.classes[label],
+            "size": size,
+            "recall": 100 * right / size if size else None,
+            "interval": wilson_interval(right, size) if size else None,
+            "precision": 100 * right / answered if answered else None,
+            "rival": self.answers.classes[rival],
+            "to_rival": int(self.errors[label, rival]),
+        }

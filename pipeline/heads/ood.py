@@ -1,0 +1,47 @@
+"""How much a picture resembles the training pictures of the class that it was given."""
+
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from pipeline.heads.base import Features, Head
+from pipeline.heads.table import FeatureTable
+
+
+def embedding_inputs(inputs: Sequence[str]) -> list[str]:
+    """Logits keep only what tells the classes apart, so the features behind them are used."""
+    return list(dict.fromkeys(name.replace(".logits", ".feature") for name in inputs))
+
+
+class OODScore(Head):
+    """The cosine between a picture and each class's mean, as [batch, classes]."""
+
+    centre: Tensor
+    prototypes: Tensor
+
+    def __init__(self, inputs: Sequence[str], width: int, classes: int) -> None:
+        super().__init__(inputs)
+        self.register_buffer("centre", torch.zeros(width))
+        self.register_buffer("prototypes", torch.zeros(classes, width))
+
+    def embed(self, features: Features) -> Tensor:
+        return torch.cat(
+            [F.normalize(features[name].mean(1), dim=1) for name in self.inputs], dim=1
+        )
+
+    def forward(self, features: Features) -> Tensor:
+        return F.normalize(self.embed(features) - self.centre, dim=1) @ self.prototypes.T
+
+
+def fit_ood_score(inputs: Sequence[str], table: FeatureTable, classes: int) -> OODScore:
+    names = embedding_inputs(inputs)
+    fitted = OODScore(names, sum(table.shape(name)[1] for name in names), classes)
+    labels, sums = torch.from_numpy(table.labels), torch.zeros_like(fitted.prototypes)
+    for rows in table.chunks():
+        sums.index_add_(0, labels[rows], fitted.embed(table.read(names, rows)))
+    means = sums / labels.bincount(minlength=classes).clamp(min=1)[:, None]
+    fitted.centre = means.mean(0)
+    fitted.prototypes = F.normalize(means - fitted.centre, dim=1)
+    return fitted

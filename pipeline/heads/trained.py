@@ -1,0 +1,109 @@
+"""Heads that are trained by gradient descent, under a recipe's [fusion] table."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from pipeline.config.schema import FusionTraining, Recipe
+from pipeline.heads.base import Features, Head, log_mean_softmax
+from pipeline.heads.table import FitData
+from pipeline.runtime.errors import UserError
+from pipeline.training.loop import Training, train
+from pipeline.training.losses import Metrics, classification
+from pipeline.training.optimizers import parameter_groups
+from pipeline.training.sampler import Sampler
+from pipeline.training.schedule import Schedule
+
+SAMPLE_ROWS = 2000  # enough for an input's typical size and mean
+
+
+class TrainedHead(Head):
+    """Scores each view with `classify`, and takes the mean of the views' softmax.
+
+    Args:
+        inputs: the features that it reads. Of two, the second is the scene's.
+
+    Attributes:
+        at_score_level: whether the last input is logits that the others correct. Those logits
+            are then neither rescaled nor dropped in training.
+    """
+
+    scales: Tensor
+    at_score_level = False
+
+    def __init__(self, inputs: Sequence[str]) -> None:
+        super().__init__(inputs)
+        self.register_buffer("scales", torch.ones(len(inputs)))
+
+    def classify(self, *vectors: Tensor) -> Tensor:
+        """Logits [n, classes] from one [n, dim] tensor for each input."""
+        raise NotImplementedError
+
+    def logits(self, vectors: Sequence[Tensor]) -> Tensor:
+        """`classify` of the rescaled `vectors`."""
+        return self.classify(*(vector * self.scales[i] for i, vector in enumerate(vectors)))
+
+    def forward(self, features: Features) -> Tensor:
+        views = features[self.inputs[0]].shape[1]
+        logits = self.logits([features[name].flatten(0, 1) for name in self.inputs])
+        return log_mean_softmax(logits.unflatten(0, (-1, views)))
+
+    @classmethod
+    def shared_settings(cls, recipe: Recipe) -> dict[str, Any]:
+        if recipe.fusion is None:
+            raise UserError("it needs a [fusion.solver] table")
+        return recipe.fusion.stated()
+
+    def fit(self, data: FitData) -> None:
+        """Each step sees one random view of each of its rows."""
+        table, settings, seed = data.train, data.recipe.fusion, data.seed
+        assert settings is not None
+        table.hold(self.inputs)
+        sample = table.read(self.inputs, np.arange(0, len(table), 1 + len(table) // SAMPLE_ROWS))
+        if settings.rescale:
+            for index, name in enumerate(self.inputs[:-1] if self.at_score_level else self.inputs):
+                self.scales[index] = sample[name].square().mean().clamp(min=1e-12).rsqrt()
+        sampler = Sampler(table.labels, seed, settings.solver.balanced)
+        views = table.shape(self.inputs[0])[0]
+
+        def load(batches: Iterable[list[int]]) -> Iterator[tuple[list[Tensor], Tensor]]:
+            for positions in batches:
+                rows = np.array([sampler.row(position) for position in positions])
+                rng = np.random.default_rng([seed, 2, positions[0]])
+                view, stored = rng.integers(views, size=len(rows)), table.read(self.inputs, rows)
+                vectors = [stored[name][np.arange(len(rows)), view] for name in self.inputs]
+                yield vectors, torch.from_numpy(table.labels[rows])
+
+        objective = HeadObjective(self, settings, sample[self.inputs[-1]].mean((0, 1)))
+        schedule = Schedule(settings.solver, len(table))
+        train(Training("head", objective, parameter_groups(self), schedule, load, seed))
+
+
+class HeadObjective(nn.Module):
+    """A head's cross-entropy on inputs with dropout.
+
+    Args:
+        head: the head to train.
+        settings: the recipe's [fusion] table.
+        mean_scene: [dim], which stands in for the scene vectors that `scene_dropout` hides.
+    """
+
+    def __init__(self, head: TrainedHead, settings: FusionTraining, mean_scene: Tensor) -> None:
+        super().__init__()
+        self.head, self.settings, self.mean_scene = head, settings, mean_scene
+
+    def forward(self, vectors: list[Tensor], labels: Tensor) -> Metrics:
+        """The loss and accuracy of one [n, dim] tensor an input, and `labels` [n]."""
+        if len(vectors) == 2 and not self.head.at_score_level:
+            # The scene net has memorised the training rows. With its vector always present, the
+            # head would learn to ignore the objects.
+            hidden = torch.rand(len(labels), 1) < self.settings.scene_dropout
+            vectors[1] = torch.where(hidden, self.mean_scene, vectors[1])
+        droppable = len(vectors) - 1 if self.head.at_score_level else len(vectors)
+        vectors[:droppable] = [F.dropout(v, self.settings.dropout) for v in vectors[:droppable]]
+        smoothing = self.settings.solver.label_smoothing
+        return classification(self.head.logits(vectors), labels, smoothing)

@@ -1,0 +1,1 @@
+"""Running models: the predictor, the fast engine, ONNX export and activation maps."""

@@ -1,0 +1,85 @@
+"""The fast path for inference: folded weights, the best number format, compiled if that pays."""
+
+import copy
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from pipeline.config.schema import DType, Views
+from pipeline.data.transforms import cut_views, to_rgb
+from pipeline.inference import rewrites
+from pipeline.inference.compiling import Compiled, compiling_pays, count_flops
+from pipeline.models.base import Net, Outputs, Windows
+from pipeline.runtime import matmul
+from pipeline.runtime.device import (
+    autocast,
+    channels_last,
+    exact_cudnn,
+    fused_attention_pays,
+    to_device,
+)
+from pipeline.runtime.errors import UserError
+
+
+def batch_size_for(views: Views, device: torch.device) -> int:
+    """Images a batch. On a CPU, a few crops keep the activations in a core's caches."""
+    crops = 4 if device.type == "cpu" else 160
+    return max(1, crops // (3 if views.dense else views.count))
+
+
+class Engine:
+    def __init__(self, net: Net, views: Views, dtype: DType, device: torch.device) -> None:
+        net = copy.deepcopy(net).eval().requires_grad_(False)
+        rewrites.fold_batch_norms(net)
+        rewrites.round_weights(net, getattr(torch, dtype))
+        if device.type == "cpu" and matmul.PAYS:
+            rewrites.avoid_mkl(net)
+        if not fused_attention_pays(device, dtype):
+            net.unfuse_attention()
+        self._multi_crop = channels_last(MultiCrop(net, views), device)
+        self._dtype, self._device, self._side = dtype, device, views.resize
+        self._compiled: Compiled | None = None
+        self._compiled_batch = 0
+
+    def flops_per_image(self) -> int:
+        return count_flops(lambda: self([np.zeros((self._side, self._side, 3), np.uint8)]))
+
+    def should_compile(self, n_images: int) -> bool:
+        return compiling_pays(n_images * self.flops_per_image(), self._device)
+
+    def compile(self, batch_size: int) -> None:
+        if self._compiled is None:
+            self._compiled, self._compiled_batch = Compiled(self._multi_crop), batch_size
+
+    def __call__(self, images: Sequence[np.ndarray]) -> Outputs:
+        """float32 [len(canvases), views, dim] on the CPU, by output."""
+        # Compiled code serves one core and one shape, so a short batch is filled up.
+        compiled = self._compiled if torch.get_num_threads() == 1 else None
+        filling = self._compiled_batch - len(images) if compiled else 0
+        filled = [*images, *[images[0]] * filling]
+        batch = to_device(torch.from_numpy(np.stack(filled)), self._device)
+        with torch.no_grad(), exact_cudnn(self._device), autocast(self._device, self._dtype):
+            outputs = (compiled or self._multi_crop)(batch)
+        # A class token is a view of all the tokens: the copy lets them go.
+        return {name: value[: len(images)].to("cpu", copy=True) for name, value in outputs.items()}
+
+
+class MultiCrop(nn.Module):
+    """uint8 canvases [n, side, side, 3] to float32 outputs [n, views, dim]."""
+
+    def __init__(self, net: Net, views: Views) -> None:
+        super().__init__()
+        if views.dense and not net.is_convolutional:
+            raise UserError(f"views.dense needs a CNN, and {net.config.arch} is none.")
+        self.net, self.views = net, views
+        self.windows = Windows(views.resize, views.crop) if views.dense else None
+
+    def forward(self, images: Tensor) -> Outputs:
+        outputs = self.net(to_rgb(cut_views(images, self.views)), self.windows)
+        return {
+            name: value.float().unflatten(0, (-1, self.views.count))
+            for name, value in outputs.items()
+            if value.ndim == 2
+        }

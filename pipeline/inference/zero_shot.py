@@ -1,0 +1,62 @@
+"""Tags with no training: SigLIP compares a picture with the labels' words."""
+
+import re
+from collections.abc import Sequence
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from pipeline.config.schema import NetSpec, Views
+from pipeline.heads.base import Features, Head
+from pipeline.heads.classifier import Classifier
+from pipeline.inference.predictor import Predictor
+from pipeline.methods.nets import load_pretrained
+from pipeline.models.siglip import embed_texts
+from pipeline.models.weights import find_weights
+from pipeline.runtime import locations
+from pipeline.runtime.errors import UserError
+from pipeline.store.artefacts import digest, read_tensors, save_tensors
+from pipeline.store.hashes import content_hash
+
+SIGLIP = NetSpec(arch="google/siglip-base-patch16-224")
+VIEWS = Views(resize=224, crop=224, filter="bicubic")  # as SigLIP's own processor does
+MOST_LABELS = 5000
+
+
+class ZeroShotHead(Head):
+    texts: Tensor
+
+    def __init__(self, texts: Tensor) -> None:
+        super().__init__(["siglip.feature"])
+        self.register_buffer("texts", texts)
+
+    def forward(self, features: Features) -> Tensor:
+        return F.normalize(features[self.inputs[0]].mean(1), dim=1) @ self.texts.T
+
+
+def prompt(label: str) -> str:
+    """ "tennis_court/indoor" becomes "a photo of an indoor tennis court"."""
+    spaced = re.sub("[_-]", " ", " ".join(label.split("/")[::-1]))  # the tokenizer drops hyphens
+    words = " ".join(spaced.lower().split())
+    return f"a photo of {'an' if words[:1] in 'aeiou' else 'a'} {words}"
+
+
+def zero_shot_predictor(labels: Sequence[str], float32: bool = False) -> Predictor:
+    if isinstance(labels, str):
+        raise UserError('Give the labels as a list, such as ["kitchen", "garden"].')
+    prompts = [prompt(label) for label in labels]
+    if not 2 <= len(labels) <= MOST_LABELS:
+        raise UserError(f"Give from 2 to {MOST_LABELS} labels: a score only compares them.")
+    if len(set(prompts)) < len(prompts):
+        twice = next(label for label in labels if prompts.count(prompt(label)) > 1)
+        raise UserError(f"The label {twice!r} is given twice: remove or rename one.")
+    weights = find_weights(SIGLIP)
+    assert weights is not None
+    key = digest(content_hash(weights), prompts)
+    cached = locations.cache() / "labels" / f"{key}.safetensors"
+    if not cached.exists():
+        vectors, scale = embed_texts(SIGLIP.arch, prompts)
+        save_tensors(cached, "head", {"texts": vectors * scale}, {})
+    classifier = Classifier(ZeroShotHead(read_tensors(cached, "head")[0]["texts"]))
+    net = load_pretrained(SIGLIP, weights, VIEWS.crop, labels)
+    return Predictor({"siglip": net}, classifier, VIEWS, labels, float32)

@@ -1,0 +1,130 @@
+"""What every net is, and how it describes itself."""
+
+from dataclasses import dataclass
+from typing import Any, Literal, Self
+
+import torch
+from pydantic import Field
+from torch import Tensor, nn
+
+from pipeline.config.schema import Settings
+from pipeline.runtime.errors import UserError
+
+Outputs = dict[str, Tensor]
+
+
+class ModelConfig(Settings):
+    """All that is needed to build a net again with no network. It is saved with the weights."""
+
+    kind: Literal["stages", "places", "frozen"]
+    arch: str
+    classes: int  # the classifiers' width; 0 if there is none
+    size: int
+    mean: tuple[float, float, float]  # of RGB in 0..1
+    std: tuple[float, float, float]
+    dropout: tuple[float, ...] = ()
+    partial_conv: bool = False
+    use_global_stats: bool = False
+    siglip: dict[str, Any] | None = None
+    options: dict[str, Any] = Field(default_factory=dict)  # the backbone's own settings
+    plugin: str = ""  # a hash of the backbone's code, if a plug-in defines it
+
+
+@dataclass(frozen=True)
+class Windows:
+    """The five crops of a resized image, cut from its feature maps and not from its pixels."""
+
+    resize: int
+    crop: int
+
+    def cut(self, maps: Tensor) -> Tensor:
+        """[n, channels, side, side] to [n * 5, channels, window, window]."""
+        side = maps.shape[-1]
+        window = max(1, round(side * self.crop / self.resize))
+        far = side - window
+
+        def at(top: int, left: int) -> Tensor:
+            return maps[..., top : top + window, left : left + window]
+
+        # The centre may lie between two cells. It is then the mean of its four neighbours.
+        middle = sorted({far // 2, (far + 1) // 2})
+        centre = torch.stack([at(top, left) for top in middle for left in middle]).mean(0)
+        five = [at(0, 0), at(0, far), at(far, 0), at(far, far), centre]
+        return torch.stack(five, dim=1).flatten(0, 1)
+
+
+def cut(maps: Tensor, windows: Windows | None) -> Tensor:
+    """`windows` of `maps` [n, channels, side, side], or the whole maps if there are none."""
+    return maps if windows is None else windows.cut(maps)
+
+
+def pool(maps: Tensor) -> Tensor:
+    """Global average pooling: [n, channels, height, width] to float32 [n, channels]."""
+    return maps.float().mean((2, 3))
+
+
+class Net(nn.Module):
+    """RGB in 0..1 to named tensors.
+
+    Args:
+        config: its architecture, input size and normalisation.
+    """
+
+    mean: Tensor
+    std: Tensor
+    is_convolutional = True
+    # Whether each batch norm is listed right after the convolution that it reads.
+    has_foldable_norms = False
+
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        self.config = config
+        for name in ("mean", "std"):
+            values = torch.tensor(getattr(config, name)).view(3, 1, 1)
+            self.register_buffer(name, values, persistent=False)
+
+    def train(self, mode: bool = True) -> Self:
+        """With `use_global_stats`, as in Caffe, the trunk's batch norms keep their statistics."""
+        super().train(mode)
+        if self.config.use_global_stats:
+            for name, module in self.named_modules():
+                if name.startswith("trunk.") and isinstance(module, nn.BatchNorm2d):
+                    module.eval()
+        return self
+
+    def normalise(self, rgb: Tensor) -> Tensor:
+        """RGB [n, 3, height, width] in 0..1, as the weights expect it."""
+        return (rgb - self.mean) / self.std
+
+    def forward(self, rgb: Tensor, windows: Windows | None = None) -> Outputs:
+        """`rgb` [n, 3, height, width] to [n, dim] by name, or [n * 5, dim] with `windows`."""
+        raise NotImplementedError
+
+    def is_classifier(self, parameter: str) -> bool:
+        """Whether this parameter belongs to a layer whose width is the number of classes."""
+        return parameter.startswith("classifier")
+
+    def is_new(self, parameter: str) -> bool:
+        """Whether published weights have nothing for this parameter."""
+        return not parameter.startswith("trunk.")
+
+    def map_layers(self) -> list[nn.Module]:
+        """The layers whose outputs can be drawn as activation maps, the deepest first."""
+        raise UserError(f"{self.config.arch} has no layer to draw a map from.")
+
+    def as_map(self, activations: Tensor) -> Tensor:
+        """A map layer's output as [n, channels, height, width]."""
+        return activations
+
+    def fp32_layers(self) -> list[str]:
+        """A run of layers, by name, for which bfloat16 is too coarse."""
+        return []
+
+    def unfuse_attention(self) -> None:
+        """Compute attention, if the net has any, as plain matrix products."""
+
+
+def tokens_as_map(tokens: Tensor) -> Tensor:
+    """[n, side * side, channels] to [n, channels, side, side]."""
+    side = round(tokens.shape[1] ** 0.5)
+    return tokens.transpose(1, 2).unflatten(2, (side, side))

@@ -1,0 +1,121 @@
+"""SigLIP's image tower as a frozen stream, and its text tower for tags with no training."""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from safetensors import safe_open
+from torch import Tensor, nn
+
+from pipeline.config.registry import register_backbone
+from pipeline.config.schema import NetSpec
+from pipeline.data.downloads.hub_client import model_file
+from pipeline.models.backbone import Backbone, State
+from pipeline.models.base import ModelConfig, Outputs, Windows, tokens_as_map
+from pipeline.models.checkpoints import Checkpoint
+from pipeline.runtime.console import progress
+from pipeline.runtime.errors import UserError
+from pipeline.store.artefacts import strip_prefix
+
+TEXT_BATCH = 32
+# The keys of a stored configuration that are used. Others can make transformers load code.
+SHAPE_KEYS = (
+    *("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads"),
+    *("image_size", "patch_size", "hidden_act", "layer_norm_eps"),
+)
+
+
+@register_backbone("siglip")
+class SiglipBackbone(Backbone):
+    """The image tower of the hub repository `config.arch`. Its output is `feature` [n, dim]."""
+
+    is_convolutional = False
+
+    def __init__(self, config: ModelConfig) -> None:
+        import transformers
+
+        super().__init__(config)
+        stated = {key: value for key, value in (config.siglip or {}).items() if key in SHAPE_KEYS}
+        vision = transformers.SiglipVisionConfig(**stated)
+        if vision.image_size != config.size:
+            raise UserError(f"{config.arch} needs views.crop = {vision.image_size}.")
+        with torch.device("meta"):  # random values would take seconds, only to be overwritten
+            self.trunk = transformers.SiglipVisionModel(vision)
+        self.trunk.to_empty(device="cpu")
+        positions = self.trunk.embeddings.position_ids
+        positions.copy_(torch.arange(positions.numel()))
+        self.trunk.head.register_forward_pre_hook(_tokens_first)
+
+    def forward(self, rgb: Tensor, windows: Windows | None = None) -> Outputs:
+        return {"feature": self.trunk(pixel_values=self.normalise(rgb)).pooler_output}
+
+    def unfuse_attention(self) -> None:
+        self.trunk.set_attn_implementation("eager")
+
+    def map_layers(self) -> list[nn.Module]:
+        return [self.trunk.post_layernorm]
+
+    def as_map(self, activations: Tensor) -> Tensor:
+        return tokens_as_map(activations)
+
+    @classmethod
+    def default_weights(cls, arch: str) -> str:
+        return f"hf:{arch}"
+
+    @classmethod
+    def describe(cls, spec: NetSpec, checkpoint: Checkpoint | None, size: int) -> dict[str, Any]:
+        if spec.kind != "frozen" or checkpoint is None:
+            raise UserError(f"{spec.arch} can only be a frozen net, with weights.")
+        processor = json.loads(model_file(spec.arch, "preprocessor_config.json").read_bytes())
+        return {
+            "classes": 0,
+            "mean": processor["image_mean"],
+            "std": processor["image_std"],
+            "siglip": _config(spec.arch)["vision_config"],
+        }
+
+    def convert(self, state: State) -> State:
+        return super().convert(strip_prefix("vision_model.", state))
+
+
+def _tokens_first(_head: nn.Module, inputs: tuple[Tensor]) -> Tensor:
+    """The same tokens, laid out in memory as torch's attention layer reads them.
+
+    Otherwise it projects them one position at a time, which takes as long as nine blocks.
+    """
+    return inputs[0].transpose(0, 1).contiguous().transpose(0, 1)
+
+
+def _config(repository: str) -> dict:
+    config = json.loads(model_file(repository, "config.json").read_bytes())
+    if config.get("model_type") != "siglip":
+        raise UserError(f"{repository} is not a SigLIP model. Name timm's models without an owner.")
+    return config
+
+
+@torch.no_grad()
+def embed_texts(repository: str, texts: Sequence[str]) -> tuple[Tensor, float]:
+    """Unit vectors [texts, dim], and the factor that turns cosines into SigLIP's logits."""
+    import transformers
+
+    unused = {"bos_token_id": None, "eos_token_id": None}  # their defaults draw a warning
+    config = transformers.SiglipTextConfig(**_config(repository)["text_config"] | unused)
+    tower = transformers.SiglipTextModel(config).eval()
+    with safe_open(model_file(repository, "model.safetensors"), "pt") as file:
+        tower.load_state_dict({k: file.get_tensor(f"text_model.{k}") for k in tower.state_dict()})
+        scale = file.get_tensor("logit_scale").exp().item()
+    tokenizer = transformers.SiglipTokenizer(str(model_file(repository, "spiece.model")))
+    # SigLIP reads its last position, so every text is padded to the length that it was trained on.
+    length = config.max_position_embeddings
+    tokens = tokenizer(list(texts), padding="max_length", max_length=length, truncation=True)
+    for text, ids in zip(texts, tokens["input_ids"], strict=True):
+        if tokenizer.unk_token_id in ids:
+            raise UserError(f"SigLIP cannot read some letters of {text!r}: give labels in English.")
+    vectors = []
+    with progress("Reading labels", len(texts), "text") as bar:
+        for batch in torch.tensor(tokens["input_ids"]).split(TEXT_BATCH):
+            vectors.append(tower(input_ids=batch).pooler_output)
+            bar.update(len(batch))
+    return F.normalize(torch.cat(vectors), dim=1), scale

@@ -1,0 +1,50 @@
+"""Predictions as lines of CSV or JSON."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from pipeline.inference.predictor import Prediction
+from pipeline.store.spreadsheets import csv_line
+
+
+@dataclass(frozen=True)
+class RowFormat:
+    as_json: bool
+    calibrated: bool
+    ranks: int  # how many of the best classes get columns of their own
+    settings: Mapping[str, str]  # label: "indoor" or "outdoor", for the Places categories
+
+    def header(self) -> bytes:
+        return b"" if self.as_json else csv_line(self._cells("", Prediction())).encode()
+
+    def line(self, path: str, prediction: Prediction) -> bytes:
+        cells = self._cells(path, prediction)
+        text = (
+            json.dumps(cells, ensure_ascii=False) + "\n"
+            if self.as_json
+            else csv_line(cells.values())
+        )
+        return text.encode(errors="backslashreplace")  # a file's name need not be UTF-8
+
+    def _cells(self, path: str, prediction: Prediction) -> dict[str, object]:
+        answered = prediction.error is None
+        cells: dict[str, object] = {
+            "path": path,
+            "label": prediction.label,
+            "confidence": _rounded(prediction.confidence),
+            "error": prediction.error,
+            "calibrated": self.calibrated if answered else None,
+        }
+        if self.calibrated:
+            cells["familiar"] = prediction.familiar
+        if self.settings:
+            cells["setting"] = self.settings.get(prediction.label or "")
+        for rank in range(self.ranks):
+            label, score = prediction.top[rank] if answered and prediction.top else (None, None)
+            cells |= {f"label_{rank + 1}": label, f"confidence_{rank + 1}": _rounded(score)}
+        return cells
+
+
+def _rounded(score: float | None) -> float | None:
+    return None if score is None else round(score, 6)

@@ -1,0 +1,83 @@
+"""Recognising the runs that a table can use as they stand."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from pipeline.config.schema import NetSpec, Recipe
+from pipeline.data.sources import is_local
+from pipeline.data.split import Split
+from pipeline.heads.base import resolve_head
+from pipeline.runtime.errors import UserError
+from pipeline.steps.dataset import prepare_split
+from pipeline.steps.head_fitting import is_fitted_as
+from pipeline.steps.requests import recipe_of, run_of
+from pipeline.store.artefacts import Info
+from pipeline.store.hashes import content_hash
+from pipeline.store.record import Request
+from pipeline.store.run import Run
+from pipeline.store.workspace import Workspace
+
+
+@dataclass
+class RunLookup:
+    """Judges by content, so that neither a run's name nor the spelling of a path matters."""
+
+    workspace: Workspace
+    _splits: dict[tuple, Split] = field(default_factory=dict)
+
+    def finished(self, request: Request, heads: list[str]) -> Run | None:
+        """A run made as the request says, with these heads fitted."""
+        recipe, own = recipe_of(request), run_of(request, self.workspace)
+        for run in sorted(self.workspace.runs(), key=lambda run: run.name != own.name):
+            try:
+                if self.matches(run, request, recipe) and _has_fitted(run, heads):
+                    return run
+            except UserError:
+                if run.name == own.name:  # another run's damage is no reason to stop
+                    raise
+        return None
+
+    def matches(self, run: Run, request: Request, recipe: Recipe) -> bool:
+        made = run.record.request
+        return (
+            (made.split, made.seed) == (request.split, request.seed)
+            and _settings(run.recipe) == _settings(recipe)
+            and all(_same_weights(run, name, net) for name, net in recipe.nets.items())
+            and self._same_data(run, request, recipe)
+        )
+
+    def is_outdated(self, request: Request) -> bool:
+        run = run_of(request, self.workspace)
+        return run.record_path.exists() and not self.matches(run, request, recipe_of(request))
+
+    def split(self, request: Request, recipe: Recipe) -> Split:
+        key = (request.dataset, request.root, request.split, recipe.validation)
+        if key not in self._splits:
+            root = Path(request.root) if request.root else None
+            self._splits[key] = prepare_split(request.dataset, root, request.split, recipe)
+        return self._splits[key]
+
+    def _same_data(self, run: Run, request: Request, recipe: Recipe) -> bool:
+        if not is_local(request.dataset):
+            if run.record.source != request.dataset:
+                return False
+            if not request.root:  # a download does not change, and need not be fetched to check
+                return True
+        return self.split(request, recipe).fingerprint() == run.record.fingerprint
+
+
+def _settings(recipe: Recipe) -> Info:
+    stated = recipe.model_dump(exclude={"description": True, "nets": {"__all__": {"weights"}}})
+    return stated | {"heads": {name: resolve_head(spec) for name, spec in recipe.heads.items()}}
+
+
+def _same_weights(run: Run, name: str, net: NetSpec) -> bool:
+    if net.weights and (file := Path(net.weights).expanduser()).is_file():
+        return content_hash(file) == run.record.nets[name].weights_hash
+    return net.weights == run.recipe.nets[name].weights
+
+
+def _has_fitted(run: Run, heads: list[str]) -> bool:
+    """`svm --cost` leaves a head that is fresh, but is not the recipe's."""
+    extracted = run.is_ready and run.features_state == "done"
+    return extracted and all(is_fitted_as(run, head, run.recipe.heads[head]) for head in heads)

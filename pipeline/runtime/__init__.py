@@ -1,0 +1,5 @@
+"""The process and the machine: device, threads, console, errors and locations."""
+
+from typing import Literal
+
+DType = Literal["float32", "bfloat16", "float16"]

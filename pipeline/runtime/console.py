@@ -1,0 +1,40 @@
+"""Notes and progress. Both go to stderr, so that stdout holds results only."""
+
+import os
+import sys
+from typing import TYPE_CHECKING, Any
+from weakref import WeakSet
+
+if TYPE_CHECKING:  # imported on use, as `--help` and `status` need neither
+    from tqdm import tqdm
+
+_BARS: "WeakSet[tqdm]" = WeakSet()
+
+
+def is_main_process() -> bool:
+    """Under torchrun only the first process speaks."""
+    return os.environ.get("RANK", "0") == "0"
+
+
+def log(message: str) -> None:
+    from tqdm import tqdm
+
+    if is_main_process():
+        for bar in _BARS:
+            bar.delay = 0  # writing draws it early, and it would then leave its line open
+        tqdm.write(message, file=sys.stderr)
+
+
+def progress(description: str, total: int | None, unit: str, **options: Any) -> "tqdm":
+    """A bar with the time left. Short jobs show none, and log files get few updates."""
+    from tqdm import tqdm
+
+    interval = 0.2 if sys.stderr.isatty() else 15
+    defaults = {
+        "delay": 1,
+        "mininterval": interval,
+        "maxinterval": 30,
+        "disable": not is_main_process(),
+    }
+    _BARS.add(bar := tqdm(desc=description, total=total, unit=unit, **defaults | options))
+    return bar

@@ -1,0 +1,70 @@
+"""The device and the dtype that this machine is best at."""
+
+import os
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+
+import torch
+
+from pipeline.runtime import DType
+
+
+def best_device() -> torch.device:
+    """CUDA, else MPS, else the CPU."""
+    if torch.cuda.is_available():
+        return torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
+    alone = int(os.environ.get("WORLD_SIZE", 1)) == 1  # gloo cannot exchange MPS tensors
+    return torch.device("mps" if alone and torch.backends.mps.is_available() else "cpu")
+
+
+def best_dtype(device: torch.device) -> DType:
+    """The fastest dtype that `device` supports natively. Emulated bfloat16 is slow."""
+    if device.type == "cuda":
+        native = torch.cuda.is_bf16_supported(including_emulation=False)
+        return "bfloat16" if native else "float16"
+    if device.type == "mps":
+        return "bfloat16" if torch.backends.mps.is_macos_or_newer(14, 0) else "float32"
+    return "bfloat16" if torch.cpu._is_avx512_bf16_supported() else "float32"
+
+
+def fused_attention_pays(device: torch.device, dtype: DType) -> bool:
+    """On a CPU, torch's fused kernel uses bfloat16 instructions only through AMX."""
+    return device.type != "cpu" or dtype == "float32" or torch.cpu._is_amx_tile_supported()
+
+
+def autocast(device: torch.device, dtype: DType) -> AbstractContextManager:
+    """Mixed precision in `dtype` on `device`; none for float32."""
+    if dtype == "float32":
+        return torch.autocast(device.type, enabled=False)
+    return torch.autocast(device.type, getattr(torch, dtype))
+
+
+@contextmanager
+def exact_cudnn(device: torch.device) -> Iterator[None]:
+    """Within the block a resumed run is exact, and float32 is not TF32. No effect off CUDA."""
+    if device.type != "cuda":
+        yield
+        return
+    enabled = torch.backends.cudnn.enabled
+    with torch.backends.cudnn.flags(enabled=enabled, deterministic=True, allow_tf32=False):
+        yield
+
+
+@contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """Seed torch's CPU generator for the block, and then give the caller's state back."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        yield
+
+
+def to_device(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """`tensor` on `device`. A copy to a GPU goes through pinned memory, and does not block."""
+    if device.type == "cuda" and tensor.is_cpu:
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
+
+
+def channels_last(module: torch.nn.Module, device: torch.device) -> torch.nn.Module:
+    """`module` on `device`, in the layout of decoded pixels, in which convolutions are fastest."""
+    return module.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]

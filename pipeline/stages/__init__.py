@@ -1,1 +1,0 @@
-"""One function a step. Stages do not import each other."""

@@ -1,0 +1,37 @@
+"""A run's stored features as NumPy arrays."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from pipeline.runtime.errors import UserError
+from pipeline.steps.dataset import current_split
+from pipeline.steps.results import Results
+from pipeline.store.workspace import Workspace
+
+
+@dataclass(frozen=True)
+class StoredFeatures:
+    arrays: dict[str, np.ndarray]  # "net.output": float32 [rows, views, dim]
+    labels: np.ndarray  # positions in `classes`
+    paths: list[str]
+    classes: tuple[str, ...]
+
+
+def load_features(
+    part: str = "train", run: str | None = None, names: Sequence[str] | None = None
+) -> StoredFeatures:
+    """The "train", "val" or "test" rows of a run, by default the current one."""
+    opened = Workspace().open(run)
+    results = Results(opened, current_split(opened))
+    if part not in results.split.parts:
+        raise UserError(f"There is no part {part!r}: choose train, val or test.")
+    table, rows = results.table(part), results.split.parts[part]
+    names = [names] if isinstance(names, str) else names
+    every = [f"{net}.{output}" for net, store in results.stores.items() for output in store.shapes]
+    if unknown := set(names or ()) - set(every):
+        raise UserError(f"There is no feature {unknown.pop()}: choose from {', '.join(every)}.")
+    tensors = table.read(names or every, np.arange(len(rows)))
+    arrays = {name: tensor.numpy() for name, tensor in tensors.items()}
+    return StoredFeatures(arrays, rows.labels, list(rows.paths), results.split.classes)

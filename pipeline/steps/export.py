@@ -1,0 +1,13 @@
+"""A model as one file that needs no run and no network."""
+
+from pathlib import Path
+
+from pipeline.inference.onnx_export import export_onnx
+from pipeline.inference.predictor import Predictor
+
+
+def export(predictor: Predictor, path: Path) -> None:
+    if path.suffix.lower() == ".onnx":
+        export_onnx(predictor, path)
+    else:
+        predictor.save(path)

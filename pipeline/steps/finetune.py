@@ -1,0 +1,77 @@
+"""`pipeline finetune`: fix the split, and make every net of the recipe ready."""
+
+import shutil
+
+from pipeline.data.split import Split
+from pipeline.methods.nets import save_net
+from pipeline.runtime.console import log
+from pipeline.steps.dataset import stored_split
+from pipeline.steps.locks import net_lock, run_lock
+from pipeline.steps.planning import plan_run
+from pipeline.steps.requests import recipe_of
+from pipeline.steps.training import finetune_jointly, finetune_net
+from pipeline.store.artefacts import read_info
+from pipeline.store.atomic import write_bytes
+from pipeline.store.record import Request
+from pipeline.store.run import Run
+from pipeline.training.distributed import SINGLE_PROCESS, DistContext
+
+
+def finetune(
+    run: Run, request: Request, force: bool = False, dist: DistContext = SINGLE_PROCESS
+) -> None:
+    """Fine-tune the nets that have a solver, and store the frozen ones.
+
+    Args:
+        run: where the results go.
+        request: the dataset, recipe and other options of the command.
+        force: replace a finished fine-tune.
+        dist: the processes that share the work.
+    """
+    recipe = dist.run_on_main(lambda: recipe_of(request))
+    with run_lock(run, dist):
+        dist.run_on_main(lambda: plan_run(run, request, recipe, force))
+        run.reload()
+        split = stored_split(run)
+        jointly = recipe.joint_nets
+        for name in recipe.nets:
+            if name not in jointly:
+                with net_lock(run, name, dist):
+                    _make_ready(run, name, split, force, dist)
+        if jointly and not dist.run_on_main(lambda: _are_finished(run, jointly, force)):
+            finetune_jointly(run, split, dist)
+        dist.run_on_main(lambda: _finish(run))
+        run.reload()
+
+
+def _make_ready(run: Run, name: str, split: Split, force: bool, dist: DistContext) -> None:
+    finished = dist.run_on_main(lambda: _are_finished(run, [name], force))
+    if not finished and (dist.is_main or run.recipe.is_tuned(name)):
+        net, info = finetune_net(run, name, split, dist)
+        if dist.is_main:
+            save_net(run.net_path(name), net, info | {"key": run.record.nets[name].key})
+
+
+def _are_finished(run: Run, nets: list[str], force: bool) -> bool:
+    """Whether nets that are trained as one need no work, be it by taking another run's."""
+    tuned, names = run.recipe.is_tuned(nets[0]), " and ".join(nets)
+    if all(run.net_state(net) == "done" for net in nets):
+        if tuned:
+            log(f"Net {names} is already fine-tuned.")
+        return True
+    if force or not tuned or not (cached := run.find_cached_run(nets)):
+        return False
+    log(f"Net {names}: taking the same fine-tune from run {cached.name}.")
+    head = [run.joint_head_path] if nets == run.recipe.joint_nets else []
+    for path in (*head, *map(run.net_path, nets)):
+        write_bytes(path, (cached / path.relative_to(run.folder)).read_bytes())
+    return True
+
+
+def _finish(run: Run) -> None:
+    nets = {
+        name: record.model_copy(update={"id": read_info(run.net_path(name), "net")["id"]})
+        for name, record in run.record.nets.items()
+    }
+    run.update(nets=nets, ready=True)
+    shutil.rmtree(run.unfinished_folder, ignore_errors=True)

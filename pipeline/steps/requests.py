@@ -1,0 +1,20 @@
+"""The recipe and the run that a request stands for."""
+
+from pipeline.config.loading import load_recipe
+from pipeline.config.schema import Recipe
+from pipeline.data.sources import BENCHMARKS, dataset_name
+from pipeline.store.record import Request
+from pipeline.store.run import Run
+from pipeline.store.workspace import Workspace
+
+
+def default_recipe(dataset: str) -> str:
+    return "gms2f" if dataset in BENCHMARKS else "frozen-fast"
+
+
+def recipe_of(request: Request) -> Recipe:
+    return load_recipe(request.recipe, request.dataset, request.sets, request.weights)
+
+
+def run_of(request: Request, workspace: Workspace) -> Run:
+    return workspace.run(request.run_name(dataset_name(request.dataset)))

@@ -1,0 +1,28 @@
+"""What each run has done and what comes next, from metadata alone."""
+
+from dataclasses import dataclass
+
+from pipeline.steps import STEPS
+from pipeline.steps.dataset import looks_changed
+from pipeline.store.run import Run
+
+
+@dataclass(frozen=True)
+class Status:
+    steps: dict[str, str]
+    next_command: str
+
+
+def status(run: Run, check_images: bool = False) -> Status:
+    steps = {"finetune": "done" if run.is_ready else "unfinished"}
+    if check_images and run.is_ready and looks_changed(run):
+        steps["finetune"] = "stale (the dataset's files were touched)"
+    steps["extract-features"] = run.features_state if run.is_ready else "missing"
+    for step in STEPS[1:]:
+        states = {
+            run.head_state(head) if run.is_ready else "missing" for head in run.heads_of(step)
+        }
+        if states and steps.get(step, "done") == "done":
+            steps[step] = max(states, key=("done", "missing", "stale").index)
+    waiting = next((step for step, state in steps.items() if state != "done"), "evaluate")
+    return Status(steps, run.command(waiting))

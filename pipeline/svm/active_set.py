@@ -1,0 +1,134 @@
+"""Exact solutions on the Gram matrix K, for classes with few rows inside the margin.
+
+At the optimum w = sum_i b_i x_i, where b_i = 2 C_i (y_i - w . x_i) for the set A of rows inside
+the margin and 0 elsewhere. So (K[A, A] + diag(1 / 2C)) b = y[A], and the work is to find A: solve,
+drop the rows whose b has the wrong sign, add the worst rows left inside the margin, and repeat.
+"""
+
+from collections.abc import Generator, Iterable, Mapping
+from concurrent.futures import Executor
+from itertools import repeat
+from typing import Any
+
+import numpy as np
+
+from pipeline.svm.gram_matrix import Gram, Mixture
+from pipeline.svm.problem import Problem
+from pipeline.svm.products import solve_positive
+
+MAX_ROUNDS = 50
+FIRST_ROWS = 128
+
+# Yields a mixture of rows, is sent its product with K, and returns b [rows] if it finds it.
+Search = Generator[Mixture, np.ndarray, np.ndarray | None]
+
+
+def solve(
+    gram: Gram, problem: Problem, starts: Mapping[int, np.ndarray], pool: Executor, tolerance: float
+) -> dict[int, np.ndarray]:
+    """b for each class whose A stays small and settles. `starts` are guesses at A, or empty.
+
+    The classes go round by round together, so that they share their products with K.
+    """
+    searches = {c: _search(gram, problem, c, start, tolerance) for c, start in starts.items()}
+    found = {}
+
+    def advance(label: int, reply: Any) -> Mixture | None:
+        try:
+            return searches[label].send(reply)
+        except StopIteration as end:
+            if end.value is not None:
+                found[label] = end.value
+            return None
+
+    def requests(labels: list[int], replies: Iterable[Any]) -> dict[int, Mixture]:
+        mixtures = zip(labels, pool.map(advance, labels, replies), strict=True)
+        return {label: mixture for label, mixture in mixtures if mixture}
+
+    asked = requests(list(searches), repeat(None))
+    while asked:
+        asked = requests(list(asked), gram.sums(list(asked.values()), pool))
+    return dict(sorted(found.items()))
+
+
+def _search(
+    gram: Gram, problem: Problem, label: int, start: np.ndarray, tolerance: float
+) -> Search:
+    signs, costs = problem.signs(label), problem.row_costs(label)
+    active = start[problem.train[start]]
+    if len(active) == 0:  # Some positives, and the negatives that lie furthest towards them.
+        positives = np.flatnonzero((signs > 0) & (costs > 0))[:FIRST_ROWS]
+        nearness = yield _mean_less_background(positives, problem.rows)
+        negatives = np.flatnonzero((signs < 0) & (costs > 0))
+        active = np.union1d(positives, _largest(negatives, nearness, FIRST_ROWS))
+    b, system = np.zeros(problem.rows), np.empty((0, 0))
+    for _ in range(MAX_ROUNDS):
+        if len(active) > gram.max_active:
+            return None
+        known, system = len(system), _extend(system, gram, active, costs)
+        try:
+            b[active] = _ascend(system, signs[active], b[active])
+        except np.linalg.LinAlgError:  # The rounding in K outweighs 1 / 2C.
+            return None
+        keep = b[active] != 0
+        if not keep[known:].any():  # Only rounding had put the new rows inside the margin.
+            return b
+        active, system = active[keep], _subsystem(system, keep)
+        slack = 1 - signs * (yield active, b[active])
+        violators = np.flatnonzero((slack > tolerance) & (costs > 0) & (b == 0))
+        if len(violators) == 0:
+            return b
+        active = np.r_[active, _largest(violators, slack, max(FIRST_ROWS, len(active)))]
+    return None
+
+
+def _mean_less_background(rows: np.ndarray, total: int) -> Mixture:
+    background = np.arange(0, total, max(1, total // 64))
+    factors = [np.full(len(rows), 1 / len(rows)), np.full(len(background), -1 / len(background))]
+    return np.r_[rows, background], np.concatenate(factors)
+
+
+def _extend(known: np.ndarray, gram: Gram, active: np.ndarray, costs: np.ndarray) -> np.ndarray:
+    """K[A, A] + diag(1 / 2C) from its top left corner, since entries of K are dear."""
+    old, system = len(known), np.empty((len(active), len(active)))
+    system[:old, :old] = known
+    system[old:] = gram.new_rows(active, old)
+    system[:old, old:] = system[old:, :old].T
+    new = np.arange(old, len(active))
+    system[new, new] += 0.5 / costs[active[new]]
+    return system
+
+
+def _subsystem(system: np.ndarray, keep: np.ndarray) -> np.ndarray:
+    return system if keep.all() else system[keep].compress(keep, axis=1)
+
+
+def _ascend(system: np.ndarray, y: np.ndarray, old: np.ndarray) -> np.ndarray:
+    """A b with the signs of y and a higher dual objective than the old one, so no A comes twice.
+
+    Try dropping all wrong rows at once. Where that gains nothing, take Lawson and Hanson's way:
+    walk from the old b towards the solution, and drop the first rows to reach zero.
+    """
+    keep = np.ones(len(y), bool)
+    while (wrong := (b := _solve_on(keep, system, y)) * y < 0).any():
+        keep &= ~wrong
+    if y @ b > (1 + 1e-12) * (y @ old):  # At a solution, the dual objective is y . b / 2.
+        return b
+    keep[:] = True
+    while (wrong := np.flatnonzero((b := _solve_on(keep, system, y)) * y < 0)).size:
+        reach = old[wrong] / (old[wrong] - b[wrong])
+        old = old + reach.min() * (b - old)
+        keep[wrong[reach == reach.min()]] = False
+    return b
+
+
+def _solve_on(keep: np.ndarray, system: np.ndarray, y: np.ndarray) -> np.ndarray:
+    b = np.zeros(len(y))
+    b[keep] = solve_positive(_subsystem(system, keep), y[keep])
+    return b
+
+
+def _largest(indices: np.ndarray, values: np.ndarray, count: int) -> np.ndarray:
+    if len(indices) <= count:
+        return indices
+    return indices[np.argpartition(values[indices], -count)[-count:]]

@@ -1,0 +1,100 @@
+"""The `gram` solver: chooses between the active-set and the primal method, class by class."""
+
+from concurrent.futures import Executor
+from functools import partial
+
+import numpy as np
+from threadpoolctl import threadpool_limits
+from tqdm import tqdm
+
+from pipeline.runtime.console import log
+from pipeline.runtime.threads import thread_per_core
+from pipeline.svm import active_set, primal
+from pipeline.svm.gram_matrix import choose_gram
+from pipeline.svm.newton_step import NewtonSteps
+from pipeline.svm.problem import Problem
+from pipeline.svm.products import blocks, combine_rows, scores
+
+CLASSES_TOGETHER = 64  # Each holds its K[A, A] meanwhile.
+BATCH_BYTES = 2**25  # Of one [classes, rows] array; the primal method holds about ten.
+FLOAT32_STIFFNESS = 2e4  # Beyond this, float32's rounding rivals the regulariser.
+
+
+class GramSolver:
+    """Fits problems on the same features, sharing the Gram matrix and starting from the last fit.
+
+    `hardest` is the one with the highest cost, and `fits` is their number.
+    """
+
+    def __init__(self, hardest: Problem, fits: int, margin_tolerance: float = 1e-5) -> None:
+        self._dtype = np.dtype(np.float32 if hardest.stiffness <= FLOAT32_STIFFNESS else np.float64)
+        self._margin_tolerance = margin_tolerance
+        self._gap_tolerance = margin_tolerance / 100  # As a share of the objective.
+        self._steps = NewtonSteps(hardest, self._dtype)
+        self._gram = choose_gram(hardest, fits, self._dtype)
+        self._last_active: dict[int, np.ndarray] = {}
+        self._last_w = np.zeros((hardest.labels.max() + 1, hardest.dim + 1))
+
+    def solve(self, problem: Problem, bar: tqdm) -> np.ndarray:
+        """[classes present, dim + 1]"""
+        batch = max(1, BATCH_BYTES // (problem.rows * self._dtype.itemsize))
+        unconverged = 0
+        # A core a class: small factorisations lose by being threaded.
+        with threadpool_limits(1, "blas"), thread_per_core() as pool:
+            for span in blocks(len(problem.classes), batch):
+                classes = problem.classes[span]
+                rest = self._solve_on_gram(problem, classes, pool, bar)
+                if len(rest):
+                    w = self._last_w[rest]
+                    unconverged += primal.solve(
+                        problem, rest, w, self._steps, pool, self._gap_tolerance
+                    )
+                    self._last_w[rest] = w
+                    bar.update(len(rest))
+        if unconverged:
+            log(
+                f"The SVM did not converge for {unconverged} of {len(problem.classes)} classes at"
+                f" cost {problem.cost:g}. Lower the cost, or normalise the features."
+            )
+        return self._last_w[problem.classes]
+
+    def _solve_on_gram(
+        self, problem: Problem, classes: np.ndarray, pool: Executor, bar: tqdm
+    ) -> np.ndarray:
+        """Returns the classes that are left for the primal method."""
+        if self._gram is None:
+            return classes
+        found: dict[int, np.ndarray] = {}
+        # Classes are much alike: if the method fails on the first few, spare the others the try.
+        for group in np.split(classes, range(4, len(classes), CLASSES_TOGETHER)):
+            starts = {label: self._last_active.get(label, np.empty(0, int)) for label in group}
+            solved = active_set.solve(self._gram, problem, starts, pool, self._margin_tolerance)
+            found |= {label: b.astype(self._dtype) for label, b in solved.items()}
+            bar.update(len(solved))
+            if not found:
+                return classes
+        labels, coefficients = np.array(list(found)), np.array(list(found.values()))
+        self._last_w[labels] = w = combine_rows(problem, coefficients)
+        score = scores(problem, w.astype(self._dtype))
+        gaps = list(map(partial(_duality_gap, problem), labels, coefficients, w, score))
+        for label, margins in zip(labels, score, strict=True):
+            self._last_active[label] = np.flatnonzero(problem.signs(label) * margins < 1)
+        proven = labels[np.array(gaps) <= self._gap_tolerance]
+        bar.update(len(proven) - len(labels))
+        return np.setdiff1d(classes, proven)
+
+
+def _duality_gap(
+    problem: Problem, label: int, b: np.ndarray, w: np.ndarray, score: np.ndarray
+) -> float:
+    """A bound on how far w = X'b is from the minimum, as a share of its objective.
+
+    It is taken from X itself, so the rounding in K cannot hide in it. With a = |b| and slack s,
+    primal - dual = sum C max(0, s)^2 + a^2 / 4C - a s.
+    """
+    costs, slack = problem.row_costs(label), 1 - problem.signs(label) * score
+    loss = costs @ np.maximum(slack, 0) ** 2
+    active = np.flatnonzero(b)
+    a = np.abs(b[active], dtype=np.float64)
+    gap = loss + a @ (a / (4 * costs[active]) - slack[active])
+    return gap / (w @ w / 2 + loss)

@@ -1,0 +1,73 @@
+"""Batches of augmented crops for the training loop."""
+
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pipeline.config.schema import NetSpec, Solver, Views
+from pipeline.data.loading import ResizedImages, batched, load_batches
+from pipeline.data.split import Split
+from pipeline.data.transforms import corners, random_view, to_rgb
+from pipeline.runtime.device import to_device
+from pipeline.training.sampler import Sampler
+
+CURVE_ROWS = 1000  # the validation curve must stay cheap beside the training
+
+
+class TrainLoader:
+    """Reads the training and validation rows. It is never given a test row."""
+
+    def __init__(
+        self,
+        split: Split,
+        views: Views,
+        net: NetSpec,
+        solver: Solver,
+        seed: int,
+        device: torch.device,
+    ) -> None:
+        self._views, self._net, self._seed, self._device = views, net, seed, device
+        self._batch_size = solver.batch_size
+        self._order = Sampler(split.train.labels, seed, solver.balanced)
+        val = split.val.take(np.arange(0, len(split.val), 1 + len(split.val) // CURVE_ROWS))
+        self._train, self._train_labels = (
+            ResizedImages(split, split.train, views),
+            split.train.labels,
+        )
+        self._val, self._val_labels = ResizedImages(split, val, views), val.labels
+
+    def training(self, passes: Iterable[list[int]]) -> Iterator[tuple[Tensor, Tensor]]:
+        def load(place: tuple[int, int]) -> tuple[np.ndarray, int]:
+            position, row = place
+            rng = np.random.default_rng([self._seed, 1, position])
+            view = random_view(self._train[row], self._views, self._net, rng)
+            return np.ascontiguousarray(view), self._train_labels[row]
+
+        places = ([(at, self._order.row(at)) for at in positions] for positions in passes)
+        return map(self._collate, load_batches(load, places, self._device))
+
+    def validation(self) -> Iterator[tuple[Tensor, Tensor]]:
+        rows = batched(range(len(self._val_labels)), self._batch_size)
+        return self._centres(self._val, self._val_labels, rows)
+
+    def unaugmented(self, count: int) -> Iterator[Tensor]:
+        """Centre crops of about `count` training rows, in the training's own order and batches."""
+        size = max(2, self._batch_size)
+        whole = max(1, min(count, len(self._train_labels)) // size) * size
+        rows = batched(map(self._order.row, range(whole)), size)
+        return (rgb for rgb, _ in self._centres(self._train, self._train_labels, rows))
+
+    def _centres(
+        self, images: ResizedImages, labels: np.ndarray, rows: Iterable[list[int]]
+    ) -> Iterator[tuple[Tensor, Tensor]]:
+        def load(row: int) -> tuple[np.ndarray, int]:
+            (top, left), crop = corners(self._views)[-1], self._views.crop
+            return images[row][top : top + crop, left : left + crop], labels[row]
+
+        return map(self._collate, load_batches(load, rows, self._device))
+
+    def _collate(self, samples: list[tuple[np.ndarray, int]]) -> tuple[Tensor, Tensor]:
+        crops, labels = (torch.from_numpy(np.stack(part)) for part in zip(*samples, strict=True))
+        return to_rgb(to_device(crops, self._device)), to_device(labels, self._device)

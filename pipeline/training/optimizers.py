@@ -1,0 +1,51 @@
+"""Caffe's SGD and AdamW, over groups of parameters with their own multipliers."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import nn
+
+from pipeline.caffe.sgd import CaffeSGD
+from pipeline.config.schema import Multipliers, Solver
+from pipeline.runtime.errors import UserError
+
+Group = dict[str, Any]
+
+
+def make_optimizer(solver: Solver, groups: Iterable[Group]) -> torch.optim.Optimizer:
+    decayed = [g | {"weight_decay": solver.weight_decay * g["decay_mult"]} for g in groups]
+    if solver.type == "SGD":
+        return CaffeSGD(decayed, solver.momentum)
+    return torch.optim.AdamW(decayed, betas=(solver.momentum, solver.momentum2), fused=True)
+
+
+def parameter_groups(
+    module: nn.Module,
+    rules: dict[str, Multipliers] | None = None,
+    is_new: Callable[[str], bool] = lambda _: False,
+) -> list[Group]:
+    """A rule names "weight", "bias", "new" or a top-level layer; all that match are multiplied."""
+    rules, known = rules or {}, {"weight", "bias", "new"}
+    groups = defaultdict(list)
+    for name, parameter in module.named_parameters():
+        tags = {
+            "weight" if parameter.ndim > 1 else "bias",
+            name.removeprefix("trunk.").split(".")[0],
+        }
+        tags |= {"new"} if is_new(name) else set()
+        known |= tags
+        lr_mult = decay_mult = 1.0
+        for tag in sorted(tags & rules.keys()):
+            lr_mult, decay_mult = lr_mult * rules[tag].lr_mult, decay_mult * rules[tag].decay_mult
+        if parameter.requires_grad_(lr_mult > 0).requires_grad:
+            groups[lr_mult, decay_mult].append(parameter)
+    if unknown := rules.keys() - known:
+        raise UserError(
+            f"The recipe sets param.{min(unknown)}, but this net has no such layer. "
+            f"Its layers and groups are: {', '.join(sorted(known))}."
+        )
+    if not groups:
+        raise UserError("Every lr_mult is 0, so there is nothing to train.")
+    return [{"params": p, "lr_mult": lr, "decay_mult": decay} for (lr, decay), p in groups.items()]

@@ -1,0 +1,123 @@
+"""What makes nets fast leaves their results alone."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from random_nets import CPU, IMAGES, VIEWS, random_net
+
+from pipeline.caffe.layers import LocalResponseNorm
+from pipeline.inference import compiling, rewrites
+from pipeline.inference.engine import Engine
+from pipeline.inference.streams import streamed
+from pipeline.runtime import locations
+
+PLACES = {"kind": "places", "arch": "test_resnet", "partial_conv": True}
+
+
+@pytest.fixture
+def three_cores():
+    before = torch.get_num_threads()
+    torch.set_num_threads(3)
+    yield
+    torch.set_num_threads(before)
+
+
+def through_streams(engine):
+    return list(streamed(lambda image: image, engine, [IMAGES, IMAGES[:1]], CPU))
+
+
+def test_each_core_takes_its_own_batch_and_the_order_holds(three_cores):
+    meeting, drawn = threading.Barrier(3, timeout=60), []
+
+    def compute(batch):
+        if batch[0] < 3:
+            meeting.wait()
+        return batch[0], torch.get_num_threads()
+
+    results = streamed(int, compute, (drawn.append(n) or [n] for n in range(100)), CPU)
+    assert next(results) == (0, 1) and len(drawn) < 10
+    assert list(results) == [(n, 1) for n in range(1, 100)]
+    with ThreadPoolExecutor(1) as later:
+        assert torch.get_num_threads() == later.submit(torch.get_num_threads).result() == 3
+
+
+@pytest.mark.parametrize("kind", ["frozen", "stages"])
+@pytest.mark.parametrize("arch", ["test_resnet", "test_efficientnet", "legacy_seresnet18"])
+def test_cores_that_share_a_net_never_get_each_others_features(three_cores, kind, arch):
+    net = random_net({"kind": kind, "arch": arch})
+    batches = [[IMAGES[0]], [IMAGES[1]], [255 - IMAGES[0]]]
+    expected = list(map(Engine(net, VIEWS, "float32", CPU), batches))
+    meeting = threading.Barrier(3, timeout=60)
+
+    def in_step(*_):
+        meeting.wait()
+
+    for layer in net.map_layers():
+        layer.register_forward_pre_hook(in_step)
+    engine = Engine(net, VIEWS, "float32", CPU)
+    found = list(streamed(lambda image: image, engine, batches, CPU))
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
+
+
+def test_compiled_nets_of_one_architecture_share_code_but_not_weights(monkeypatch, capsys):
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", "")
+    for seed in (0, 1):
+        net = random_net(PLACES, seed)
+        for tiny in (p for p in net.parameters() if p.numel() <= 8):  # torch writes these as code
+            tiny.data.zero_()
+        engine = Engine(net, VIEWS, "float32", CPU)
+        expected = through_streams(engine)
+        engine.compile(batch_size=3)
+        torch.testing.assert_close(through_streams(engine), expected, atol=1e-4, rtol=1e-4)
+    errors = capsys.readouterr().err
+    assert errors.count("Compiling the net") == 2 and "failed" not in errors
+    assert len(list(locations.cache().rglob("*.main.so"))) == 1
+
+
+def test_a_failing_compiler_costs_only_speed(monkeypatch, capsys):
+    def broken(*_):
+        raise RuntimeError("no compiler")
+
+    real = torch.compile
+    monkeypatch.setattr(torch, "compile", lambda function, **_: real(function, backend=broken))
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", "")
+    engine = Engine(random_net(PLACES), VIEWS, "float32", CPU)
+    expected = through_streams(engine)
+    engine.compile(batch_size=4)
+    torch.testing.assert_close(through_streams(engine), expected)
+    assert "going on without it" in capsys.readouterr().err
+
+
+def test_only_long_jobs_are_compiled_and_only_with_a_compiler(monkeypatch):
+    monkeypatch.setenv("CXX", "sh")
+    assert compiling.compiling_pays(1e18, CPU) and not compiling.compiling_pays(1e12, CPU)
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    assert not compiling.compiling_pays(1e18, CPU)
+
+
+@pytest.mark.parametrize("arch", ["test_convnext", "test_vit"])
+def test_a_nets_work_is_counted_alike_in_every_precision(arch):
+    net = random_net({"kind": "frozen", "arch": arch})
+    exact, rounded = (Engine(net, VIEWS, p, CPU).flops_per_image() for p in ("float32", "bfloat16"))
+    assert exact == rounded > 0
+
+
+def test_only_a_bottleneck_resnets_first_layers_escape_rounding():
+    def unrounded(arch):
+        net = random_net({"kind": "frozen", "arch": arch})
+        rewrites.round_weights(net, torch.bfloat16)
+        weights = [p for p in net.parameters() if p.ndim > 1]
+        return sum(weight.dtype == torch.float32 for weight in weights)
+
+    assert (unrounded("resnet26"), unrounded("resnet18")) == (5, 0)
+
+
+def test_response_norm_has_the_values_and_gradients_of_torchs():
+    torch.manual_seed(0)
+    x = (200 * torch.randn(2, 9, 3, 3, dtype=torch.float64)).requires_grad_()
+    upstream = torch.randn_like(x)
+    layers = LocalResponseNorm(9), torch.nn.LocalResponseNorm(5, 1e-4, 0.75, 1)
+    ours, theirs = ((y := layer(x), torch.autograd.grad(y, x, upstream)) for layer in layers)
+    torch.testing.assert_close(ours, theirs)

@@ -1,0 +1,56 @@
+"""What a release stored opens, whole, in this one. The samples are never rewritten."""
+
+import csv
+import json
+import tarfile
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+import pytest
+from support import Project
+
+from pipeline.config.schema import Views
+from pipeline.data.transforms import read_resized
+
+
+@pytest.fixture(
+    params=sorted((Path(__file__).parents[1] / "fixtures").glob("stored-*.tar.xz")),
+    ids=lambda p: p.name,
+)
+def project(request, tmp_path, monkeypatch):
+    with tarfile.open(request.param) as archive:
+        archive.extractall(tmp_path, filter="data")
+    monkeypatch.chdir(tmp_path)
+    return Project(tmp_path)
+
+
+def test_a_run_is_still_fresh_and_gives_its_figures(project):
+    assert "extract-features done, svm done, fuse done" in project.ok("status").stdout
+    heads = project.evaluate("--run", "finished")["heads"]
+    for name, stored in json.loads(Path("expected.json").read_text()).items():
+        assert heads[name]["log_loss"] == pytest.approx(stored["log_loss"], abs=1e-3)
+    again = project.ok(
+        "run", "--dataset", "photos", "--recipe", "recipe.toml", "--name", "finished"
+    )
+    assert "Training" not in again.stderr and "Fitting" not in again.stderr
+
+
+def test_models_give_the_stored_answers(project):
+    stored = list(csv.DictReader(Path("tags.csv").read_text().splitlines()))
+    confidences = [float(row["confidence"]) for row in stored]
+    for source in (("--run", "finished"), ("--model", "model.safetensors")):
+        rows = project.predict("photos/test", *source)
+        assert [row["label"] for row in rows] == [row["label"] for row in stored]
+        assert [float(row["confidence"]) for row in rows] == pytest.approx(confidences, abs=1e-3)
+    session = onnxruntime.InferenceSession("model.onnx")
+    views = Views(**json.loads(session.get_modelmeta().custom_metadata_map["views"]))
+    pixels = np.stack([read_resized(Path(row["path"]), views) for row in stored])
+    assert session.run(None, {"pixels": pixels})[0].max(1) == pytest.approx(confidences, abs=1e-3)
+
+
+def test_unfinished_work_goes_on(project):
+    resumed = project.ok("finetune", "--dataset", "photos", "--recipe", "recipe.toml", "--seed", 1)
+    assert "Resuming scene at step 4" in resumed.stderr
+    project.ok("predict", "photos", "--model", "model.safetensors", "--out", "tags.csv")
+    assert len(Path("tags.csv").read_text().splitlines()) == 1 + 18
