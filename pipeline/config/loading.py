@@ -26,7 +26,11 @@ def recipe_names() -> list[str]:
 
 
 def load_recipe(
-    name: str, dataset: str = "", sets: Sequence[str] = (), weights: str | None = None
+    name: str,
+    dataset: str = "",
+    sets: Sequence[str] = (),
+    weights: str | None = None,
+    colour_profiles: bool = True,
 ) -> Recipe:
     """Read and validate a recipe.
 
@@ -35,6 +39,7 @@ def load_recipe(
         dataset: picks the recipe's `[datasets.NAME]` changes, if it has any.
         sets: `KEY=VALUE` overrides, as --set takes them.
         weights: the starting weights of the fine-tuned net.
+        colour_profiles: the value of `views.colour_profiles` if the recipe gives none.
     """
     try:
         table = _read(_find(name, Path()))
@@ -46,6 +51,8 @@ def load_recipe(
         raise UserError(f"Recipe {name}: its arrays or tables are nested too deeply.") from None
     if weights:
         table["nets"][_main_net(table)]["weights"] = weights
+    if isinstance(views := table.setdefault("views", {}), dict):
+        views.setdefault("colour_profiles", colour_profiles)
     with _naming(name):
         recipe = Recipe.model_validate(table)
     return _checked_by_registry(recipe, name)

@@ -38,6 +38,8 @@ class Views(Settings):
     filter: Literal["bilinear", "bicubic", "caffe"] = "bilinear"
     count: Literal[1, 2, 10] = 1
     dense: bool = False
+    # Stored views that do not say were made without. `load_recipe` turns it on for new ones.
+    colour_profiles: bool = False
 
     @model_validator(mode="after")
     def _check(self) -> Self:

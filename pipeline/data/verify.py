@@ -7,7 +7,7 @@ from pathlib import Path
 
 from pipeline.data.decode import UnreadableImage, open_image
 from pipeline.runtime.console import progress
-from pipeline.store.hashes import cache_table
+from pipeline.store.cache import cache_table, remember
 
 BATCH = 200
 THREADS = min(8, os.cpu_count() or 1)
@@ -30,9 +30,7 @@ def undecodable(root: Path, path_by_hash: Mapping[str, str]) -> dict[str, str]:
                 batch = new[start : start + BATCH]
                 faults = pool.map(_fault, [root / path_by_hash[key] for key in batch])
                 reasons |= {key: fault for key, fault in zip(batch, faults, strict=True) if fault}
-                with database:
-                    decoded = [[key] for key in batch if key not in reasons]
-                    database.executemany("INSERT OR IGNORE INTO decodable VALUES (?)", decoded)
+                remember(database, "decodable", [[key] for key in batch if key not in reasons])
                 bar.update(len(batch))
     return reasons
 

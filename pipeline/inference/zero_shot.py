@@ -1,6 +1,5 @@
 """Tags with no training: SigLIP compares a picture with the labels' words."""
 
-import re
 from collections.abc import Sequence
 
 import torch.nn.functional as F
@@ -11,15 +10,13 @@ from pipeline.heads.base import Features, Head
 from pipeline.heads.classifier import Classifier
 from pipeline.inference.predictor import Predictor
 from pipeline.methods.nets import load_pretrained
-from pipeline.models.siglip import embed_texts
+from pipeline.models.siglip_text import logit_scale, prompt, text_vectors
 from pipeline.models.weights import find_weights
-from pipeline.runtime import locations
 from pipeline.runtime.errors import UserError
-from pipeline.store.artefacts import digest, read_tensors, save_tensors
-from pipeline.store.hashes import content_hash
 
-SIGLIP = NetSpec(arch="google/siglip-base-patch16-224")
-VIEWS = Views(resize=224, crop=224, filter="bicubic")  # as SigLIP's own processor does
+# As in the recipe frozen-siglip, so that the two share their features.
+SIGLIP = NetSpec(arch="google/siglip2-base-patch16-224")
+VIEWS = Views(resize=224, crop=224, filter="bicubic", colour_profiles=True)
 MOST_LABELS = 5000
 
 
@@ -34,13 +31,6 @@ class ZeroShotHead(Head):
         return F.normalize(features[self.inputs[0]].mean(1), dim=1) @ self.texts.T
 
 
-def prompt(label: str) -> str:
-    """ "tennis_court/indoor" becomes "a photo of an indoor tennis court"."""
-    spaced = re.sub("[_-]", " ", " ".join(label.split("/")[::-1]))  # the tokenizer drops hyphens
-    words = " ".join(spaced.lower().split())
-    return f"a photo of {'an' if words[:1] in 'aeiou' else 'a'} {words}"
-
-
 def zero_shot_predictor(labels: Sequence[str], float32: bool = False) -> Predictor:
     if isinstance(labels, str):
         raise UserError('Give the labels as a list, such as ["kitchen", "garden"].')
@@ -51,12 +41,7 @@ def zero_shot_predictor(labels: Sequence[str], float32: bool = False) -> Predict
         twice = next(label for label in labels if prompts.count(prompt(label)) > 1)
         raise UserError(f"The label {twice!r} is given twice: remove or rename one.")
     weights = find_weights(SIGLIP)
-    assert weights is not None
-    key = digest(content_hash(weights), prompts)
-    cached = locations.cache() / "labels" / f"{key}.safetensors"
-    if not cached.exists():
-        vectors, scale = embed_texts(SIGLIP.arch, prompts)
-        save_tensors(cached, "head", {"texts": vectors * scale}, {})
-    classifier = Classifier(ZeroShotHead(read_tensors(cached, "head")[0]["texts"]))
+    texts = logit_scale(SIGLIP.arch) * text_vectors(SIGLIP.arch, prompts)
+    classifier = Classifier(ZeroShotHead(texts))
     net = load_pretrained(SIGLIP, weights, VIEWS.crop, labels)
     return Predictor({"siglip": net}, classifier, VIEWS, labels, float32)

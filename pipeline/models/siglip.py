@@ -1,12 +1,12 @@
-"""SigLIP's image tower as a frozen stream, and its text tower for tags with no training."""
+"""SigLIP's image tower, as a frozen net.
+
+Zhai, Mustafa, Kolesnikov and Beyer, arXiv 2303.15343; SigLIP 2: Tschannen and others, 2502.14786.
+"""
 
 import json
-from collections.abc import Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
-from safetensors import safe_open
 from torch import Tensor, nn
 
 from pipeline.config.registry import register_backbone
@@ -15,11 +15,9 @@ from pipeline.data.downloads.hub_client import model_file
 from pipeline.models.backbone import Backbone, State
 from pipeline.models.base import ModelConfig, Outputs, Windows, tokens_as_map
 from pipeline.models.checkpoints import Checkpoint
-from pipeline.runtime.console import progress
 from pipeline.runtime.errors import UserError
 from pipeline.store.artefacts import strip_prefix
 
-TEXT_BATCH = 32
 # The keys of a stored configuration that are used. Others can make transformers load code.
 SHAPE_KEYS = (
     *("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads"),
@@ -93,29 +91,3 @@ def _config(repository: str) -> dict:
     if config.get("model_type") != "siglip":
         raise UserError(f"{repository} is not a SigLIP model. Name timm's models without an owner.")
     return config
-
-
-@torch.no_grad()
-def embed_texts(repository: str, texts: Sequence[str]) -> tuple[Tensor, float]:
-    """Unit vectors [texts, dim], and the factor that turns cosines into SigLIP's logits."""
-    import transformers
-
-    unused = {"bos_token_id": None, "eos_token_id": None}  # their defaults draw a warning
-    config = transformers.SiglipTextConfig(**_config(repository)["text_config"] | unused)
-    tower = transformers.SiglipTextModel(config).eval()
-    with safe_open(model_file(repository, "model.safetensors"), "pt") as file:
-        tower.load_state_dict({k: file.get_tensor(f"text_model.{k}") for k in tower.state_dict()})
-        scale = file.get_tensor("logit_scale").exp().item()
-    tokenizer = transformers.SiglipTokenizer(str(model_file(repository, "spiece.model")))
-    # SigLIP reads its last position, so every text is padded to the length that it was trained on.
-    length = config.max_position_embeddings
-    tokens = tokenizer(list(texts), padding="max_length", max_length=length, truncation=True)
-    for text, ids in zip(texts, tokens["input_ids"], strict=True):
-        if tokenizer.unk_token_id in ids:
-            raise UserError(f"SigLIP cannot read some letters of {text!r}: give labels in English.")
-    vectors = []
-    with progress("Reading labels", len(texts), "text") as bar:
-        for batch in torch.tensor(tokens["input_ids"]).split(TEXT_BATCH):
-            vectors.append(tower(input_ids=batch).pooler_output)
-            bar.update(len(batch))
-    return F.normalize(torch.cat(vectors), dim=1), scale

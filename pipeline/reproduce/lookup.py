@@ -39,6 +39,8 @@ class RunLookup:
 
     def matches(self, run: Run, request: Request, recipe: Recipe) -> bool:
         made = run.record.request
+        if run.recipe.views.colour_profiles != recipe.views.colour_profiles:
+            recipe = recipe_of(request, earlier=run)
         return (
             (made.split, made.seed) == (request.split, request.seed)
             and _settings(run.recipe) == _settings(recipe)

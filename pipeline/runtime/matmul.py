@@ -1,14 +1,18 @@
 """float32 matrix products as 1 x 1 convolutions, which oneDNN computes.
 
-torch gives plain products to MKL, which has half of oneDNN's speed on AMD processors. Callers
-come here only if PAYS.
+torch gives plain products to MKL, which leaves AVX-512 unused on AMD processors and then has half
+of oneDNN's speed. With AVX2 alone MKL is the faster. Callers come here only if PAYS.
 """
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-PAYS = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
+PAYS = (
+    torch.backends.mkl.is_available()
+    and torch.backends.mkldnn.is_available()
+    and torch.backends.cpu.get_cpu_capability() == "AVX512"
+)
 
 
 def pointwise(x: Tensor, weight: Tensor, bias: Tensor | None = None, groups: int = 1) -> Tensor:

@@ -28,7 +28,8 @@ def finetune(
         force: replace a finished fine-tune.
         dist: the processes that share the work.
     """
-    recipe = dist.run_on_main(lambda: recipe_of(request))
+    earlier = run if run.record_path.exists() and not force else None
+    recipe = dist.run_on_main(lambda: recipe_of(request, earlier))
     with run_lock(run, dist):
         dist.run_on_main(lambda: plan_run(run, request, recipe, force))
         run.reload()

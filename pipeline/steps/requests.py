@@ -12,8 +12,10 @@ def default_recipe(dataset: str) -> str:
     return "gms2f" if dataset in BENCHMARKS else "frozen-fast"
 
 
-def recipe_of(request: Request) -> Recipe:
-    return load_recipe(request.recipe, request.dataset, request.sets, request.weights)
+def recipe_of(request: Request, earlier: Run | None = None) -> Recipe:
+    """The recipe of `request`. An `earlier` run of that name keeps the way it decoded images."""
+    profiles = earlier is None or earlier.recipe.views.colour_profiles
+    return load_recipe(request.recipe, request.dataset, request.sets, request.weights, profiles)
 
 
 def run_of(request: Request, workspace: Workspace) -> Run:

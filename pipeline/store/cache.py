@@ -1,11 +1,64 @@
-"""Folders in the cache that are built once, by one process, and appear whole or not at all."""
+"""The cache's tables, and its folders that are built once and appear whole or not at all."""
 
 import shutil
-from collections.abc import Callable
+import sqlite3
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
+from contextvars import ContextVar
 from pathlib import Path
 
+from pipeline.runtime import locations
 from pipeline.runtime.errors import UserError
 from pipeline.store.locks import wait_lock
+
+_WRITING = ContextVar("writing", default=True)
+
+
+@contextmanager
+def read_only_cache(active: bool = True) -> Iterator[None]:
+    """Within the block, if `active`, stored hashes and features are used and none are added."""
+    token = _WRITING.set(may_write() and not active)
+    try:
+        yield
+    finally:
+        _WRITING.reset(token)
+
+
+def may_write() -> bool:
+    """False within `read_only_cache`."""
+    return _WRITING.get()
+
+
+@contextmanager
+def cache_table(name: str, columns: str) -> Iterator[sqlite3.Connection]:
+    """The cache's table `name`, with these SQL `columns`. Several processes may use it at once.
+
+    A table only saves work, so an empty one stands in where the cache cannot be written.
+    """
+    file = locations.cache() / f"{name}.sqlite"
+    create = f"CREATE TABLE IF NOT EXISTS {name} ({columns}) WITHOUT ROWID"
+    try:
+        try:
+            if may_write():
+                file.parent.mkdir(parents=True, exist_ok=True)
+            address = f"{file.as_uri()}?mode={'rwc' if may_write() else 'ro'}"
+            database = sqlite3.connect(address, timeout=120, uri=True)
+            database.execute(create)
+        except (sqlite3.OperationalError, OSError):
+            database = sqlite3.connect(":memory:")
+            database.execute(create)
+        with closing(database):
+            yield database
+    except sqlite3.Error as error:
+        raise UserError(f"Cannot use {file}: {error}. Delete it; it is made again.") from error
+
+
+def remember(database: sqlite3.Connection, name: str, rows: Sequence[Sequence[object]]) -> None:
+    """Add `rows` to the table `name` of `database`, unless the cache is read-only or full."""
+    if rows:
+        marks = ", ".join("?" * len(rows[0]))
+        with suppress(sqlite3.OperationalError), database:
+            database.executemany(f"INSERT OR REPLACE INTO {name} VALUES ({marks})", rows)
 
 
 def build_once(folder: Path, fill: Callable[[Path], object]) -> Path:

@@ -6,14 +6,13 @@ import os
 import sqlite3
 import stat
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
-from contextlib import closing, contextmanager
 from pathlib import Path
 
-from pipeline.runtime import locations
 from pipeline.runtime.console import progress
 from pipeline.runtime.errors import UserError
+from pipeline.store.cache import cache_table, remember
 
 DIGITS = 32
 BATCH = 500  # files a transaction: an interrupted job keeps what it has hashed
@@ -55,21 +54,6 @@ def hashes_or_errors(paths: Sequence[Path | str], root: Path = Path()) -> list[s
     return results
 
 
-@contextmanager
-def cache_table(name: str, columns: str) -> Iterator[sqlite3.Connection]:
-    """A connection to one table in the cache, which several processes may use at once."""
-    file = locations.cache() / f"{name}.sqlite"
-    try:
-        file.parent.mkdir(parents=True, exist_ok=True)
-        with closing(sqlite3.connect(file, timeout=120)) as database:
-            database.execute(f"CREATE TABLE IF NOT EXISTS {name} ({columns}) WITHOUT ROWID")
-            yield database
-    except (sqlite3.Error, OSError) as error:
-        raise UserError(
-            f"Cannot use {file}: {error}. Delete it, or set PIPELINE_CACHE to a writable folder."
-        ) from error
-
-
 def _hash_batch(
     names: list[bytes], database: sqlite3.Connection, pool: Executor
 ) -> list[str | OSError]:
@@ -94,9 +78,7 @@ def _hash_batch(
         for name, stamp in stale.items()
         if stamp and isinstance(results[name], str)
     ]
-    if fresh:
-        with database:
-            database.executemany("INSERT OR REPLACE INTO hashes VALUES (?, ?, ?)", fresh)
+    remember(database, "hashes", fresh)
     return [results[name] for name in names]
 
 

@@ -8,6 +8,9 @@ IMAGE_SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".jp2", ".png", ".apng", ".gif", ".bmp"),
     *(".tif", ".tiff", ".webp", ".avif", ".heic", ".heif", ".hif", ".ppm", ".pgm", ".pbm"),
 )
+RAW_SUFFIXES = (".cr2", ".cr3", ".nef", ".arw", ".dng", ".raf", ".orf", ".rw2", ".pef", ".srw")
+# The list that `predict --sort-into` keeps of its links, at the top of its folder.
+SORTED_LINKS = ".scene-pipeline-links.json"
 # Left by macOS, Windows and Synology; some hold thumbnails that would pass for photographs.
 LITTER = {"__macosx", "thumbs.db", "$recycle.bin", "system volume information", "@eadir"}
 
