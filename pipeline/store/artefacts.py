@@ -29,6 +29,7 @@ FORMAT_VERSIONS = {
     "model": 1,
     "onnx": 1,
     "journal": 1,
+    "links": 1,
 }
 
 
