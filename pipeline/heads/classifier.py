@@ -12,6 +12,7 @@ from pipeline.config.schema import HeadSpec
 from pipeline.heads.base import Features, Head, resolve_head
 from pipeline.heads.calibration import fit_temperature, precision_bounds
 from pipeline.heads.ood import OODScore, embedding_inputs, fit_ood_score
+from pipeline.heads.precision import Rule
 from pipeline.heads.table import FitData
 from pipeline.runtime.device import seeded
 from pipeline.runtime.errors import UserError
@@ -29,6 +30,7 @@ class Threshold:
 class Classifier(nn.Module):
     """Features to probabilities [batch, classes], and whether each picture looks familiar."""
 
+    rejects_unfamiliar = False  # whether an unfamiliar picture is always "unknown"
     temperature: Tensor
     familiarity_floor: Tensor
     held_out_confidence: Tensor  # 0 for a row that looked unfamiliar
@@ -52,6 +54,11 @@ class Classifier(nn.Module):
     def is_calibrated(self) -> bool:
         return len(self.held_out_correct) > 0
 
+    @property
+    def judges_familiarity(self) -> bool:
+        """Whether the second result of `forward` means anything."""
+        return self.familiarity is not None
+
     def log_probabilities(self, features: Features) -> Tensor:
         return (self.head(features) / self.temperature).log_softmax(1)
 
@@ -73,6 +80,21 @@ class Classifier(nn.Module):
         self.held_out_correct = answers == labels
         top1 = 100 * self.held_out_correct.double().mean().item()
         return {"rows": len(labels), "top1": top1, "log_loss": log_loss}
+
+    def check_precision(self, precision: float) -> None:
+        """Raise a UserError if the held-out rows cannot support `precision` on any job."""
+        self.threshold_for(precision)
+
+    def rule_for(self, precision: float, job: Features) -> Rule:
+        """The rule that reaches `precision` on a job, given its features or a random sample."""
+        threshold = self.threshold_for(precision)
+
+        @torch.no_grad()
+        def accepts(features: Features) -> Tensor:
+            probabilities, familiar = self(features)
+            return familiar & (probabilities.amax(1) >= threshold.confidence)
+
+        return Rule(accepts, f"Precision {precision:g}: keeps {threshold.coverage:.0%}.")
 
     def threshold_for(self, precision: float) -> Threshold:
         """The lowest confidence at which the held-out rows vouch for `precision`."""

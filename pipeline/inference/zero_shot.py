@@ -31,7 +31,9 @@ class ZeroShotHead(Head):
         return F.normalize(features[self.inputs[0]].mean(1), dim=1) @ self.texts.T
 
 
-def zero_shot_predictor(labels: Sequence[str], float32: bool = False) -> Predictor:
+def zero_shot_predictor(
+    labels: Sequence[str], float32: bool = False, closed_set: bool = False
+) -> Predictor:
     if isinstance(labels, str):
         raise UserError('Give the labels as a list, such as ["kitchen", "garden"].')
     prompts = [prompt(label) for label in labels]
