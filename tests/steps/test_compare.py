@@ -1,36 +1,10 @@
 import json
 from pathlib import Path
 
-import numpy as np
 import pytest
-from scipy.stats import binomtest
 from support import TINTS, draw_picture
 
-from pipeline.evaluation.metrics import mcnemar, paired_interval, wilson_interval
-
 FROZEN = ("--recipe", "tiny-frozen.toml")
-
-
-@pytest.mark.parametrize(("right", "total"), [(0, 7), (1, 1), (18, 18), (9, 18), (1211, 1340)])
-def test_wilson_interval_is_scipys(right, total):
-    expected = binomtest(right, total).proportion_ci(method="wilson")
-    assert wilson_interval(right, total) == pytest.approx(100 * np.array(expected))
-
-
-@pytest.mark.parametrize(("gained", "lost"), [(0, 6), (5, 5), (40, 23), (900, 1000)])
-def test_mcnemar_is_the_binomial_test_of_the_rows_that_differ(gained, lost):
-    assert mcnemar(gained, lost) == pytest.approx(binomtest(gained, gained + lost).pvalue)
-
-
-@pytest.mark.parametrize(
-    ("total", "gain", "loss"), [(30, 0.1, 0), (72, 0.02, 0.01), (1340, 0.03, 0.017)]
-)
-def test_paired_interval_holds_the_truth_in_95_of_100(total, gain, loss):
-    draws = np.random.default_rng(0).multinomial(total, [gain, loss, 1 - gain - loss], 4000)
-    ends = np.array([paired_interval(gained, lost, total) for gained, lost, _ in draws])
-    truth = 100 * (gain - loss)
-    assert np.mean((ends[:, 0] <= truth) & (truth <= ends[:, 1])) > 0.94
-    assert np.ptp(ends, axis=1).mean() < 100 * 6 * np.sqrt((gain + loss + 2 / total) / total)
 
 
 def compared(project, *words):

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from scipy.cluster.hierarchy import leaves_list, linkage
 from scipy.spatial.distance import squareform
+from sklearn.metrics import confusion_matrix, precision_recall_fscore_support
 
 from pipeline.evaluation.metrics import wilson_interval
 from pipeline.evaluation.report.content import Answers
@@ -22,9 +23,8 @@ class Confusion:
     @cached_property
     def counts(self) -> np.ndarray:
         """[true class, answer]"""
-        size = len(self.answers.classes)
-        cells = self.answers.labels * size + self.answers.guesses
-        return np.bincount(cells, minlength=size * size).reshape(size, size)
+        every_class = np.arange(len(self.answers.classes))
+        return confusion_matrix(self.answers.labels, self.answers.guesses, labels=every_class)
 
     @cached_property
     def errors(self) -> np.ndarray:
@@ -73,18 +73,24 @@ class Confusion:
 
     def class_rows(self) -> list[dict[str, Any]]:
         """The weakest class first, and classes without test rows last."""
-        rows = [self._class_row(label) for label in range(len(self.counts))]
+        precisions, recalls, _, sizes = precision_recall_fscore_support(
+            self.answers.labels,
+            self.answers.guesses,
+            labels=np.arange(len(self.counts)),
+            zero_division=np.nan,
+        )
+        rows = list(map(self._class_row, range(len(sizes)), precisions.tolist(), recalls.tolist()))
         return sorted(rows, key=lambda row: (row["recall"] is None, row["recall"] or 0))
 
-    def _class_row(self, label: int) -> dict[str, Any]:
+    def _class_row(self, label: int, precision: float, recall: float) -> dict[str, Any]:
         right, size = int(self.counts[label, label]), int(self.counts[label].sum())
-        answered, rival = int(self.counts[:, label].sum()), int(self.errors[label].argmax())
+        rival = int(self.errors[label].argmax())
         return {
             "name": self.answers.classes[label],
             "size": size,
-            "recall": 100 * right / size if size else None,
+            "recall": 100 * recall if size else None,
             "interval": wilson_interval(right, size) if size else None,
-            "precision": 100 * right / answered if answered else None,
+            "precision": None if np.isnan(precision) else 100 * precision,
             "rival": self.answers.classes[rival],
             "to_rival": int(self.errors[label, rival]),
         }
