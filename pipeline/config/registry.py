@@ -84,7 +84,9 @@ def _is_built_in(entry: Callable[..., Any]) -> bool:
     return entry.__module__.startswith("pipeline.")
 
 
-HEADS = Registry("head", "pipeline.methods.gms2f", "pipeline.methods.fosnet")
+HEADS = Registry(
+    "head", "pipeline.methods.gms2f", "pipeline.methods.fosnet", "pipeline.methods.anchored"
+)
 LOSSES = Registry("loss", "pipeline.training.losses", "pipeline.methods.fosnet")
 BACKBONES = Registry(
     "backbone",

@@ -9,7 +9,8 @@ from pipeline.store.workspace import Workspace
 
 
 def default_recipe(dataset: str) -> str:
-    return "gms2f" if dataset in BENCHMARKS else "frozen-fast"
+    """The recipe for `dataset` when none is named: the paper's for a benchmark."""
+    return "gms2f" if dataset in BENCHMARKS else "frozen-siglip"
 
 
 def recipe_of(request: Request, earlier: Run | None = None) -> Recipe:
