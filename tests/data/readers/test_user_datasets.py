@@ -6,6 +6,7 @@ import sys
 import numpy as np
 import pytest
 from data_fixtures import named, picture, write, write_classes, write_pictures
+from PIL import Image
 
 from pipeline.data import verify
 from pipeline.data.duplicates import duplicate_groups, shared_with_test
@@ -115,7 +116,12 @@ def test_only_failures_are_decoded_again(root, monkeypatch):
     bad = write(write_classes(root, "a", "b") / "a/bad.heic", b"not yet")
     load_split(str(root))
     decoded = []
-    monkeypatch.setattr(verify, "open_image", lambda file, at_least: decoded.append(file))
+
+    def open_image(file, at_least):
+        decoded.append(file)
+        return Image.new("RGB", (2, 2))
+
+    monkeypatch.setattr(verify, "open_image", open_image)
     assert not load_split(str(root)).unreadable
     assert decoded == [bad]
 
