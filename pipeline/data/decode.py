@@ -1,5 +1,6 @@
 """The one decoder: any ordinary image file becomes upright 8-bit RGB."""
 
+import io
 import os
 import stat
 import warnings
@@ -13,6 +14,7 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 
 from pipeline.runtime.errors import UserError
 
+ImageSource = str | os.PathLike[str] | bytes | BinaryIO | Image.Image | np.ndarray
 MAX_PIXELS = 250_000_000
 TOO_LARGE = f"more than the limit of {MAX_PIXELS // 10**6} megapixels; scale it down"
 # Named one by one, as some of Pillow's other formats (EPS) start an outside program.
@@ -36,20 +38,25 @@ class UnreadableImage(UserError):
         return type(self), (self.source, self.reason)
 
 
-def open_image(source: Path | Image.Image, at_least: int | None = None) -> Image.Image:
-    """The first frame, loaded, with transparency flattened on white.
-
-    With `at_least`, a JPEG file may come at 1/2, 1/4 or 1/8 of its size, which is much faster,
-    as long as both sides keep that many pixels. An image passed in is left as it is.
-    """
+def open_image(
+    source: ImageSource, at_least: int | None = None, colour_profiles: bool = True
+) -> Image.Image:
+    """The first frame as upright RGB, with transparency flattened on white."""
     try:
+        if isinstance(source, np.ndarray):
+            return _upright_rgb(Image.fromarray(source))
         if isinstance(source, Image.Image):
             return _upright_rgb(source.copy())
-        return _decode_file(Path(source), at_least)
+        if isinstance(source, str | os.PathLike):
+            _require_regular_file(Path(source))
+            with Path(source).open("rb") as file:
+                return _decode_file(file, at_least)
+        data = source if isinstance(source, bytes) else source.read()
+        return _decode_file(io.BytesIO(data), at_least)
     except MemoryError:
         raise
     except Exception as error:  # Pillow's parsers raise many kinds on damaged files
-        name = "given in memory" if isinstance(source, Image.Image) else source
+        name = source if isinstance(source, str | os.PathLike) else "given in memory"
         raise UnreadableImage(name, failure_reason(error)) from error
 
 
@@ -64,16 +71,14 @@ def failure_reason(error: Exception) -> str:
     return " ".join(str(error).split()) or "damaged file"
 
 
-def _decode_file(path: Path, at_least: int | None) -> Image.Image:
-    _require_regular_file(path)
-    with path.open("rb") as file:
-        image = _read_header(file)
-        if image.width * image.height > MAX_PIXELS:
-            raise ValueError(TOO_LARGE)
-        if at_least and image.format in ("JPEG", "MPO"):
-            image.draft("RGB", (at_least, at_least))
-        image.load()
-        return _upright_rgb(image)
+def _decode_file(file: BinaryIO, at_least: int | None) -> Image.Image:
+    image = _read_header(file)
+    if image.width * image.height > MAX_PIXELS:
+        raise ValueError(TOO_LARGE)
+    if at_least and image.format in ("JPEG", "MPO"):
+        image.draft("RGB", (at_least, at_least))
+    image.load()
+    return _upright_rgb(image)
 
 
 def _require_regular_file(path: Path) -> None:

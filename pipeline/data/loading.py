@@ -23,6 +23,7 @@ IMAGE_CACHE_BYTES = 4 << 30
 
 
 def batched(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
+    """`items` in lists of `size`; the last may be shorter."""
     iterator = iter(items)
     while batch := list(islice(iterator, size)):
         yield batch
@@ -31,7 +32,7 @@ def batched(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
 def load_batches(
     load: Callable[[Item], Loaded], batches: Iterable[list[Item]], device: torch.device
 ) -> Iterator[list[Loaded]]:
-    """`load` over each batch, in order and in flat memory."""
+    """`load` over each of `batches`, in order and in flat memory, for a net on `device`."""
     on_cpu = device.type == "cpu"
     # An accelerator must never wait. On a CPU, decoding beside the net would stall its threads
     # at every barrier, so the two take turns, a few batches at a time.
@@ -53,7 +54,13 @@ def load_batches(
 
 
 class ResizedImages:
-    """The canvases of some rows. A set that fits the cache is decoded only once."""
+    """The resized images of some rows, by index. A set that fits the cache is decoded only once.
+
+    Args:
+        split: gives the folder that the paths start from.
+        rows: one part of it.
+        views: how to resize. Each image is uint8 [resize, resize, 3].
+    """
 
     def __init__(self, split: Split, rows: Samples, views: Views) -> None:
         self._root, self._paths, self._views = split.root, rows.paths, views
@@ -61,9 +68,9 @@ class ResizedImages:
         self._kept: dict[int, np.ndarray] = {}
 
     def __getitem__(self, row: int) -> np.ndarray:
-        canvas = self._kept.get(row)
-        if canvas is None:
-            canvas = read_resized(self._root / self._paths[row], self._views)
+        resized = self._kept.get(row)
+        if resized is None:
+            resized = read_resized(self._root / self._paths[row], self._views)
             if len(self._paths) <= self._capacity:
-                self._kept[row] = canvas
-        return canvas
+                self._kept[row] = resized
+        return resized

@@ -1,7 +1,6 @@
-"""From a picture to its square canvas, and from canvases to the crops that nets see."""
+"""From a picture to a square resized image, and from that to the crops that nets see."""
 
 import math
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -9,25 +8,35 @@ from PIL import Image
 from torch import Tensor
 
 from pipeline.config.schema import NetSpec, Views
-from pipeline.data.decode import open_image
+from pipeline.data.decode import ImageSource, open_image
 
 
-def read_resized(source: Path | Image.Image, views: Views) -> np.ndarray:
-    """uint8 [resize, resize, 3]."""
-    side = views.resize
+def read_resized(source: ImageSource, views: Views) -> np.ndarray:
+    """`source`, decoded and resized as `views` says: uint8 [resize, resize, 3]."""
+    return resize(decode_for(source, views), views)
+
+
+def decode_for(source: ImageSource, views: Views) -> Image.Image:
+    """`source` as upright RGB. A JPEG may come reduced, but not below what `views` needs."""
     # Caffe samples the full-size picture, so JPEG's reduced decoding would change its pixels.
-    image = open_image(source, at_least=None if views.filter == "caffe" else side)
+    at_least = None if views.filter == "caffe" else views.resize
+    return open_image(source, at_least, views.colour_profiles)
+
+
+def resize(image: Image.Image, views: Views) -> np.ndarray:
+    """An RGB `image` with the fit and filter of `views`: uint8 [resize, resize, 3]."""
+    side = views.resize
     box = (0.0, 0.0, float(image.width), float(image.height))
     if views.fit == "centre":
         left, top = ((length - min(image.size)) / 2 for length in image.size)
         box = (left, top, image.width - left, image.height - top)
     if views.filter == "caffe":  # cv::resize: bilinear with no antialiasing
-        canvas = image.transform(
+        resized = image.transform(
             (side, side), Image.Transform.EXTENT, box, Image.Resampling.BILINEAR
         )
     else:
-        canvas = image.resize((side, side), Image.Resampling[views.filter.upper()], box)
-    return np.asarray(canvas)
+        resized = image.resize((side, side), Image.Resampling[views.filter.upper()], box)
+    return np.asarray(resized)
 
 
 def corners(views: Views) -> list[tuple[int, int]]:
@@ -37,6 +46,7 @@ def corners(views: Views) -> list[tuple[int, int]]:
 
 
 def centre_view(count: int) -> int:
+    """The index of the unmirrored centre crop among `count` views."""
     return 4 if count == 10 else 0
 
 
@@ -46,7 +56,7 @@ def to_rgb(pixels: Tensor) -> Tensor:
 
 
 def cut_views(images: Tensor, views: Views) -> Tensor:
-    """[n, side, side, 3] to [n * passes, crop, crop, 3]. Dense views pass whole canvases."""
+    """[n, side, side, 3] to [n * passes, crop, crop, 3]. Dense views pass whole images."""
     chosen = corners(views)[-1:] if views.count < 10 else corners(views)
     crops = [images[:, top : top + views.crop, left : left + views.crop] for top, left in chosen]
     if views.dense:
@@ -57,25 +67,32 @@ def cut_views(images: Tensor, views: Views) -> Tensor:
 
 
 def random_view(
-    canvas: np.ndarray, views: Views, net: NetSpec, rng: np.random.Generator
+    resized: np.ndarray, views: Views, net: NetSpec, rng: np.random.Generator
 ) -> np.ndarray:
-    """One training crop, uint8 [crop, crop, 3]."""
+    """One training crop, uint8 [crop, crop, 3].
+
+    Args:
+        resized: uint8 [resize, resize, 3].
+        views: gives the two sizes.
+        net: gives the kind of augmentation.
+        rng: the only source of randomness.
+    """
     if net.augment == "rescale":
-        view = _rescaled(canvas, views.crop, net.min_area, rng)
+        view = _rescaled(resized, views.crop, net.min_area, rng)
     else:
         anywhere = rng.integers(0, views.resize - views.crop + 1, size=2)
         top, left = corners(views)[rng.integers(5)] if net.augment == "ten-crop" else anywhere
-        view = canvas[top : top + views.crop, left : left + views.crop]
+        view = resized[top : top + views.crop, left : left + views.crop]
     return view[:, ::-1] if rng.random() < 0.5 else view
 
 
 def _rescaled(
-    canvas: np.ndarray, crop: int, min_area: float, rng: np.random.Generator
+    resized: np.ndarray, crop: int, min_area: float, rng: np.random.Generator
 ) -> np.ndarray:
     """Inception's augmentation: a random share of the area, at an aspect from 3:4 to 4:3."""
-    side = len(canvas)
+    side = len(resized)
     area, aspect = rng.uniform(min_area, 1), (4 / 3) ** rng.uniform(-1, 1)
     width, height = (side * min(1, math.sqrt(area * ratio)) for ratio in (aspect, 1 / aspect))
     left, top = rng.uniform(0, side - width), rng.uniform(0, side - height)
     box = (left, top, min(side, left + width), min(side, top + height))
-    return np.asarray(Image.fromarray(canvas).resize((crop, crop), Image.Resampling.BILINEAR, box))
+    return np.asarray(Image.fromarray(resized).resize((crop, crop), Image.Resampling.BILINEAR, box))

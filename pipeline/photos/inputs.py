@@ -1,27 +1,52 @@
 """The files that the paths of a command stand for."""
 
+import os
 from collections.abc import Iterator, Sequence
-from itertools import chain
+from functools import cache
 from pathlib import Path
 
 from pipeline.data.readers.lists import read_paths
 from pipeline.data.readers.tables import TABLE_SUFFIXES
-from pipeline.data.readers.walk import iter_images
+from pipeline.data.readers.walk import Walker
+from pipeline.runtime.console import log
 from pipeline.runtime.errors import UserError
 
 LIST_SUFFIXES = (".txt", ".lst", *TABLE_SUFFIXES)
 
 
-def expand(paths: Sequence[Path]) -> Iterator[Path]:
-    """Folders are walked and lists are read. Anything else is taken for an image."""
-    files = _files(paths)
-    if (first := next(files, None)) is None:
-        raise UserError(f"There are no images in {', '.join(map(str, paths))}.")
-    return chain([first], files)
+def expand(paths: Sequence[str | Path]) -> list[str]:
+    """The images that `paths` name, each once, as it was first named.
+
+    Folders are walked, and one line on stderr counts what was passed over in them. Lists and tables
+    are read. Anything else is taken for an image, so that a missing file gets its error later.
+    Two paths name the same file if they differ only in the way to its folder.
+    """
+    walker, real_folder = Walker(), cache(os.path.realpath)
+    files: dict[tuple[str, str], str] = {}  # by real folder and name
+    for path in _with_lists_read(paths):
+        if not os.path.isdir(path):
+            parent, name = os.path.split(path)
+            files.setdefault((real_folder(parent), name), path)
+            continue
+        for folder in walker.walk(path):
+            if not folder.listed:
+                files.setdefault((folder.real, ""), folder.path)
+            prefix = os.path.join(folder.path, "")
+            if path == os.curdir:
+                prefix = prefix.removeprefix(os.curdir + os.sep)
+            for name in folder.images:
+                files.setdefault((folder.real, name), prefix + name)
+    notes = walker.passed_over.notes()
+    if not files:
+        raise UserError(" ".join([f"There are no images in {', '.join(map(str, paths))}.", *notes]))
+    for note in notes:
+        log(note)
+    return list(files.values())
 
 
-def _files(paths: Sequence[Path]) -> Iterator[Path]:
-    for path in paths:
-        is_list = path.suffix.lower() in LIST_SUFFIXES and path.is_file()
-        for entry in read_paths(path) if is_list else [path]:
-            yield from iter_images(entry) if entry.is_dir() else [entry]
+def _with_lists_read(paths: Sequence[str | Path]) -> Iterator[str]:
+    for path in map(os.fspath, paths):
+        if path.lower().endswith(LIST_SUFFIXES) and os.path.isfile(path):
+            yield from read_paths(Path(path))
+        else:
+            yield path

@@ -44,7 +44,7 @@ def predict(
     job = digest(model, predictor.classes, rows.header().hex(), ranks, precision)
 
     with claim(out, job, rows.header()) if out else closing(Journal(None, Path())) as journal:
-        total = journal.want(expand(paths))
+        total = journal.want(map(Path, expand(paths)))
         if out:
             mended = (number for number, file in journal.failures() if _is_readable(file))
             bring_up_to_date(out, rows.header(), journal, journal.withdraw(mended))

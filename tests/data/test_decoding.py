@@ -141,7 +141,7 @@ def test_a_folder_that_cannot_be_listed_is_yielded(tmp_path, monkeypatch):
     scandir = os.scandir
 
     def refuse_one(folder):
-        if folder == tmp_path / "locked":
+        if folder == str(tmp_path / "locked"):
             raise PermissionError
         return scandir(folder)
 

@@ -3,8 +3,10 @@
 import re
 from pathlib import Path, PurePosixPath
 
+from pipeline.data.readers.labels import class_name, labelled_only
 from pipeline.data.readers.listing import PART_NAMES, Listing, without_initial
-from pipeline.data.readers.lists import PathFinder, class_name, read_labels
+from pipeline.data.readers.lists import read_labels
+from pipeline.data.readers.paths import PathFinder
 from pipeline.data.readers.tables import read_lines
 from pipeline.data.readers.walk import subfolders
 from pipeline.runtime.errors import UserError
@@ -19,7 +21,7 @@ Numbered = list[tuple[str, int]]
 
 
 def list_files(folder: Path) -> dict[str, Path]:
-    """The list of each part; empty unless there is one for training."""
+    """The list of each part in `folder`; empty unless there is one for training."""
     lists = {
         PART_NAMES[file.stem.lower()]: file
         for file in sorted(folder.glob("*.[tT][xX][tT]"))
@@ -34,6 +36,7 @@ def list_files(folder: Path) -> dict[str, Path]:
 
 
 def list_caffe_folder(folder: Path) -> Listing:
+    """The images that the lists in `folder` name, with classes in the order of their numbers."""
     files = list_files(folder)
     numbered = {part: _located(read_numbered(file), file) for part, file in files.items()}
     numbers = sorted({number for entries in numbered.values() for _, number in entries})
@@ -44,10 +47,12 @@ def list_caffe_folder(folder: Path) -> Listing:
     names = {number: names.get(number, str(number)) for number in numbers}
     parts = {part: [(path, names[n]) for path, n in rows] for part, rows in numbered.items()}
     protocol = "as given by " + ", ".join(file.name for file in files.values())
-    return Listing(folder, parts, protocol, class_order=list(names.values()))
+    parts, notes = labelled_only(parts)
+    return Listing(folder, parts, protocol, class_order=list(names.values()), notes=notes)
 
 
 def read_numbered(file: Path) -> Numbered:
+    """The path and the class number on each line of `file`."""
     entries = []
     for number, line in read_lines(file):
         match = LINE.fullmatch(line)
@@ -63,8 +68,8 @@ def read_numbered(file: Path) -> Numbered:
 def _located(entries: Numbered, file: Path) -> Numbered:
     """Caffe takes the images' folder from its prototxt, so look in the usual places."""
     finders = [PathFinder(file.parent / base) for base in ("", file.stem, "images")]
-    probes = [path for path, _ in entries[:: len(entries) // 50 + 1]]
-    finder = max(finders, key=lambda f: sum(f.exists(f.find(path)) for path in probes))
+    paths = [path for path, _ in entries]
+    finder = max(finders, key=lambda finder: finder.count_found(paths))
     base = finder.root.relative_to(file.parent)
     return [((base / finder.find(path)).as_posix(), number) for path, number in entries]
 

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from pipeline.data.downloads.hub_client import contacting
 from pipeline.data.readers.hub_card import choose_files, class_names
+from pipeline.data.readers.labels import class_name, is_unlabelled
 from pipeline.data.readers.listing import UNDIVIDED, Entry, Listing
-from pipeline.data.readers.lists import class_name
 from pipeline.data.readers.parquet import write_images
 from pipeline.runtime import locations
 from pipeline.runtime.console import progress
@@ -22,24 +22,26 @@ TIMEOUT = 30
 
 
 def folder(repository: str) -> Path:
+    """Where the cache keeps `repository`, which is OWNER/NAME."""
     if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", repository):
         raise UserError(f"hf:{repository} is not a dataset on the hub. Write hf:OWNER/NAME.")
     return locations.cache() / "hub" / repository.replace("/", "--")
 
 
 def is_cached(repository: str) -> bool:
+    """Whether the cache has a complete copy of `repository`."""
     return (folder(repository) / INDEX).is_dir()
 
 
 def list_hub(repository: str) -> Listing:
-    """The first call fixes the revision; later ones do not ask the hub again."""
+    """The images of `repository`. The first call fixes the revision; later ones work offline."""
     root = folder(repository)
     index = build_once(root / INDEX, partial(_download, repository))
     parts: dict[str, list[Entry]] = {}
     left_out = {}
     for part, shard in json.loads((index / ROWS).read_bytes()):
         for name, label in json.loads((root / shard / ROWS).read_bytes()):
-            if label is None:
+            if label is None or is_unlabelled(label):
                 left_out[f"{shard}/{name}"] = "no label"
             else:
                 parts.setdefault(part, []).append((f"{shard}/{name}", class_name(label)))

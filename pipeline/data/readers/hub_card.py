@@ -15,7 +15,13 @@ Card = dict[str, Any]
 
 
 def choose_files(repository: str, paths: Sequence[str], card: Card) -> list[tuple[str, str]]:
-    """(part, path) of each file: by the card's patterns, else by the words in the paths."""
+    """(part, path) of each file: by the card's patterns, else by the words in the paths.
+
+    Args:
+        repository: OWNER/NAME, for messages.
+        paths: its Parquet files.
+        card: the metadata of its README.
+    """
     subset = _subset(repository, card)
     base = "".join(f"{name}/" for name in PurePosixPath(subset.get("data_dir") or "").parts)
     inside = [path.removeprefix(base) for path in paths if path.startswith(base)]
@@ -40,7 +46,7 @@ def choose_files(repository: str, paths: Sequence[str], card: Card) -> list[tupl
 
 
 def class_names(repository: str, card: Card) -> dict[str, dict[int, str]]:
-    """By column, for files that do not carry them."""
+    """The class names in the `card` of `repository`, by column, for files that lack them."""
     wanted = _subset(repository, card).get("config_name", "default")
     infos = {info.get("config_name", wanted): info for info in _as_list(card.get("dataset_info"))}
     names = {}

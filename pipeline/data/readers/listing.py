@@ -15,15 +15,29 @@ PART_NAMES = {
 
 @dataclass(frozen=True)
 class Listing:
+    """The images of a dataset, and their classes.
+
+    Args:
+        root: the folder that relative paths start from.
+        parts: the entries of "train", "val" and "test", or of UNDIVIDED.
+        protocol: how the source divides them, in words.
+        official: whether that is a benchmark's official split.
+        class_order: where the source numbers its classes; else they go by name.
+        left_out: the reason for each path that cannot be used.
+        notes: whole sentences for the user, such as counts of the files passed over.
+    """
+
     root: Path
-    parts: Mapping[str, Sequence[Entry]]  # "train", "val" and "test", or UNDIVIDED
+    parts: Mapping[str, Sequence[Entry]]
     protocol: str
     official: bool = False
-    class_order: Sequence[str] = ()  # where the source numbers its classes; else by name
-    left_out: Mapping[str, str] = field(default_factory=dict)  # path: the reason
+    class_order: Sequence[str] = ()
+    left_out: Mapping[str, str] = field(default_factory=dict)
+    notes: Sequence[str] = ()
 
 
 def examples(names: Sequence[str]) -> str:
+    """The first three of `names`, and a count of the rest."""
     return ", ".join(names[:3]) + (f" and {len(names) - 3:,} more" if len(names) > 3 else "")
 
 

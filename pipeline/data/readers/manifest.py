@@ -1,34 +1,76 @@
 """A user's table with the columns path, label and perhaps split."""
 
+from collections.abc import Mapping
+from functools import cache
 from pathlib import Path
 
+from pipeline.data.readers.labels import (
+    class_name,
+    first_with_several,
+    is_unlabelled,
+    labelled_only,
+    listed_labels,
+)
 from pipeline.data.readers.listing import PART_NAMES, UNDIVIDED, Entry, Listing
-from pipeline.data.readers.lists import PathFinder, class_name
+from pipeline.data.readers.paths import locate
 from pipeline.data.readers.tables import read_table
 from pipeline.runtime.errors import UserError
+from pipeline.store.spreadsheets import cell_text
 
 REQUIRED = ("path", "label")
 
 
 def list_manifest(file: Path) -> Listing:
-    finder = PathFinder(file.parent)
-    parts: dict[str, list[Entry]] = {}
-    spellings: dict[str, str] = {}
-    for number, row in read_table(file, REQUIRED).rows:
+    """The labelled rows of the table in `file`, which may be one that `predict` wrote."""
+    table, label_in = read_table(file, REQUIRED), cache(_label)
+    rows: list[tuple[str, str, str]] = []  # part, path as written, label
+    first_lines: dict[str, int] = {}
+    for number, row in table.rows:
         where = f"{file}, line {number}"
-        for column in REQUIRED:
-            if not row[column]:
-                raise UserError(f"{where}: no {column}. Fill it in, or remove the row.")
-        label = class_name(row["label"].replace("\\", "/"))
-        first = spellings.setdefault(label.casefold(), label)
-        if first != label:
-            raise UserError(f"{where}: the label {label!r} is {first!r} above. Use one spelling.")
-        parts.setdefault(_part(row, where), []).append((finder.find(row["path"]), label))
-    return Listing(file.parent, parts, f"as given by the split column of {file.name}")
+        label = "" if table.is_predictions and row["error"] else label_in(row["label"])
+        if is_unlabelled(label):
+            rows += [("", row["path"], label)] if row["path"] else []
+            continue
+        if not row["path"]:
+            raise UserError(f"{where}: no path. Fill it in, or remove the row.")
+        first_lines.setdefault(label, number)
+        rows.append((_part(row, where), row["path"], label))
+    _check_labels(file, first_lines)
+
+    paths, notes = locate(file, table, [written for _, written, _ in rows])
+    parts: dict[str, list[Entry]] = {}
+    for (part, _, label), path in zip(rows, paths, strict=True):
+        parts.setdefault(part, []).append((path, label))
+    parts, unlabelled = labelled_only(parts)
+    parts.pop("", None)
+    if table.renamed:
+        taken = " and ".join(f"{column!r} as the {role}" for role, column in table.renamed.items())
+        notes.insert(0, f"Of the columns of {file.name}, took {taken}.")
+    protocol = f"as given by the split column of {file.name}"
+    return Listing(file.parent, parts, protocol, notes=[*notes, *unlabelled])
 
 
 def has_split_column(file: Path) -> bool:
+    """Whether the table in `file` says which part each row belongs to."""
     return "split" in read_table(file, REQUIRED).columns
+
+
+def _label(cell: str) -> str:
+    return class_name("|".join(listed_labels(cell_text(cell))).replace("\\", "/"))
+
+
+def _check_labels(file: Path, first_lines: Mapping[str, int]) -> None:
+    if several := first_with_several(first_lines):
+        raise UserError(
+            f"{file}, line {first_lines[several]}: {several!r} looks like several labels, and a "
+            "picture can have only one label. Keep one, or join the words with _ to make a class."
+        )
+    spellings: dict[str, str] = {}
+    for label, number in first_lines.items():
+        if (first := spellings.setdefault(label.casefold(), label)) != label:
+            raise UserError(
+                f"{file}, line {number}: the label {label!r} is {first!r} above. Use one spelling."
+            )
 
 
 def _part(row: dict[str, str], where: str) -> str:

@@ -16,7 +16,14 @@ Names = Mapping[str, Mapping[int, str]]  # by column, the name of each class num
 def write_images(
     file: Path, folder: Path, source: str, known_names: Names
 ) -> list[tuple[str, str | None]]:
-    """Write each image's bytes unchanged. Returns its file name and class, None if it has none."""
+    """Write each image's bytes unchanged. Returns its file name and class, None if it has none.
+
+    Args:
+        file: the Parquet file.
+        folder: where the images go.
+        source: the dataset's name, for messages.
+        known_names: class names to use where the file has none.
+    """
     from pyarrow import ArrowException  # slow to import, and not needed once cached
 
     rows: list[tuple[str, str | None]] = []

@@ -3,25 +3,54 @@
 import csv
 import io
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
 from pipeline.runtime.errors import UserError
+from pipeline.store.spreadsheets import INVISIBLE
 
 TABLE_SUFFIXES = (".csv", ".tsv")
 DELIMITERS = ",;\t|"
 HEADER_WITHIN = 20  # lines: a title and notes may stand above the header
+# What Kaggle, Label Studio, Roboflow and the hub call the two columns, without spaces, _ and -.
+# Of several columns that may hold the path, the earliest here is taken.
+OTHER_NAMES = {
+    "path": (
+        *("filepath", "filepaths", "imagepath", "imgpath", "paths", "sourcefile", "filename"),
+        *("file", "imagename", "imgname", "imagefile", "image", "images", "img", "photo"),
+        *("picture", "imageid", "imgid", "photoid", "id"),
+    ),
+    "label": (
+        *("labels", "choice", "choices", "class", "classname", "category", "target", "tag"),
+        *("tags", "scene"),
+    ),
+}
 
 
 @dataclass(frozen=True)
 class Table:
-    columns: tuple[str, ...]  # in lower case
-    rows: Iterator[tuple[int, dict[str, str]]]  # line number, cell by column
+    """A table's header, and its rows to be read once.
+
+    Args:
+        columns: their names, in lower case.
+        rows: the line number of each, and its cells by column.
+        renamed: for a required column that the file calls something else, its name there.
+    """
+
+    columns: tuple[str, ...]
+    rows: Iterator[tuple[int, dict[str, str]]]
+    renamed: Mapping[str, str]
+
+    @property
+    def is_predictions(self) -> bool:
+        """Whether it has the columns that `predict` writes."""
+        return {"path", "label", "confidence", "error"} <= set(self.columns)
 
 
 def read_text(file: Path) -> str:
+    """The UTF-8 text in `file`, with line feeds for line ends."""
     try:
         text = file.read_text(encoding="utf-8-sig")
     except OSError as error:
@@ -34,33 +63,59 @@ def read_text(file: Path) -> str:
 
 
 def read_lines(file: Path) -> list[tuple[int, str]]:
-    """The lines that are not blank, trimmed, each with its number."""
+    """The lines of `file` that are not blank, trimmed, each with its number."""
     lines = enumerate(map(_trim, read_text(file).split("\n")), start=1)
     return [(number, line) for number, line in lines if line]
 
 
 def read_table(file: Path, required: Sequence[str]) -> Table:
-    """The rows under the first line that names all the required columns."""
+    """The rows of `file` under the first line that names all the `required` columns.
+
+    If no line does, the names that other programs give those columns are tried.
+    """
     text = read_text(file)
-    for number, line in enumerate(islice(io.StringIO(text), HEADER_WITHIN), start=1):
-        for delimiter in DELIMITERS:
-            columns = tuple(map(_column_name, line.split(delimiter)))
-            if set(required) <= set(columns):
-                return _table_below(file, text, number, delimiter)
+    headers = [
+        (number, delimiter, _names(line.split(delimiter)))
+        for number, line in enumerate(islice(io.StringIO(text), HEADER_WITHIN), start=1)
+        for delimiter in DELIMITERS
+    ]
+    for number, delimiter, columns in headers:
+        if set(required) <= set(columns):
+            return _table_below(file, text, number, delimiter, {})
+    # The widest line first, so that a title such as "Images" is not taken for the header.
+    headers.sort(key=lambda header: -len(list(filter(None, header[2]))))
+    for number, delimiter, columns in headers:
+        renamed = {name: _stand_in(name, columns) for name in required if name not in columns}
+        if all(renamed.values()):
+            return _table_below(file, text, number, delimiter, renamed)
+    found = [name[:40] for name in headers[0][2] if name][:20] if headers else []
+    missing = [name for name in required if name not in found]
     raise UserError(
         f"{file} has no header that names {' and '.join(map(repr, required))}. "
-        f"Begin it with the line: {','.join(required)}"
+        f"Its columns are: {', '.join(found) or 'none'}. Rename the one with "
+        + " and the one with ".join(f"each picture's {name} to {name}" for name in missing)
+        + f", or begin it with the line: {','.join(required)}"
     )
 
 
-def _table_below(file: Path, text: str, header_line: int, delimiter: str) -> Table:
+def _stand_in(name: str, columns: Sequence[str]) -> str:
+    """The column that stands for `name`, or "". Two that may hold the label would be a guess."""
+    plain = {re.sub(r"[\s_-]", "", column): column for column in columns}
+    found = [plain[other] for other in OTHER_NAMES.get(name, ()) if other in plain]
+    return found[0] if len(found) == 1 or (found and name == "path") else ""
+
+
+def _table_below(
+    file: Path, text: str, header_line: int, delimiter: str, renamed: Mapping[str, str]
+) -> Table:
     records = _records(file, text, header_line, delimiter)
-    _, header = next(records)
-    columns = tuple(map(_column_name, header))
-    for name in filter(None, columns):
-        if columns.count(name) > 1:
+    header = _names(next(records)[1])
+    for name in filter(None, header):
+        if header.count(name) > 1:
             raise UserError(f"{file} has two columns named {name!r}. Remove or rename one.")
-    return Table(columns, _rows(file, records, columns))
+    roles = {column: role for role, column in renamed.items()}
+    columns = tuple(roles.get(name, name) for name in header)
+    return Table(columns, _rows(file, records, header, columns), renamed)
 
 
 def _records(
@@ -78,10 +133,13 @@ def _records(
 
 
 def _rows(
-    file: Path, records: Iterator[tuple[int, list[str]]], columns: tuple[str, ...]
+    file: Path,
+    records: Iterator[tuple[int, list[str]]],
+    header: tuple[str, ...],
+    columns: tuple[str, ...],
 ) -> Iterator[tuple[int, dict[str, str]]]:
     for number, cells in records:
-        repeats_header = cells and _column_name(cells[0]) == columns[0] and _names(cells) == columns
+        repeats_header = cells and _column_name(cells[0]) == header[0] and _names(cells) == header
         if not any(cells) or repeats_header:
             continue
         if any(cells[len(columns) :]):
@@ -102,7 +160,7 @@ def _column_name(cell: str) -> str:
 
 def _trim(text: str) -> str:
     """Also removes the invisible marks that come along with pasted text and joined files."""
-    return text.strip().strip("\ufeff\u200b\u202a\u202c").strip()
+    return text.strip().strip(INVISIBLE).strip()
 
 
 def _not_utf8(file: Path) -> UserError:

@@ -62,7 +62,7 @@ def test_a_caffe_list_reads_the_same_however_it_was_saved(entries, end, mark, ga
     [
         ("file,class\na.png,x\n", "no header that names 'path' and 'label'"),
         ("path,label,Label\na.png,x,y\n", "two columns named 'label'"),
-        ("path,label\na.png,x\nb.png\n", "line 3: no label"),
+        ("path,label\na.png,x\n,y\n", "line 3: no path"),
         ("path,label\na, b.png,x\n", "line 2: more cells"),
         ('path,label\n"a.png,x\nb.png,y\n', "line 2: .*quotation marks"),
         ("path,label,split\na.png,x,holdout\n", "line 2: the split is 'holdout'"),
@@ -100,13 +100,13 @@ def test_paths_are_found_as_the_disk_spells_them(tmp_path):
         "gone.jpg",
     ]
     *found, gone = read_paths(write(tmp_path / "list.txt", "\r\n".join(lines)))
-    assert [path.samefile(on_disk) for path in found] == [True] * 4
-    assert gone == tmp_path / "gone.jpg"
+    assert [on_disk.samefile(path) for path in found] == [True] * 4
+    assert gone == str(tmp_path / "gone.jpg")
 
 
 def test_paths_come_from_a_tables_path_column(tmp_path):
     file = write(tmp_path / "list.CSV", "Survey\nid;Path\n1;a, b.jpg\n;\n2;c.jpg\n")
-    assert list(read_paths(file)) == [tmp_path / "a, b.jpg", tmp_path / "c.jpg"]
+    assert read_paths(file) == [str(tmp_path / "a, b.jpg"), str(tmp_path / "c.jpg")]
 
 
 def test_labels(tmp_path):
