@@ -36,7 +36,7 @@ class Classifier(nn.Module):
     held_out_confidence: Tensor  # 0 for a row that looked unfamiliar
     held_out_correct: Tensor
 
-    def __init__(self, head: Head, familiarity: OODScore | None = None, held_out: int = 0) -> None:
+    def __init__(self, head: Head, familiarity: Head | None = None, held_out: int = 0) -> None:
         super().__init__()
         self.head, self.familiarity = head, familiarity
         self.info: Info = {}

@@ -3,6 +3,8 @@
 import json
 import logging
 import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -18,14 +20,16 @@ PRECISIONS = (0.8, 0.9, 0.95, 0.98, 0.99)
 
 
 def export_onnx(predictor: Predictor, path: str | Path) -> None:
+    """Write `predictor` to `path` as a graph with no dependence on this package.
+
+    It takes `pixels`, uint8 [batch, side, side, 3], and gives `probabilities` [batch, classes] and
+    `familiar` [batch]. Its metadata hold the classes, the views and the thresholds.
+    """
     if not find_spec("onnxscript"):
         raise UserError("ONNX needs the onnx extra: pip install onnx onnxruntime onnxscript")
     claim_for_export(Path(path), "onnx")
     side = predictor.views.resize
-    for exporter in ("torch.onnx", "onnxscript"):
-        logging.getLogger(exporter).setLevel(logging.ERROR)
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # the exporter's notes on its own internals
+    with _quiet_exporter():
         program = torch.onnx.export(
             predictor,
             (torch.zeros(2, side, side, 3, dtype=torch.uint8),),
@@ -43,6 +47,16 @@ def export_onnx(predictor: Predictor, path: str | Path) -> None:
     write_bytes(Path(path), program.model_proto.SerializeToString())
 
 
+@contextmanager
+def _quiet_exporter() -> Iterator[None]:
+    """Within the block, the exporter's notes on its own internals are not shown."""
+    with ExitStack() as restore, warnings.catch_warnings(action="ignore"):
+        for logger in map(logging.getLogger, ("torch.onnx", "onnxscript")):
+            restore.callback(logger.setLevel, logger.level)
+            logger.setLevel(logging.ERROR)
+        yield
+
+
 def _description(predictor: Predictor) -> dict[str, str]:
     thresholds = {}
     for precision in PRECISIONS:
@@ -54,6 +68,7 @@ def _description(predictor: Predictor) -> dict[str, str]:
         "classes": predictor.classes,
         "views": predictor.views.model_dump(mode="json"),
         "calibrated": predictor.classifier.is_calibrated,
+        "rejects_unfamiliar": predictor.classifier.rejects_unfamiliar,
         "thresholds": thresholds,
     }
     return {key: json.dumps(value) for key, value in facts.items()}
