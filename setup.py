@@ -6,7 +6,9 @@ from setuptools import find_packages, setup
 DATA_FOLDERS = {f"pipeline.{name}": name for name in ("prototxt_equivalents", "data_splits")}
 EXTRAS = {
     "heic": ["pillow-heif>=0.18"],
+    "jxl": ["imagecodecs>=2025.3.30"],  # BSD; pillow-jxl-plugin is GPL
     "onnx": ["onnx>=1.17", "onnxruntime>=1.20", "onnxscript>=0.5"],
+    "raw": ["rawpy>=0.24"],
 }
 EXTRAS["all"] = [package for packages in EXTRAS.values() for package in packages]
 EXTRAS["dev"] = [*EXTRAS["all"], "hypothesis", "mypy", "pytest", "ruff"]
@@ -43,6 +45,7 @@ setup(
         "scikit-learn>=1.5",
         "scipy>=1.13",
         "sentencepiece>=0.2",
+        "simplejpeg>=1.9",
         "threadpoolctl>=3.5",
         "timm>=1.0.20",
         "torch>=2.9",

@@ -77,3 +77,8 @@ FORMAT_OF_SUFFIX = {suffix: family for family in FORMATS for suffix in family.su
 def format_of(head: bytes) -> Format | None:
     """The family of a file that begins with `head`, or None if it is no image."""
     return next((family for family in reversed(FORMATS) if family.matches(head)), None)
+
+
+def is_tiff(head: bytes) -> bool:
+    """Whether a file that begins with `head` is a TIFF, as most RAW files are too."""
+    return re.match(TIFF_SIGNATURE, head) is not None

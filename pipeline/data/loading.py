@@ -70,7 +70,7 @@ class ResizedImages:
     def __getitem__(self, row: int) -> np.ndarray:
         resized = self._kept.get(row)
         if resized is None:
-            resized = read_resized(self._root / self._paths[row], self._views)
+            resized = read_resized(self._root / self._paths[row], self._views, strict=False)
             if len(self._paths) <= self._capacity:
                 self._kept[row] = resized
         return resized

@@ -11,16 +11,23 @@ from pipeline.config.schema import NetSpec, Views
 from pipeline.data.decode import ImageSource, open_image
 
 
-def read_resized(source: ImageSource, views: Views) -> np.ndarray:
-    """`source`, decoded and resized as `views` says: uint8 [resize, resize, 3]."""
-    return resize(decode_for(source, views), views)
+def read_resized(source: ImageSource, views: Views, strict: bool = True) -> np.ndarray:
+    """`source`, decoded as by `decode_for` and resized: uint8 [resize, resize, 3]."""
+    return resize(decode_for(source, views, strict), views)
 
 
-def decode_for(source: ImageSource, views: Views) -> Image.Image:
-    """`source` as upright RGB. A JPEG may come reduced, but not below what `views` needs."""
+def decode_for(source: ImageSource, views: Views, strict: bool = True) -> Image.Image:
+    """An upright RGB image. A JPEG may come reduced, but not below what `views` needs.
+
+    Args:
+        source: anything that `open_image` takes.
+        views: gives the size, and whether colour profiles apply.
+        strict: whether corrupt JPEG data is an error. It is not for the rows of a split: a user's
+            were checked when it was made, and a benchmark's must all be used as they are.
+    """
     # Caffe samples the full-size picture, so JPEG's reduced decoding would change its pixels.
     at_least = None if views.filter == "caffe" else views.resize
-    return open_image(source, at_least, views.colour_profiles)
+    return open_image(source, at_least, views.colour_profiles, strict)
 
 
 def resize(image: Image.Image, views: Views) -> np.ndarray:

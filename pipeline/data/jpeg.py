@@ -1,0 +1,101 @@
+"""Decoding JPEG so that damage is an error.
+
+Pillow hides libjpeg's warnings and returns a picture that is half grey. simplejpeg wraps the same
+library and reports them, so it decodes, and Pillow only reads the header and the rare kinds.
+"""
+
+import io
+import re
+
+import simplejpeg
+from PIL import Image
+from PIL.JpegImagePlugin import JpegImageFile
+
+END_MARKER = b"\xff\xd9"
+START_OF_SCAN = 0xDA
+SEQUENTIAL_FRAMES = (0xC0, 0xC1)
+SEGMENT = re.compile(rb"\xff([\xc0-\xcf\xda-\xfe])(..)", re.DOTALL)
+LOST_PIXELS = re.compile(
+    r"premature end|bad (Huffman|arithmetic) code|instead of RST|Inconsistent progression", re.I
+)
+LEFT_OVER = re.compile(r"(\d+) extraneous bytes before marker")
+# Some encoders leave a few bytes after the pixels. Damage leaves as many as it displaced.
+HARMLESS_BYTES = 64
+
+
+def decode_jpeg(
+    header: JpegImageFile, data: bytes, at_least: int | None, strict: bool
+) -> Image.Image:
+    """The loaded picture with its metadata, in the pixels that Pillow would give.
+
+    Args:
+        header: the file, opened and not yet loaded.
+        data: the whole file.
+        at_least: if given, decode at 1/2, 1/4 or 1/8 size while both sides keep this many pixels.
+        strict: whether lost pixels are an error.
+
+    Raises:
+        ValueError: if pixels are lost, with `strict`.
+    """
+    full_size = header.size
+    if at_least:
+        header.draft("RGB", (at_least, at_least))
+    if header.mode != "CMYK":
+        width, height = (0, 0) if header.size == full_size else header.size
+        space = "GRAY" if header.mode == "L" else "RGB"
+        try:
+            pixels = simplejpeg.decode_jpeg(data, space, min_width=width, min_height=height)
+        except (ValueError, KeyError):
+            pass  # judged below
+        else:
+            image = Image.fromarray(pixels[..., 0] if header.mode == "L" else pixels)
+            image.info = header.info
+            return image
+    if strict:
+        _require_every_pixel(data)
+    whole = JpegImageFile(io.BytesIO(data + END_MARKER))
+    if at_least:
+        whole.draft("RGB", (at_least, at_least))
+    whole.load()
+    return whole
+
+
+def _require_every_pixel(data: bytes) -> None:
+    """libjpeg stops at its first warning, so the causes of harmless ones are removed first."""
+    bare = _without_metadata(data)
+    warning = _first_warning(bare + END_MARKER)
+    if left_over := LEFT_OVER.search(warning):
+        # Padding is harmless if the picture is whole without it. An interrupted copy is padded too.
+        body = bare[:end] if (end := bare.rfind(END_MARKER)) > 0 else bare
+        unpadded = body.rstrip(body[-1:])
+        if len(body) - len(unpadded) >= int(left_over[1]):
+            warning = _first_warning(body[: len(unpadded) + 2] + END_MARKER)
+            left_over = LEFT_OVER.search(warning)
+    if LOST_PIXELS.search(warning) or (left_over and int(left_over[1]) > HARMLESS_BYTES):
+        if END_MARKER not in bare:
+            raise ValueError("the file is truncated")
+        raise ValueError(f"corrupt JPEG data ({warning.rpartition(': ')[2]})")
+
+
+def _first_warning(data: bytes) -> str:
+    try:
+        is_cmyk = simplejpeg.decode_jpeg_header(data)[2] in ("CMYK", "YCCK")
+        simplejpeg.decode_jpeg(data, "CMYK" if is_cmyk else "GRAY", min_width=1, min_height=1)
+    except (ValueError, KeyError) as error:  # KeyError: a subsampling that it has no name for
+        return str(error)
+    return ""
+
+
+def _without_metadata(data: bytes) -> bytes:
+    """Also without stray bytes in the header, and with the scan fields that some phones zero."""
+    kept, position, is_sequential = [data[:2]], 2, False
+    while match := SEGMENT.search(data, position):
+        marker, position = match[1][0], match.start(2) + max(2, int.from_bytes(match[2]))
+        segment = data[match.start() : position]
+        is_sequential = is_sequential or marker in SEQUENTIAL_FRAMES
+        if marker == START_OF_SCAN:
+            kept.append(segment[:-3] + b"\0\x3f\0" if is_sequential else segment)
+            break
+        if marker < 0xE0:  # the others hold metadata and comments
+            kept.append(segment)
+    return b"".join([*kept, data[position:]])
