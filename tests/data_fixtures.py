@@ -4,6 +4,7 @@ import hashlib
 import io
 import json
 import socket
+import struct
 import tarfile
 import threading
 from contextlib import contextmanager
@@ -29,6 +30,27 @@ def encoded(image, image_format, **options):
     buffer = io.BytesIO()
     image.save(buffer, image_format, **options)
     return buffer.getvalue()
+
+
+def dng_bytes(preview, orientation=1):
+    """A RAW file of 96 x 64 grey sensor values, with `preview` embedded as a JPEG."""
+    jpeg, sensor = encoded(preview, "JPEG"), (20_000).to_bytes(2, "little") * 96 * 64
+
+    def directory(tags):
+        entries = [
+            struct.pack("<HHI4s", tag, 1, len(value), value)
+            if isinstance(value, bytes)
+            else struct.pack("<HHII", tag, 4, 1, value)
+            for tag, value in sorted(tags.items())
+        ]
+        return (struct.pack("<H", len(entries)) + b"".join(entries)).ljust(248, b"\0")
+
+    first = {254: 1, 256: preview.width, 257: preview.height, 258: 8, 259: 7, 262: 6, 277: 3}
+    first |= {273: 504 + len(sensor), 274: orientation, 279: len(jpeg), 330: 256}
+    first[50706] = b"\1\4\0\0"  # DNGVersion
+    second = {254: 0, 256: 96, 257: 64, 258: 16, 259: 1, 262: 32803, 277: 1}
+    second |= {273: 504, 279: len(sensor), 33422: b"\0\1\1\2"}
+    return b"II*\0\x08\0\0\0" + directory(first) + directory(second) + sensor + jpeg
 
 
 def write(path, data):

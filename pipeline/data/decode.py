@@ -269,7 +269,7 @@ def _decode_jxl(file: BinaryIO, jpeg: _JpegOptions) -> Image.Image:
     _require_within_limit(*_jxl_size(boxes.get(b"jxlc") or boxes.get(b"jxlp", b"")[4:] or data))
     try:
         if b"jbrd" in boxes:  # a repacked JPEG, which comes back whole, with its colour profile
-            return _decode_jpeg(bytes(imagecodecs.jpegxl_decode_jpeg(data, 1)), jpeg)
+            return _decode_jpeg(bytes(imagecodecs.jpegxl_decode_jpeg(data, numthreads=1)), jpeg)
         pixels = imagecodecs.jpegxl_decode(data, index=0, numthreads=1)
     except RuntimeError:
         raise ValueError("a JPEG XL file that is damaged or truncated") from None

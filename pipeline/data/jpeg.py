@@ -16,7 +16,7 @@ START_OF_SCAN = 0xDA
 SEQUENTIAL_FRAMES = (0xC0, 0xC1)
 SEGMENT = re.compile(rb"\xff([\xc0-\xcf\xda-\xfe])(..)", re.DOTALL)
 LOST_PIXELS = re.compile(
-    r"premature end|bad (Huffman|arithmetic) code|instead of RST|Inconsistent progression", re.I
+    r"(?i)premature end|bad \w+ code|instead of RST|inconsistent progression|unsupported marker"
 )
 LEFT_OVER = re.compile(r"(\d+) extraneous bytes before marker")
 # Some encoders leave a few bytes after the pixels. Damage leaves as many as it displaced.
@@ -45,14 +45,14 @@ def decode_jpeg(
         space = "GRAY" if header.mode == "L" else "RGB"
         try:
             pixels = simplejpeg.decode_jpeg(data, space, min_width=width, min_height=height)
-        except (ValueError, KeyError):
+        except ValueError:
             pass  # judged below
         else:
             image = Image.fromarray(pixels[..., 0] if header.mode == "L" else pixels)
             image.info = header.info
             return image
     if strict:
-        _require_every_pixel(data)
+        _require_every_pixel(data, "CMYK" if header.mode == "CMYK" else "GRAY")
     whole = JpegImageFile(io.BytesIO(data + END_MARKER))
     if at_least:
         whole.draft("RGB", (at_least, at_least))
@@ -60,16 +60,16 @@ def decode_jpeg(
     return whole
 
 
-def _require_every_pixel(data: bytes) -> None:
+def _require_every_pixel(data: bytes, space: str) -> None:
     """libjpeg stops at its first warning, so the causes of harmless ones are removed first."""
     bare = _without_metadata(data)
-    warning = _first_warning(bare + END_MARKER)
+    warning = _first_warning(bare + END_MARKER, space)
     if left_over := LEFT_OVER.search(warning):
         # Padding is harmless if the picture is whole without it. An interrupted copy is padded too.
         body = bare[:end] if (end := bare.rfind(END_MARKER)) > 0 else bare
         unpadded = body.rstrip(body[-1:])
         if len(body) - len(unpadded) >= int(left_over[1]):
-            warning = _first_warning(body[: len(unpadded) + 2] + END_MARKER)
+            warning = _first_warning(body[: len(unpadded) + 2] + END_MARKER, space)
             left_over = LEFT_OVER.search(warning)
     if LOST_PIXELS.search(warning) or (left_over and int(left_over[1]) > HARMLESS_BYTES):
         if END_MARKER not in bare:
@@ -77,11 +77,10 @@ def _require_every_pixel(data: bytes) -> None:
         raise ValueError(f"corrupt JPEG data ({warning.rpartition(': ')[2]})")
 
 
-def _first_warning(data: bytes) -> str:
+def _first_warning(data: bytes, space: str) -> str:
     try:
-        is_cmyk = simplejpeg.decode_jpeg_header(data)[2] in ("CMYK", "YCCK")
-        simplejpeg.decode_jpeg(data, "CMYK" if is_cmyk else "GRAY", min_width=1, min_height=1)
-    except (ValueError, KeyError) as error:  # KeyError: a subsampling that it has no name for
+        simplejpeg.decode_jpeg(data, space, min_width=1, min_height=1)
+    except ValueError as error:
         return str(error)
     return ""
 

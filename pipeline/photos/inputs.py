@@ -29,11 +29,11 @@ def expand(paths: Sequence[str | Path]) -> list[str]:
             files.setdefault((real_folder(parent), name), path)
             continue
         for folder in walker.walk(path):
-            if not folder.listed:
-                files.setdefault((folder.real, ""), folder.path)
             prefix = os.path.join(folder.path, "")
             if path == os.curdir:
                 prefix = prefix.removeprefix(os.curdir + os.sep)
+            if not folder.listed:
+                files.setdefault((folder.real, ""), prefix.removesuffix(os.sep) or path)
             for name in folder.images:
                 files.setdefault((folder.real, name), prefix + name)
     notes = walker.passed_over.notes()

@@ -10,6 +10,7 @@ from PIL import Image
 
 from pipeline.data import verify
 from pipeline.data.duplicates import duplicate_groups, shared_with_test
+from pipeline.data.readers.folders import list_folder
 from pipeline.data.sources import dataset_name, is_local, load_split, split_count
 from pipeline.runtime.errors import UserError
 
@@ -75,6 +76,25 @@ def test_a_class_folder_without_images_is_listed(root):
     assert load_split(str(root)).unreadable == {"raw": "no image of a known format"}
 
 
+def test_years_may_be_the_classes(root):
+    assert load_split(str(write_classes(root, "1950", "1960"))).classes == ("1950", "1960")
+
+
+@pytest.mark.parametrize("top", ["", "train/"])
+def test_folders_of_unlabelled_pictures_are_no_class(root, top):
+    names = ("a", "b", "unknown", "no_label", "Unlabeled/2023", "unknown_soldier")
+    listing = list_folder(write_classes(root, *(top + name for name in names)))
+    (entries,) = listing.parts.values()
+    assert {name for _, name in entries} == {"a", "b", "unknown_soldier"}
+    assert listing.notes[0].startswith("Left out 15 picture(s) with no label")
+
+
+def test_val_may_be_a_link_to_test(root):
+    write_classes(root, "train/a", "train/b", "test/a")
+    (root / "val").symlink_to("test")
+    assert [len(entries) for entries in list_folder(root).parts.values()] == [5, 10, 5]
+
+
 def test_labels_do_not_shift_when_test_lacks_a_class(root):
     write_classes(root, "train/a", "train/b", "train/c", "test/c")
     (root / "test/a").mkdir()
@@ -92,6 +112,11 @@ def test_labels_do_not_shift_when_test_lacks_a_class(root):
         (["x/train/a", "x/train/b", "x/test/a"], "x/test/a and x/train/a look like parts"),
         (["a/Train", "a/val", "b/Train"], "a/Train and a/val look like parts"),
         (["seg_train/a", "seg_train/b", "seg_test/b"], "look like parts"),
+        (["a", "a/2023", "b"], "a/2023 may be a class of its own or more pictures of a. For a"),
+        (["train/a", "train/b", "test/a/more"], "a/more may be a class"),
+        (["a/2023-05 Rome", "b/x"], "may be a class"),
+        (["a/DCIM/100APPLE", "b"], "may be a class"),
+        (["Beach", "beach", "wood"], "Beach and beach differ only in letter case"),
     ],
 )
 def test_an_unusable_folder_gets_its_cause(root, folders, message):
