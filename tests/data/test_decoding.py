@@ -210,7 +210,7 @@ HARMLESS = {
     "padding for an end marker": lambda data: data[:-2] + bytes(300),
     "padding before the end marker": lambda data: data[:-2] + bytes(300) + data[-2:],
     "stray bytes before the end marker": lambda data: data[:-2] + b"camera 12345678" + data[-2:],
-    "stray bytes in the header": lambda data: data[:20] + b"abc" + data[20:],
+    "stray bytes in the header": lambda data: data.replace(b"\xff\xdb", b"abc\xff\xdb", 1),
     "a video after the end marker": lambda data: data + noise().tobytes(),
     "an unknown JFIF version": lambda data: data[:11] + b"\x03" + data[12:],
     "zeroed scan fields": zeroed_scan_fields,
@@ -294,6 +294,13 @@ def test_display_p3_becomes_srgb(image_format):
     assert np.allclose(read_resized(data, views), (255, 0, 0), atol=8)
     assert np.array_equal(open_image(open_image(data)), open_image(data))
     assert np.allclose(read_resized(data, Views(resize=16, crop=16)), red, atol=2)
+
+
+def test_an_iphones_heic_becomes_srgb():
+    pillow_heif = pytest.importorskip("pillow_heif")
+    red = pillow_heif.from_pillow(Image.new("RGB", (16, 16), (234, 51, 35)))
+    red.save(file := io.BytesIO(), icc_profile=DISPLAY_P3, quality=-1)
+    assert np.allclose(open_image(file), (255, 0, 0), atol=12)
 
 
 def test_grey_and_cmyk_profiles_apply():

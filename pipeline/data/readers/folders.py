@@ -1,5 +1,6 @@
 """A user's folder of class folders, which may lie under train/, val/ and test/."""
 
+import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -81,7 +82,10 @@ def unwrap(folder: Path) -> Path:
 def _unusable(folders: Sequence[Folder], prefix: str, has_all_classes: bool) -> dict[str, str]:
     """The reason for each file or folder of one walk that gives no class an image."""
     top, *inner = folders
-    reasons = {prefix + image: "not inside a class folder" for image in top.images}
+    reasons = {}
+    for image in top.images:
+        is_there = os.path.exists(Path(top.path, image))  # noqa: PTH110 (never raises)
+        reasons[prefix + image] = "not inside a class folder" if is_there else "a link to nothing"
     filled = {f.names[0] for f in inner if f.images or f.has_copies}
     for folder in inner:
         path = prefix + "/".join(folder.names)

@@ -86,25 +86,27 @@ def locate(file: Path, table: Table, cells: Sequence[str]) -> tuple[list[str], l
         found elsewhere.
     """
     here = PathFinder(file.parent)
-    if not here.count_found(cells):
-        cells = [_without_server(cell) for cell in cells]
-    relative = [cell for cell in cells if not os.path.isabs(cell_path(cell))]
+    from_server = any(map(LABEL_STUDIO.fullmatch, cells[:PROBES])) and not here.count_found(cells)
+    cells = [_without_server(cell) for cell in cells] if from_server else cells
+    relative = [cell for cell in cells if not os.path.isabs(cell)]
     if relative and not here.count_found(relative):
-        if table.is_predictions:
-            # Version 0.1 wrote paths from the working folder, which is often above the output.
-            base = _best(relative, [Path.cwd(), *file.resolve().parents])[:1]
-        elif any(re.search(r"[/\\]", cell) for cell in cells):
-            base = _the_only(file, _best(relative, subfolders(file.parent)))
-        elif found := _by_name(file, cells):
-            folders = examples(sorted({f"{os.path.dirname(path) or '.'}/" for path in found[1]}))
-            return found[0], [f"The pictures that {file.name} names were found in {folders}."]
-        else:
-            base = []
-        if base:
-            there = PathFinder(base[0])
-            start = base[0].name if base[0].parent == file.parent else base[0]
-            paths = [Path(start, there.find(cell)).as_posix() for cell in cells]
-            return paths, [f"The paths in {file.name} are taken to start from {base[0]}."]
+        has_folders = any(re.search(r"[/\\]", cell) for cell in cells)
+        bases = []
+        if not table.is_predictions and has_folders:
+            bases = _the_only(file, _best(relative, subfolders(file.parent)))
+        elif not table.is_predictions and (paths := _by_name(file, cells)):
+            folders = sorted({f"{os.path.dirname(path) or '.'}/" for path in paths.values()})
+            note = f"The pictures that {file.name} names were found in {examples(folders)}."
+            return [paths.get(cell, cell) for cell in cells], [note]
+        if table.is_predictions or (from_server and has_folders):
+            # Version 0.1 of predict wrote paths from the working folder, and Label Studio writes
+            # them from its document root. Either is likely to be above the table.
+            bases += _best(relative, [Path.cwd(), *file.resolve().parents])
+        if bases:
+            there = PathFinder(bases[0])
+            start = bases[0].name if bases[0].parent == file.parent else bases[0]
+            note = f"The paths in {file.name} are taken to start from {bases[0]}."
+            return [Path(start, there.find(cell)).as_posix() for cell in cells], [note]
     if cells and not here.count_found(cells):
         _explain_none_found(file, table, cells[0])
     return [here.find(cell) for cell in cells], []
@@ -133,11 +135,8 @@ def _the_only(file: Path, folders: list[Path]) -> list[Path]:
     return named or folders
 
 
-def _by_name(file: Path, cells: Sequence[str]) -> tuple[list[str], list[str]] | None:
-    """Finds names that lack a folder or a suffix, as Kaggle's ids do, below the table's folder.
-
-    Returns a path for each cell, and those of the paths that were found; None if none was.
-    """
+def _by_name(file: Path, cells: Sequence[str]) -> dict[str, str]:
+    """The path of each name that lacks a folder or a suffix, as Kaggle's ids do, if it is found."""
     index: dict[str, list[tuple[str, str]]] = {}
     for folder in Walker().walk(file.parent):
         inside = "/".join(folder.names)
@@ -148,8 +147,6 @@ def _by_name(file: Path, cells: Sequence[str]) -> tuple[list[str], list[str]] | 
         index.get(key) or index.get(UPLOAD_PREFIX.sub("", key), []) for key in map(_folded, cells)
     ]
     counts = Counter(inside for places in matches for inside in {inside for inside, _ in places})
-    if not counts:
-        return None
     if any(len(places) > 1 for places in matches):
         # Then one folder must hold nearly all the names; else it is not what the table lists.
         enough = 0.9 * sum(map(bool, matches))
@@ -164,8 +161,7 @@ def _by_name(file: Path, cells: Sequence[str]) -> tuple[list[str], list[str]] | 
                 f"In {file}, {cell!r} may be {options[0]} or {options[1]}. "
                 "Write each name with its folder and suffix."
             )
-    chosen_paths = [(options or [cell])[0] for cell, options in zip(cells, paths, strict=True)]
-    return chosen_paths, [options[0] for options in paths if options]
+    return {cell: options[0] for cell, options in zip(cells, paths, strict=True) if options}
 
 
 def _explain_none_found(file: Path, table: Table, cell: str) -> None:

@@ -148,9 +148,9 @@ class Walker:
         if folder.names and (is_cache or (name in IMMICH_CACHES and ".immich" in entries)):
             passed_over.folders.append(name)
             return replace(folder, has_copies=True), []
-        if LIBRARY.fullmatch(name) and (kept := _originals(entries)) is not None:
-            passed_over.folders.append(f"all but the originals of {name}")
-            entries = kept
+        if LIBRARY.fullmatch(name):
+            passed_over.folders.append(f"the previews in {name}")
+            entries = {key: entry for key, entry in entries.items() if key.lower() in ORIGINALS}
 
         images, inner, own_before = [], [], passed_over.own_output.total()
         for name in sorted(entries):
@@ -250,11 +250,6 @@ def _suffix(name: str) -> str:
     if suffix in formats.FORMAT_OF_SUFFIX:
         return suffix
     return suffix if dot and re.fullmatch(r"\d?[a-z][\w~]*", ending, re.ASCII) else ""
-
-
-def _originals(entries: dict[str, os.DirEntry[str]]) -> dict[str, os.DirEntry[str]] | None:
-    """The folder of originals among a photo library's entries; None if there is none."""
-    return {name: entry for name, entry in entries.items() if name.lower() in ORIGINALS} or None
 
 
 def _is_folder(entry: os.DirEntry[str]) -> bool:

@@ -141,3 +141,9 @@ def test_several_labels_in_a_cell_are_refused(cell):
 def test_names_of_several_words_are_one_label():
     names = ["forest", "road", "forest road", "Paris, France", "Nice, France", "bed & breakfast"]
     assert [name for _, name in labelled(*names, "[new]").parts["all"]] == [*names, "[new]"]
+
+
+def test_label_studios_document_root_may_be_above_the_table():
+    write_pictures(Path(), "photos/a b/1.png")
+    listing = listed("image,choice\n/data/local-files/?d=photos/a%20b/1.png,x\n", "photos/l.csv")
+    assert listing.parts == {"all": [(str(Path("photos/a b/1.png").resolve()), "x")]}
