@@ -11,7 +11,7 @@ CONFIDENCE_LEVEL = 0.95
 
 
 def fit_temperature(scores: Tensor, labels: Tensor) -> tuple[float, float]:
-    """The divisor of the scores with the least log loss, and that loss."""
+    """The divisor of `scores` [rows, classes] with the least log loss on `labels`, and the loss."""
     # Platt's smoothing: rows that all happen to be right must not promise certainty.
     smoothing, scores = 1 / (len(labels) + 2), scores.double()
 
@@ -29,7 +29,7 @@ def precision_bounds(
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """For each threshold, falling: itself, the rows it keeps, and a lower bound on their precision.
 
-    The bound is Clopper and Pearson's, one-sided.
+    The bound is Clopper and Pearson's, one-sided. `confidence` and bool `correct` are [rows].
     """
     order = torch.argsort(confidence, descending=True, stable=True)
     thresholds, right = confidence[order].numpy(), correct[order].cumsum(0).numpy()

@@ -1,9 +1,10 @@
 """A fitted head, with what held-out rows taught about its confidence."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -12,46 +13,85 @@ from pipeline.config.schema import HeadSpec
 from pipeline.heads.base import Features, Head, resolve_head
 from pipeline.heads.calibration import fit_temperature, precision_bounds
 from pipeline.heads.ood import OODScore, embedding_inputs, fit_ood_score
-from pipeline.heads.precision import Rule
+from pipeline.heads.precision import Answers, JobModel, describe, lowest_chance
 from pipeline.heads.table import FitData
 from pipeline.runtime.device import seeded
 from pipeline.runtime.errors import UserError
 from pipeline.store.artefacts import Info, read_tensors, strip_prefix
 
 UNFAMILIAR_SHARE = 0.05  # of held-out pictures of the known classes
+MOST_NAMED = 3  # classes in one message
+HELD_OUT_BUFFERS = (
+    *("held_out_confidence", "held_out_correct"),
+    *("held_out_answer", "held_out_resemblance"),
+)
 
 
 @dataclass(frozen=True)
 class Threshold:
-    confidence: float  # answers below it become "unknown"
-    coverage: float  # the share of held-out pictures that it keeps
+    """The confidence that reaches a precision on pictures like the held-out ones.
+
+    Attributes:
+        confidence: answers below it become "unknown".
+        coverage: the share of held-out pictures that it keeps.
+    """
+
+    confidence: float
+    coverage: float
+
+
+@dataclass(frozen=True)
+class Rule:
+    """The decision for one job.
+
+    Attributes:
+        accepts: from features to bool [batch], false where the answer becomes "unknown".
+        message: what was estimated for the job, in sentences for the user.
+    """
+
+    accepts: Callable[[Features], Tensor]
+    message: str
 
 
 class Classifier(nn.Module):
-    """Features to probabilities [batch, classes], and whether each picture looks familiar."""
+    """Features to probabilities [batch, classes], and whether each picture looks familiar.
 
-    rejects_unfamiliar = False  # whether an unfamiliar picture is always "unknown"
+    Args:
+        head: gives the class scores.
+        familiarity: gives [batch, classes]. A picture is familiar if the value of its best class
+            reaches `familiarity_floor`.
+
+    Attributes:
+        info: the description that is stored beside its tensors.
+        rejects_unfamiliar: whether an unfamiliar picture is "unknown" with no precision asked for.
+    """
+
     temperature: Tensor
     familiarity_floor: Tensor
     held_out_confidence: Tensor  # 0 for a row that looked unfamiliar
     held_out_correct: Tensor
+    held_out_answer: Tensor  # this and the next are empty in models of release 0.1
+    held_out_resemblance: Tensor
 
-    def __init__(self, head: Head, familiarity: Head | None = None, held_out: int = 0) -> None:
+    def __init__(self, head: Head, familiarity: Head | None = None) -> None:
         super().__init__()
         self.head, self.familiarity = head, familiarity
         self.info: Info = {}
+        self.rejects_unfamiliar = False
         self.register_buffer("temperature", torch.tensor(1.0))
         self.register_buffer("familiarity_floor", torch.tensor(-2.0))
-        self.register_buffer("held_out_confidence", torch.zeros(held_out))
-        self.register_buffer("held_out_correct", torch.zeros(held_out, dtype=torch.bool))
+        for name in HELD_OUT_BUFFERS:
+            self.register_buffer(name, torch.zeros(0))
 
     @property
     def inputs(self) -> list[str]:
+        """The features that it reads, each written "net.output"."""
         resembling = self.familiarity.inputs if self.familiarity else []
         return list(dict.fromkeys([*self.head.inputs, *resembling]))
 
     @property
     def is_calibrated(self) -> bool:
+        """Whether its probabilities were fitted to held-out rows."""
         return len(self.held_out_correct) > 0
 
     @property
@@ -60,17 +100,24 @@ class Classifier(nn.Module):
         return self.familiarity is not None
 
     def log_probabilities(self, features: Features) -> Tensor:
+        """[batch, classes] from [batch, views, dim] tensors by name."""
         return (self.head(features) / self.temperature).log_softmax(1)
 
     def forward(self, features: Features) -> tuple[Tensor, Tensor]:
+        """Probabilities [batch, classes] and bool [batch], from [batch, views, dim] by name."""
         logs = self.log_probabilities(features)
         if self.familiarity is None:
             return logs.exp(), torch.ones_like(logs[:, 0], dtype=torch.bool)
-        resemblance = self.familiarity(features).gather(1, logs.argmax(1, keepdim=True))[:, 0]
-        return logs.exp(), resemblance >= self.familiarity_floor
+        return logs.exp(), self._resemblance(features, logs.argmax(1)) >= self.familiarity_floor
 
     def calibrate(self, scores: Tensor, resemblances: Tensor, labels: Tensor) -> Info:
-        """Learn from rows that neither the head nor its nets were trained on."""
+        """Learn from rows that neither the head nor its nets were trained on.
+
+        Args:
+            scores: the head's, [rows, classes].
+            resemblances: those of `familiarity`, [rows, classes].
+            labels: int64 [rows].
+        """
         temperature, log_loss = fit_temperature(scores, labels)
         confidence, answers = (scores / temperature).softmax(1).max(1)
         resemblance = resemblances.gather(1, answers[:, None])[:, 0]
@@ -78,41 +125,97 @@ class Classifier(nn.Module):
         self.familiarity_floor = resemblance.quantile(UNFAMILIAR_SHARE, interpolation="lower")
         self.held_out_confidence = confidence * (resemblance >= self.familiarity_floor)
         self.held_out_correct = answers == labels
+        self.held_out_answer, self.held_out_resemblance = answers.int(), resemblance
         top1 = 100 * self.held_out_correct.double().mean().item()
         return {"rows": len(labels), "top1": top1, "log_loss": log_loss}
 
     def check_precision(self, precision: float) -> None:
-        """Raise a UserError if the held-out rows cannot support `precision` on any job."""
+        """Raise a UserError unless the held-out rows support `precision`, whatever the job."""
         self.threshold_for(precision)
 
-    def rule_for(self, precision: float, job: Features) -> Rule:
-        """The rule that reaches `precision` on a job, given its features or a random sample."""
-        threshold = self.threshold_for(precision)
-
-        @torch.no_grad()
-        def accepts(features: Features) -> Tensor:
-            probabilities, familiar = self(features)
-            return familiar & (probabilities.amax(1) >= threshold.confidence)
-
-        return Rule(accepts, f"Precision {precision:g}: keeps {threshold.coverage:.0%}.")
-
     def threshold_for(self, precision: float) -> Threshold:
-        """The lowest confidence at which the held-out rows vouch for `precision`."""
+        """The lowest confidence at which the held-out rows support `precision`."""
         if not self.is_calibrated:
             raise UserError(
-                "This model is uncalibrated, so it can promise no precision: use a recipe that "
-                "holds pictures out (validation or folds), such as frozen-fast."
+                f"This model is uncalibrated, so it can promise no precision: {self._remedy()}."
             )
         familiar = self.held_out_confidence > 0
         thresholds, kept, bounds = precision_bounds(
             self.held_out_confidence[familiar], self.held_out_correct[familiar]
         )
         if not (reaching := (bounds >= precision).nonzero()[0]).size:
+            advice = f"; {self._remedy()}" if self.info.get("small_classes") else ""
             raise UserError(
-                f"The {len(familiar)} held-out pictures vouch for a precision of "
-                f"{int(1000 * bounds.max()) / 1000} at most: ask for less, or label more pictures."
+                f"{len(familiar)} held-out pictures support a precision of "
+                f"{int(1000 * bounds.max()) / 1000} at most: ask for less, or label more "
+                f"pictures{advice}."
             )
         return Threshold(float(thresholds[reaching[-1]]), float(kept[reaching[-1]] / len(familiar)))
+
+    def rule_for(self, precision: float, job: Features) -> Rule:
+        """The rule that is estimated to reach `precision` on one job.
+
+        It starts from `threshold_for`, and also drops the answers least likely to be right in this
+        job, until the rest reach `precision`.
+
+        Args:
+            precision: the share of the accepted answers that should be right.
+            job: [pictures, views, dim] by name, for the job or a random sample of it.
+        """
+        threshold, sample = self.threshold_for(precision).confidence, self._answers(job)
+        correct = self.held_out_correct.numpy()
+        model = JobModel(self._held_out_answers(), correct, sample, self.info["n_classes"])
+        cut = lowest_chance(model.chance_right(sample)[sample.confidence >= threshold], precision)
+
+        def kept(answers: Answers) -> np.ndarray:
+            return (answers.confidence >= threshold) & (model.chance_right(answers) >= cut)
+
+        message = describe(precision, sample, kept(sample), model)
+        if small := self.info.get("small_classes"):
+            message += f" This does not cover {_named(small)}, of which none was held out."
+        if not len(self.held_out_resemblance):
+            message += " This model is from release 0.1; that of a new run estimates better."
+        return Rule(lambda features: torch.from_numpy(kept(self._answers(features))), message)
+
+    def _resemblance(self, features: Features, classes: Tensor) -> Tensor:
+        assert self.familiarity is not None
+        return self.familiarity(features).gather(1, classes[:, None])[:, 0]
+
+    @torch.no_grad()
+    def _answers(self, features: Features) -> Answers:
+        confidence, classes = self.log_probabilities(features).exp().max(1)
+        resemblance = self._resemblance(features, classes)
+        # Scores that are not finite count as unfamiliar.
+        confidence = (confidence * (resemblance >= self.familiarity_floor)).nan_to_num()
+        if not len(self.held_out_resemblance):  # there is nothing to compare it with
+            resemblance = torch.zeros_like(resemblance)
+        return Answers(classes.numpy(), confidence.numpy(), resemblance.nan_to_num().numpy())
+
+    def _held_out_answers(self) -> Answers:
+        confidence = self.held_out_confidence.numpy()
+        if len(self.held_out_answer):
+            classes, resemblance = self.held_out_answer, self.held_out_resemblance
+            return Answers(classes.numpy(), confidence, resemblance.numpy())
+        # As one class with one resemblance, the rows still tell what the confidence is worth.
+        return Answers(np.zeros(len(confidence), int), confidence, np.zeros_like(confidence))
+
+    def _remedy(self) -> str:
+        """What to do for held-out rows of every class."""
+        if "spec" not in self.info:
+            return "train one on labelled pictures with `pipeline run`"
+        if small := self.info.get("small_classes"):
+            return f"label more pictures of {_named(small)}, as none could be held out"
+        recipe = "use a recipe that holds pictures out (folds or validation), such as frozen-siglip"
+        if small is None:  # release 0.1 did not record the cause
+            return f"label at least five pictures of each class, and {recipe}"
+        return recipe
+
+
+def _named(counts: Mapping[str, int]) -> str:
+    """Such as "'attic' (1 for training), 'barn' (1 for training) and 4 more"."""
+    named = [f"{name!r} ({count} for training)" for name, count in counts.items()]
+    rest = f" and {len(named) - MOST_NAMED} more" if len(named) > MOST_NAMED else ""
+    return ", ".join(named[:MOST_NAMED]) + rest
 
 
 def fit_classifier(spec: HeadSpec, data: FitData) -> Classifier:
@@ -140,9 +243,21 @@ def calibrated(settings: HeadSpec, head: Head, data: FitData, scores: Tensor) ->
         "widths": data.widths(settings.inputs),
         "n_classes": len(data.classes),
         "held_out": held_out,
+        "small_classes": _small_classes(data),
         "chosen": head.chosen,
     }
     return classifier.eval()
+
+
+def _small_classes(data: FitData) -> dict[str, int]:
+    """The classes too small to have held-out rows, with their numbers of training rows."""
+    if not (data.recipe.folds or data.recipe.validation):
+        return {}
+    counts = np.bincount(data.train.labels, minlength=len(data.classes))
+    small = np.setdiff1d(np.arange(len(counts)), data.held_out_labels.numpy())
+    if len(small) == len(counts):  # nothing was held out, and the smallest classes are why
+        small = np.flatnonzero(counts == counts.min())
+    return {data.classes[label]: int(counts[label]) for label in small}
 
 
 def restore_classifier(state: Mapping[str, Tensor], info: Info) -> Classifier:
@@ -160,8 +275,11 @@ def restore_classifier(state: Mapping[str, Tensor], info: Info) -> Classifier:
     familiarity = None
     if (centre := state.get("familiarity.centre")) is not None:
         familiarity = OODScore(embedding_inputs(settings.inputs), len(centre), info["n_classes"])
-    classifier = Classifier(head, familiarity, len(state["held_out_correct"]))
-    classifier.load_state_dict(state)
+    classifier = Classifier(head, familiarity)
+    held_out = {name: state.get(name, torch.zeros(0)) for name in HELD_OUT_BUFFERS}
+    for name, rows in held_out.items():
+        classifier.register_buffer(name, rows)
+    classifier.load_state_dict({**state, **held_out})
     classifier.info = info
     return classifier.eval()
 

@@ -11,12 +11,18 @@ from pipeline.heads.table import FeatureTable
 
 
 def embedding_inputs(inputs: Sequence[str]) -> list[str]:
-    """Logits keep only what tells the classes apart, so the features behind them are used."""
+    """`inputs` with features in place of logits, which keep only what tells classes apart."""
     return list(dict.fromkeys(name.replace(".logits", ".feature") for name in inputs))
 
 
 class OODScore(Head):
-    """The cosine between a picture and each class's mean, as [batch, classes]."""
+    """The cosine between a picture and each class's mean, as [batch, classes].
+
+    Args:
+        inputs: the features that it reads.
+        width: the sum of their lengths.
+        classes: the number of classes.
+    """
 
     centre: Tensor
     prototypes: Tensor
@@ -27,6 +33,7 @@ class OODScore(Head):
         self.register_buffer("prototypes", torch.zeros(classes, width))
 
     def embed(self, features: Features) -> Tensor:
+        """The views' mean of each input at unit length, side by side: [batch, width]."""
         return torch.cat(
             [F.normalize(features[name].mean(1), dim=1) for name in self.inputs], dim=1
         )
@@ -36,6 +43,7 @@ class OODScore(Head):
 
 
 def fit_ood_score(inputs: Sequence[str], table: FeatureTable, classes: int) -> OODScore:
+    """The score for a head that reads `inputs`, from the `classes` class means of `table`."""
     names = embedding_inputs(inputs)
     fitted = OODScore(names, sum(table.shape(name)[1] for name in names), classes)
     labels, sums = torch.from_numpy(table.labels), torch.zeros_like(fitted.prototypes)

@@ -1,0 +1,155 @@
+"""The rule that is chosen for a job, on simulated features of classes that overlap."""
+
+import re
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+
+from pipeline.config.loading import load_recipe
+from pipeline.config.schema import HeadSpec
+from pipeline.data.split import Samples
+from pipeline.heads.classifier import Classifier, fit_classifier, restore_classifier
+from pipeline.heads.precision import lowest_chance
+from pipeline.heads.table import FeatureTable, FitData
+from pipeline.runtime.errors import UserError
+
+KNOWN, WIDTH = 10, 48
+MEANS = 0.62 * np.random.default_rng(0).normal(size=(2 * KNOWN, WIDTH))
+MEANS[1] = 0.6 * MEANS[0] + 0.45 * MEANS[1]  # the two hardest classes
+
+
+def pictures(classes, each, seed=1):
+    """Features by name, and labels. Classes from KNOWN on are none of the classifier's."""
+    labels = np.repeat(classes, each)
+    vectors = MEANS[labels] + np.random.default_rng(seed).normal(size=(len(labels), WIDTH))
+    return {"net.feature": torch.from_numpy(vectors[:, None]).float()}, labels
+
+
+def fitted(each, recipe="frozen-fast", sets=(), folds=True):
+    features, labels = pictures(range(len(each)), each, seed=2)
+    store = SimpleNamespace(
+        shapes={"feature": (1, WIDTH)},
+        locate=lambda rows: rows,
+        read=lambda _, rows: features["net.feature"].numpy()[rows],
+    )
+    rows = np.arange(len(labels))
+    train = FeatureTable({"net": store}, Samples([""] * len(rows), labels, rows))
+    names = tuple(f"class{label}" for label in range(len(each)))
+    numbers = rows % 5 if folds else None
+    data = FitData(train, train.take(rows[:0]), numbers, names, 0, load_recipe(recipe, sets=sets))
+    return fit_classifier(HeadSpec(kind="svm", inputs=["net.feature"]), data)
+
+
+@pytest.fixture(scope="module")
+def classifier():
+    return fitted([60] * KNOWN)
+
+
+def as_released(classifier):
+    """The classifier as release 0.1 would have stored it."""
+    added = ("held_out_answer", "held_out_resemblance", "small_classes")
+    state, info = (
+        {key: value for key, value in stored.items() if key not in added}
+        for stored in (classifier.state_dict(), classifier.info)
+    )
+    return restore_classifier(state, info)
+
+
+def outcome(classifier, features, labels):
+    """At a precision of 0.9: what the job's rule and the fixed threshold give."""
+    probabilities, familiar = classifier(features)
+    right = probabilities.argmax(1).numpy() == labels
+    fixed = (familiar & (probabilities.amax(1) >= classifier.threshold_for(0.9).confidence)).numpy()
+    rule = classifier.rule_for(0.9, features)
+    kept = rule.accepts(features).numpy()
+    assert not (kept & ~fixed).any()
+    return SimpleNamespace(kept=kept, fixed=fixed, right=right, message=rule.message)
+
+
+def test_a_job_half_of_other_classes_gets_its_precision(classifier):
+    features, labels = pictures(range(2 * KNOWN), 100)
+    job = outcome(classifier, features, labels)
+    assert job.right[job.fixed].mean() < 0.8
+    assert job.right[job.kept].mean() >= 0.85 and job.kept[labels < KNOWN].mean() >= 0.5
+    share, estimate = map(int, re.findall(r"(\d+)%", job.message))
+    assert share == pytest.approx(100 * job.kept.mean(), abs=0.6)
+    assert estimate == pytest.approx(100 * job.right[job.kept].mean(), abs=5)
+    assert "scores lower" in job.message
+
+
+def test_a_released_model_adapts_too_and_says_that_it_knows_less(classifier):
+    job = outcome(as_released(classifier), *pictures(range(2 * KNOWN), 100))
+    assert job.right[job.kept].mean() > job.right[job.fixed].mean() + 0.04
+    assert "new run" in job.message
+
+
+def test_a_job_of_the_two_hardest_classes_gets_its_precision(classifier):
+    job = outcome(classifier, *pictures([0, 1], 400))
+    assert job.right[job.fixed].mean() < 0.84
+    assert job.right[job.kept].mean() >= 0.85 and job.kept.mean() >= 0.5
+
+
+@pytest.mark.parametrize("stored", [lambda c: c, as_released], ids=["today", "released"])
+def test_a_job_like_the_labelled_pictures_loses_no_answer(classifier, stored):
+    job = outcome(stored(classifier), *pictures(range(KNOWN), 300))
+    assert (job.kept == job.fixed).all() and job.right[job.kept].mean() >= 0.9
+    assert "no drop" in job.message
+
+
+def test_a_job_of_other_classes_alone_gets_next_to_no_answers(classifier):
+    job = outcome(classifier, *pictures(range(KNOWN, 2 * KNOWN), 50))
+    assert job.fixed.mean() > 0.1 and job.kept.mean() < 0.02
+
+
+def test_a_small_job_gets_no_estimate(classifier):
+    clear = {"net.feature": torch.from_numpy(MEANS[5][None, None]).float()}
+    rule = classifier.rule_for(0.9, clear)
+    assert rule.accepts(clear).tolist() == [True]
+    assert "too few for an estimate" in rule.message and "estimated" not in rule.message
+    for rows in (0, 1):
+        broken = {"net.feature": torch.full((rows, 1, WIDTH), torch.nan)}
+        rule = classifier.rule_for(0.9, broken)
+        assert rule.accepts(broken).tolist() == [False] * rows and "or none" in rule.message
+
+
+def test_the_rule_depends_on_neither_order_nor_chunks_nor_storage(classifier):
+    features, _ = pictures(range(2 * KNOWN), 20)
+    whole = classifier.rule_for(0.9, features).accepts(features)
+    restored = restore_classifier(classifier.state_dict(), classifier.info)
+    rule = restored.rule_for(0.9, {"net.feature": features["net.feature"].flip(0)})
+    chunks = [rule.accepts({"net.feature": chunk}) for chunk in features["net.feature"].split(7)]
+    assert torch.equal(torch.cat(chunks), whole)
+
+
+@pytest.mark.parametrize(
+    ("chances", "cut"),
+    [([1, 0.9], 0), ([1, 0.85, 0.45], 0.65), ([1, 0.82, 0.82], 0.9), ([0.8], 0.9), ([], 0.9)],
+)
+def test_the_cut_keeps_as_many_as_the_mean_allows(chances, cut):
+    assert lowest_chance(np.array(chances, float), 0.9) == pytest.approx(cut)
+
+
+def refusal(classifier, precision=0.9):
+    with pytest.raises(UserError) as error:
+        classifier.check_precision(precision)
+    return str(error.value)
+
+
+def test_a_refusal_names_its_cause(classifier):
+    assert "600 held-out pictures support a precision of 0.9" in refusal(classifier, 0.999)
+    one_picture = fitted([30, 1], folds=False)
+    assert "'class1' (1 for training)" in refusal(one_picture)
+    assert "recipe" not in refusal(one_picture)
+    assert "five pictures of each class" in refusal(as_released(one_picture))
+    no_folds = fitted([5, 5], "gms2f", ["validation=0"], folds=False)
+    assert "use a recipe that holds pictures out" in refusal(no_folds)
+    assert "pipeline run" in refusal(Classifier(classifier.head))
+
+
+def test_a_class_that_could_not_be_held_out_is_named():
+    classifier = fitted([60, 1, 60, 60])
+    message = classifier.rule_for(0.9, pictures([0], 5)[0]).message
+    assert "'class1' (1 for training)" in message and "class0" not in message
+    assert "'class1'" in refusal(classifier, 0.999)
