@@ -1,10 +1,12 @@
 """From a listing to a split: hashing the files, numbering the classes and checking both."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from pipeline.data.decode import failure_reason
+from pipeline.data.grouping import MAX_SEARCHED, with_groups
 from pipeline.data.readers.listing import UNDIVIDED, Entry, Listing, examples
 from pipeline.data.split import HASH_DTYPE, Samples, Split
 from pipeline.data.splitting import TEST_SHARE, draw_test
@@ -14,7 +16,10 @@ from pipeline.store.hashes import hashes_or_errors
 
 
 def benchmark_split(listing: Listing, dataset: str, number: int) -> Split:
-    """Every listed file must be there: a benchmark with fewer is another benchmark."""
+    """Split `number` of the benchmark `dataset`, as `listing` divides it, with no groups yet.
+
+    Every listed file must be there: a benchmark with fewer is another benchmark.
+    """
     hashes, failures = _hash_files(listing)
     if failures:
         raise UserError(
@@ -25,13 +30,31 @@ def benchmark_split(listing: Listing, dataset: str, number: int) -> Split:
     return _assemble(listing, dataset, number, hashes, listing.left_out)
 
 
-def user_split(listing: Listing, dataset: str, number: int) -> Split:
-    """Files that are missing or do not decode are left out, each with its reason."""
+def user_split(listing: Listing, dataset: str, number: int, known: Samples | None) -> Split:
+    """A user's data with its groups, divided at random unless `listing` divides it.
+
+    Files that are missing or do not decode are left out, each with its reason.
+
+    Args:
+        listing: the files and their classes.
+        dataset: a short name for the data.
+        number: which random split to make.
+        known: as for `load_split`.
+    """
     hashes, failures = _hash_files(listing)
-    reasons = undecodable(listing.root, {content: path for path, content in hashes.items()})
+    unchecked = {content: path for path, content in hashes.items()}
+    for content in known.hashes.tolist() if known else ():
+        unchecked.pop(content.decode(), None)
+    reasons = undecodable(listing.root, unchecked, sign=len(hashes) <= MAX_SEARCHED)
     failures |= {path: reasons[content] for path, content in hashes.items() if content in reasons}
     usable = {path: content for path, content in hashes.items() if path not in failures}
-    return _assemble(listing, dataset, number, usable, {**failures, **listing.left_out})
+    split = _assemble(listing, dataset, number, usable, {**failures, **listing.left_out})
+    split = with_groups(split, known)
+    if UNDIVIDED not in listing.parts:
+        return split
+    train, test = draw_test(split.train, number)
+    protocol = f"random split {number}, about {TEST_SHARE:.0%} of each class for testing"
+    return replace(split, train=train, test=test, protocol=protocol)
 
 
 def _hash_files(listing: Listing) -> tuple[dict[str, str], dict[str, str]]:
@@ -55,17 +78,15 @@ def _assemble(
     left_out: Mapping[str, str],
 ) -> Split:
     parts = {part: [e for e in rows if e[0] in hashes] for part, rows in listing.parts.items()}
-    names = {name for _, name in parts.get("train") or parts.get(UNDIVIDED, [])}
+    training = UNDIVIDED if UNDIVIDED in parts else "train"
+    names = {name for _, name in parts.get(training, [])}
     _check_classes(dataset, names, parts, left_out)
     classes = tuple(name for name in listing.class_order or sorted(names) if name in names)
-    train, val, test, undivided = (
-        _rows(parts.get(part, []), classes, hashes) for part in ("train", "val", "test", UNDIVIDED)
+    train, val, test = (
+        _rows(parts.get(part, []), classes, hashes) for part in (training, "val", "test")
     )
     protocol = listing.protocol
-    if len(undivided):
-        train, test = draw_test(undivided, number)
-        protocol = f"draw {number}, which tests on about {TEST_SHARE:.0%} of each class"
-    elif len(val) and not len(test):
+    if len(val) and not len(test):
         val, test = test, val
         protocol += "; tested on the validation images"
     return Split(
@@ -79,6 +100,7 @@ def _assemble(
         protocol,
         listing.official,
         left_out,
+        listing.notes,
     )
 
 

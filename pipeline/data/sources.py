@@ -10,18 +10,19 @@ from pipeline.data.datasets.benchmarks import benchmark_downloads, load_benchmar
 from pipeline.data.datasets.catalogue import BENCHMARKS, benchmark
 from pipeline.data.datasets.sample import list_sample
 from pipeline.data.downloads.archives import SUFFIXES, is_archive, unpack
+from pipeline.data.grouping import with_groups
 from pipeline.data.readers import hub
 from pipeline.data.readers.caffe_lists import list_caffe_folder, list_files
 from pipeline.data.readers.folders import list_folder, part_folders, unwrap
 from pipeline.data.readers.listing import Listing
 from pipeline.data.readers.manifest import has_split_column, list_manifest
 from pipeline.data.readers.tables import TABLE_SUFFIXES
-from pipeline.data.split import Split
+from pipeline.data.split import Samples, Split
 from pipeline.runtime.errors import UserError
 
 SAMPLE = "sample"
 HUB = "hf:"
-DRAWS = 10  # the splits on offer for a user's data that has none of its own
+RANDOM_SPLITS = 10  # the splits on offer for a user's data that has none of its own
 
 
 @contextmanager
@@ -35,21 +36,37 @@ def _explaining_refusals() -> Iterator[None]:
 
 
 @_explaining_refusals()
-def load_split(dataset: str, root: Path | None = None, number: int = 1) -> Split:
-    """Downloads what the cache lacks; after that it works offline and reads changed files only."""
+def load_split(
+    dataset: str, root: Path | None = None, number: int = 1, known: Samples | None = None
+) -> Split:
+    """A dataset's split, with its near-duplicates grouped.
+
+    It downloads what the cache lacks; after that it works offline and reads changed files only.
+
+    Args:
+        dataset: any form of --dataset.
+        root: a local copy of a benchmark.
+        number: which of its splits, from 1.
+        known: the rows of an earlier split. Their images are not checked again, and their groups
+            replace the search for near-duplicates; NO_SAMPLES only skips that search.
+    """
     if root is not None and dataset not in BENCHMARKS:
         raise UserError(f"--root is for a local copy of a benchmark. Leave it out for {dataset}.")
     _check_number(dataset, number)
     if dataset in BENCHMARKS:
-        return load_benchmark(benchmark(dataset), _absolute(root) if root else None, number)
+        split = load_benchmark(benchmark(dataset), _absolute(root) if root else None, number)
+        return with_groups(split, known)
     if dataset == SAMPLE:
-        return benchmark_split(list_sample(), SAMPLE, number)
+        return with_groups(benchmark_split(list_sample(), SAMPLE, number), known)
     if dataset.startswith(HUB):
-        return user_split(hub.list_hub(dataset.removeprefix(HUB)), dataset_name(dataset), number)
-    return user_split(_list_local(_local_source(dataset)), dataset_name(dataset), number)
+        listing = hub.list_hub(dataset.removeprefix(HUB))
+    else:
+        listing = _list_local(_local_source(dataset))
+    return user_split(listing, dataset_name(dataset), number, known)
 
 
 def dataset_name(dataset: str) -> str:
+    """A short name for `dataset`, fit for a run's name."""
     if not is_local(dataset):
         return dataset.removeprefix(HUB).replace("/", "-")
     path = _absolute(dataset)
@@ -59,20 +76,21 @@ def dataset_name(dataset: str) -> str:
 
 
 def is_local(dataset: str) -> bool:
-    """Whether it stands for a path. A built-in name wins; `./sample` is the folder."""
+    """Whether `dataset` stands for a path. A built-in name wins; `./sample` is the folder."""
     return dataset not in (*BENCHMARKS, SAMPLE) and not dataset.startswith(HUB)
 
 
 @_explaining_refusals()
 def split_count(dataset: str) -> int:
+    """How many splits `dataset` has."""
     if dataset in BENCHMARKS:
         return benchmark(dataset).splits
     if not is_local(dataset):
         return 1
     source = _local_source(dataset)
     if source.is_file():
-        return 1 if has_split_column(source) else DRAWS
-    return 1 if list_files(source) or part_folders(source) else DRAWS
+        return 1 if has_split_column(source) else RANDOM_SPLITS
+    return 1 if list_files(source) or part_folders(source) else RANDOM_SPLITS
 
 
 @_explaining_refusals()
@@ -88,6 +106,7 @@ def planned_downloads(dataset: str, root: Path | None, number: int = 1) -> list[
 
 
 def training_size(dataset: str) -> int | None:
+    """The number of training images of `dataset`, if it is a benchmark."""
     return benchmark(dataset).train_size if dataset in BENCHMARKS else None
 
 

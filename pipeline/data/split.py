@@ -4,7 +4,7 @@ import hashlib
 import json
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import h5py
@@ -17,47 +17,96 @@ HASH_DTYPE = "S32"
 
 @dataclass(frozen=True)
 class Samples:
-    """Labelled images in a fixed order, held by column so that millions fit in memory."""
+    """Labelled images in a fixed order, held by column so that millions fit in memory.
 
-    paths: Sequence[str]  # with "/", relative to the split's root unless absolute
-    labels: np.ndarray  # int64 positions in the split's classes
-    hashes: np.ndarray  # HASH_DTYPE: hexadecimal hashes of the files' bytes
+    Args:
+        paths: with "/", relative to the split's root unless absolute.
+        labels: int64 [rows], positions in the split's classes.
+        hashes: HASH_DTYPE [rows], the hexadecimal hashes of the files' bytes.
+        near_groups: HASH_DTYPE [rows], the least hash among each image and its near-duplicates,
+            or None if they were not looked for.
+    """
+
+    paths: Sequence[str]
+    labels: np.ndarray
+    hashes: np.ndarray
+    near_groups: np.ndarray | None = None
 
     def __len__(self) -> int:
         return len(self.paths)
 
+    @property
+    def groups(self) -> np.ndarray:
+        """HASH_DTYPE [rows]: equal for the rows that are known to show one picture."""
+        return self.hashes if self.near_groups is None else self.near_groups
+
     def take(self, positions: np.ndarray) -> "Samples":
+        """The rows at `positions`, in that order."""
         paths = [self.paths[position] for position in positions]
-        return Samples(paths, self.labels[positions], self.hashes[positions])
+        groups = None if self.near_groups is None else self.near_groups[positions]
+        return Samples(paths, self.labels[positions], self.hashes[positions], groups)
+
+
+NO_SAMPLES = Samples([], np.empty(0, np.int64), np.empty(0, HASH_DTYPE))
 
 
 @dataclass(frozen=True)
 class Split:
-    dataset: str  # a benchmark's name, or a short name for a user's data
-    number: int  # counts from 1
+    """A dataset's images, divided into training, validation and test rows.
+
+    Args:
+        dataset: a benchmark's name, or a short name for a user's data.
+        number: which of the dataset's splits this is, from 1.
+        root: the folder that relative paths start from.
+        classes: the names that the labels stand for.
+        train: the training rows.
+        val: the validation rows, which may be none.
+        test: the test rows, which may be none.
+        protocol: how the rows were divided, such as "official partition 3".
+        official: whether it is a benchmark, divided by its own protocol.
+        unreadable: the reason for each path that was left out.
+        notes: sentences for the user on how the dataset was read. They are not stored.
+    """
+
+    dataset: str
+    number: int
     root: Path
     classes: tuple[str, ...]
     train: Samples
-    val: Samples  # may be empty
+    val: Samples
     test: Samples
-    protocol: str  # how the rows were divided, such as "official partition 3"
-    official: bool = False  # a benchmark, divided by its own protocol
-    unreadable: Mapping[str, str] = field(default_factory=dict)  # path left out: the reason
+    protocol: str
+    official: bool = False
+    unreadable: Mapping[str, str] = field(default_factory=dict)
+    notes: Sequence[str] = ()
+
+    @property
+    def has_near_groups(self) -> bool:
+        """Whether near-duplicates were looked for. If not, only identical files are grouped."""
+        return self.train.near_groups is not None
 
     @property
     def parts(self) -> dict[str, Samples]:
+        """The rows of "train", "val" and "test"."""
         return {"train": self.train, "val": self.val, "test": self.test}
 
     @property
     def all_rows(self) -> Samples:
+        """The training, validation and test rows, in that order."""
         parts = self.parts.values()
         return Samples(
             [path for rows in parts for path in rows.paths],
             np.concatenate([rows.labels for rows in parts]),
             np.concatenate([rows.hashes for rows in parts]),
+            np.concatenate([rows.groups for rows in parts]) if self.has_near_groups else None,
         )
 
+    def with_parts(self, parts: Mapping[str, Samples]) -> "Split":
+        """This split with the rows `parts["train"]`, `parts["val"]` and `parts["test"]`."""
+        return replace(self, train=parts["train"], val=parts["val"], test=parts["test"])
+
     def files(self, rows: Samples) -> list[Path]:
+        """Where the images of `rows` lie."""
         return [self.root / path for path in rows.paths]
 
     def fingerprint(self, *parts: str) -> str:
@@ -72,6 +121,7 @@ class Split:
 
 
 def save_split(path: Path, split: Split) -> None:
+    """Write `split` to the HDF5 file `path`."""
     info = {
         "dataset": split.dataset,
         "number": split.number,
@@ -86,13 +136,19 @@ def save_split(path: Path, split: Split) -> None:
             names = np.array([os.fsencode(name) for name in rows.paths], dtype=object)
             file.create_dataset(f"{part}/path", data=names, dtype=h5py.string_dtype("ascii"))
             file[f"{part}/label"], file[f"{part}/hash"] = rows.labels, rows.hashes
+            if rows.near_groups is not None:
+                file[f"{part}/group"] = rows.near_groups
 
 
 def read_split(path: Path, root: Path) -> Split:
+    """The split stored in `path`, for images that now lie under `root`."""
     with open_hdf5(path, "split") as (file, info):
         parts = {
             part: Samples(
-                list(map(os.fsdecode, rows["path"][:])), rows["label"][:], rows["hash"][:]
+                list(map(os.fsdecode, rows["path"][:])),
+                rows["label"][:],
+                rows["hash"][:],
+                rows["group"][:] if "group" in rows else None,
             )
             for part, rows in file.items()
         }
@@ -101,5 +157,6 @@ def read_split(path: Path, root: Path) -> Split:
 
 
 def read_classes(path: Path) -> tuple[str, ...]:
+    """The class names of the split stored in `path`."""
     with open_hdf5(path, "split") as (_, info):
         return tuple(info["classes"])

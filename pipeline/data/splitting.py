@@ -1,7 +1,8 @@
 """Random choices of rows that depend on the files' bytes alone.
 
 Rows are ranked by a hash of a seed and their content. No random generator, file name or row order
-takes part, so a draw is the same everywhere, and a new picture leaves the others' ranks alone.
+takes part, so a split is the same everywhere, and a new picture leaves the others' ranks alone.
+The rows of one group (identical files and near-duplicates) are never separated.
 """
 
 import hashlib
@@ -16,7 +17,7 @@ TEST_SHARE = 0.2
 
 
 def draw_test(rows: Samples, number: int) -> tuple[Samples, Samples]:
-    """Training and test rows for a dataset that has no split of its own."""
+    """The training and test `rows` of random split `number`, for data with none of its own."""
     return _divide(rows, TEST_SHARE, keep=1, seed=f"test {number}")
 
 
@@ -29,7 +30,7 @@ def hold_out(split: Split, share: float) -> Split:
 
 
 def fold_numbers(rows: Samples, folds: int) -> np.ndarray:
-    """A fold for each row: even within each class and overall, identical files together."""
+    """int64 [rows]: one of `folds` for each row, even within each class and overall."""
     labels = rows.labels.tolist()
     numbers = np.zeros(len(rows), dtype=np.int64)
     sizes = [0] * folds
@@ -47,7 +48,10 @@ def fold_numbers(rows: Samples, folds: int) -> np.ndarray:
 
 
 def draw_per_class(rows: Samples, count: int, number: int) -> tuple[Samples, Samples]:
-    """`count` rows of each class, and the rest. Identical files are drawn independently."""
+    """`count` of the `rows` of each class, and the rest, for split `number`.
+
+    This is Scene15's protocol, so it alone draws the rows of a group independently.
+    """
     copies: Counter[tuple[int, bytes]] = Counter()
     ranked = []
     for row, (label, content) in enumerate(zip(rows.labels.tolist(), rows.hashes, strict=True)):
@@ -67,7 +71,7 @@ def _divide(rows: Samples, share: float, keep: int, seed: str) -> tuple[Samples,
     aside = np.zeros(len(rows), dtype=bool)
     for group in _shuffled_groups(rows, seed):
         members = Counter(labels[row] for row in group)
-        # Many copies of one file would overshoot the share, so they stay.
+        # Many copies of one picture would overshoot the share, so they stay.
         if all(n <= 2 * wanted[c] and left[c] - n >= keep for c, n in members.items()):
             aside[group] = True
             for label, count in members.items():
@@ -77,9 +81,9 @@ def _divide(rows: Samples, share: float, keep: int, seed: str) -> tuple[Samples,
 
 
 def _shuffled_groups(rows: Samples, seed: str) -> list[list[int]]:
-    """The positions of each distinct file's rows."""
+    """The positions of each group's rows."""
     groups: dict[bytes, list[int]] = {}
-    for row, content in enumerate(rows.hashes.tolist()):
+    for row, content in enumerate(rows.groups.tolist()):
         groups.setdefault(content, []).append(row)
     return [groups[content] for content in sorted(groups, key=lambda c: _rank(seed, c))]
 

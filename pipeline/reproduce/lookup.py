@@ -5,10 +5,10 @@ from pathlib import Path
 
 from pipeline.config.schema import NetSpec, Recipe
 from pipeline.data.sources import is_local
-from pipeline.data.split import Split
+from pipeline.data.split import NO_SAMPLES, Split
 from pipeline.heads.base import resolve_head
 from pipeline.runtime.errors import UserError
-from pipeline.steps.dataset import prepare_split
+from pipeline.steps.dataset import prepare_split, unchanged_split
 from pipeline.steps.head_fitting import is_fitted_as
 from pipeline.steps.requests import recipe_of, run_of
 from pipeline.store.artefacts import Info
@@ -20,7 +20,7 @@ from pipeline.store.workspace import Workspace
 
 @dataclass
 class RunLookup:
-    """Judges by content, so that neither a run's name nor the spelling of a path matters."""
+    """Finds runs in `workspace` by content, whatever their names or the spelling of paths."""
 
     workspace: Workspace
     _splits: dict[tuple, Split] = field(default_factory=dict)
@@ -38,6 +38,7 @@ class RunLookup:
         return None
 
     def matches(self, run: Run, request: Request, recipe: Recipe) -> bool:
+        """Whether `run` has the data, weights and settings of `request` and its `recipe`."""
         made = run.record.request
         if run.recipe.views.colour_profiles != recipe.views.colour_profiles:
             recipe = recipe_of(request, earlier=run)
@@ -49,14 +50,15 @@ class RunLookup:
         )
 
     def is_outdated(self, request: Request) -> bool:
+        """Whether the run that `request` names exists, and was made in another way."""
         run = run_of(request, self.workspace)
         return run.record_path.exists() and not self.matches(run, request, recipe_of(request))
 
     def split(self, request: Request, recipe: Recipe) -> Split:
+        """The split of `request` for an estimate of its size: near-duplicates are ignored."""
         key = (request.dataset, request.root, request.split, recipe.validation)
         if key not in self._splits:
-            root = Path(request.root) if request.root else None
-            self._splits[key] = prepare_split(request.dataset, root, request.split, recipe)
+            self._splits[key] = prepare_split(*_data(request), recipe, NO_SAMPLES)
         return self._splits[key]
 
     def _same_data(self, run: Run, request: Request, recipe: Recipe) -> bool:
@@ -65,7 +67,11 @@ class RunLookup:
                 return False
             if not request.root:  # a download does not change, and need not be fetched to check
                 return True
-        return self.split(request, recipe).fingerprint() == run.record.fingerprint
+        return unchanged_split(run, *_data(request), recipe) is not None
+
+
+def _data(request: Request) -> tuple[str, Path | None, int]:
+    return request.dataset, Path(request.root) if request.root else None, request.split
 
 
 def _settings(recipe: Recipe) -> Info:

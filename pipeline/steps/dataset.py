@@ -4,23 +4,54 @@ import hashlib
 import os
 from pathlib import Path
 
+import numpy as np
+
 from pipeline.config.schema import Recipe
-from pipeline.data.split import Split, read_split
+from pipeline.data.split import Samples, Split, read_split
 from pipeline.runtime.errors import UserError
 from pipeline.store.run import Run
 
 STAMPED_FILES = 20_000  # `status` must answer at once, so a larger set is sampled
 
 
-def prepare_split(source: str, root: Path | None, number: int, recipe: Recipe) -> Split:
+def prepare_split(
+    source: str, root: Path | None, number: int, recipe: Recipe, known: Samples | None = None
+) -> Split:
+    """`load_split(source, root, number, known)`, with the validation rows that `recipe` wants."""
     from pipeline.data.sources import load_split
     from pipeline.data.splitting import hold_out
 
-    return hold_out(load_split(source, root, number), recipe.validation)
+    return hold_out(load_split(source, root, number, known), recipe.validation)
+
+
+def unchanged_split(
+    run: Run, source: str, root: Path | None, number: int, recipe: Recipe
+) -> Split | None:
+    """The stored split of `run` with today's paths, or None if the dataset gives other rows.
+
+    The dataset is divided by the stored groups. That saves the search for near-duplicates, and
+    a run that was made without one keeps its split. The other arguments are `prepare_split`'s.
+    """
+    stored = stored_split(run)
+    split = prepare_split(source, root, number, recipe, stored.all_rows)
+    if any(len(rows) != len(stored.parts[part]) for part, rows in split.parts.items()):
+        return None
+    split = split.with_parts(
+        {part: _in_order_of(stored.parts[part], rows) for part, rows in split.parts.items()}
+    )
+    return split if split.fingerprint() == run.record.fingerprint else None
+
+
+def _in_order_of(stored: Samples, rows: Samples) -> Samples:
+    """Renaming files changes the order in which they are listed, which is no change of data."""
+    if np.array_equal(stored.hashes, rows.hashes) and np.array_equal(stored.labels, rows.labels):
+        return rows
+    wanted, found = (np.lexsort((each.labels, each.hashes)) for each in (stored, rows))
+    return rows.take(found[np.argsort(wanted)])
 
 
 def stored_split(run: Run) -> Split:
-    """The rows as `finetune` saw them. The images need not be there."""
+    """The rows of `run` as `finetune` saw them. The images need not be there."""
     return read_split(run.split_path, run.relocated(run.record.images))
 
 
@@ -37,7 +68,7 @@ def _own_copy(run: Run) -> Path | None:
 
 
 def current_split(run: Run, needs_images: bool = False) -> Split:
-    """The run's split, refused if the dataset now differs from it."""
+    """The split of `run`, refused if the dataset differs, or is gone and it `needs_images`."""
     own_copy = _own_copy(run)
     if not needs_images and not (own_copy and own_copy.exists()):
         return stored_split(run)
@@ -46,8 +77,8 @@ def current_split(run: Run, needs_images: bool = False) -> Split:
             f"The dataset is no longer at {own_copy}. Name its new place, and the run goes on: "
             f"{run.command('finetune')}"
         )
-    split = prepare_split(*_local_source(run), run.record.request.split, run.recipe)
-    if split.fingerprint() != run.record.fingerprint:
+    split = unchanged_split(run, *_local_source(run), run.record.request.split, run.recipe)
+    if split is None:
         raise UserError(
             f"The dataset has changed since run {run.name} began. Run: {run.command('finetune')}"
         )
@@ -76,7 +107,7 @@ def stamp(split: Split, source: str) -> str:
 
 
 def looks_changed(run: Run) -> bool:
-    """A quick guess from sizes and times. The stages compare content."""
+    """A quick guess for `run`, from sizes and times. The steps compare content."""
     own_copy = _own_copy(run)
     if not (own_copy and own_copy.exists()):
         return False

@@ -4,9 +4,12 @@ import platform
 from importlib.metadata import version
 from pathlib import Path
 
+import numpy as np
+
 from pipeline.config.registry import BACKBONES, HEADS, LOSSES
 from pipeline.config.schema import HeadSpec, NetSpec, Recipe
 from pipeline.data.duplicates import duplicate_groups, shared_with_test
+from pipeline.data.grouping import MAX_SEARCHED
 from pipeline.data.readers.listing import examples
 from pipeline.data.sources import is_local
 from pipeline.data.split import Split, save_split
@@ -15,9 +18,9 @@ from pipeline.methods.nets import load_pretrained
 from pipeline.models.backbone import backbone_name
 from pipeline.models.weights import find_weights, is_published, weights_source
 from pipeline.runtime.console import log
-from pipeline.runtime.device import best_device, best_dtype
+from pipeline.runtime.device import best_device, best_dtype, seeded
 from pipeline.runtime.errors import UserError
-from pipeline.steps.dataset import prepare_split, stamp
+from pipeline.steps.dataset import prepare_split, stamp, unchanged_split
 from pipeline.steps.leakage import check_leakage
 from pipeline.store.artefacts import digest
 from pipeline.store.hashes import content_hash, content_hashes
@@ -29,19 +32,29 @@ SHOWN_UNREADABLE = 10
 
 
 def plan_run(run: Run, request: Request, recipe: Recipe, force: bool) -> None:
-    """Write the run's record. Until that point, what the run held before is untouched."""
+    """Write the record and the split of a run. Every refusal comes before the first write.
+
+    Args:
+        run: a new run, or one that keeps its split as long as the dataset is unchanged.
+        request: the dataset and other options of the command.
+        recipe: the recipe of `request`.
+        force: split anew, and discard what was trained.
+    """
     # Weights first, those of fine-tuned nets before all: their failure should wait for no download.
     ordered = sorted(recipe.nets, key=lambda name: recipe.nets[name].solver is None)
     weights = {name: find_weights(recipe.nets[name], name) for name in ordered}
     local = is_local(request.dataset)
     source = str(Path(request.dataset).expanduser().absolute()) if local else request.dataset
     root = Path(request.root).expanduser().absolute() if request.root else None
-    split = prepare_split(source, root, request.split, recipe)
+    earlier = run.record if run.record_path.exists() else None
+    kept = None
+    if earlier and run.split_path.exists() and not force:
+        kept = unchanged_split(run, source, root, request.split, recipe)
+    split = kept or prepare_split(source, root, request.split, recipe)
     _describe(split)
     for path in filter(None, weights.values()):
         check_leakage(path, split, by_folds=bool(recipe.folds))
 
-    earlier = run.record if run.record_path.exists() else None
     dtype = best_dtype(best_device())
     if earlier and earlier.recipe.precision == "auto" and not force:
         dtype = earlier.precision  # a run keeps its choice, on whatever machine it goes on
@@ -52,7 +65,7 @@ def plan_run(run: Run, request: Request, recipe: Recipe, force: bool) -> None:
         nets=_net_records(recipe, weights, split, request.seed),
         heads={name: _head_record(spec, recipe) for name, spec in recipe.heads.items()},
         fingerprint=split.fingerprint(),
-        fit_fingerprint=split.fingerprint("train", "val"),
+        fit_fingerprint=_fit_fingerprint(split, recipe),
         source=source,
         source_root=str(root) if root else None,
         images=str(split.root),
@@ -61,11 +74,15 @@ def plan_run(run: Run, request: Request, recipe: Recipe, force: bool) -> None:
         versions={"python": platform.python_version()} | {n: version(n) for n in PACKAGES},
         forcing=force,
     )
+    if earlier and not force:
+        _refuse_to_replace(run, record)
+    _check_nets_load(run, record, weights, split)
+
     if earlier:
-        if force:  # nothing is cleared away for a net that cannot even start
-            for name, spec in recipe.nets.items():
-                load_pretrained(spec, weights[name], recipe.views.crop, split.classes)
-        _make_way(run, record, force)
+        # Where the earlier record was forced too, this is the same command being resumed.
+        if force and (_outdated_nets(earlier, record) or not earlier.forcing):
+            run.update(ready=False, extracted="")
+            run.discard_training()
         run.update(ready=False)
         record = record.model_copy(update={"extracted": run.record.extracted})
     save_split(run.split_path, split)
@@ -75,17 +92,60 @@ def plan_run(run: Run, request: Request, recipe: Recipe, force: bool) -> None:
 def _describe(split: Split) -> None:
     sizes = ", ".join(f"{len(rows)} {part}" for part, rows in split.parts.items() if len(rows))
     log(f"{split.dataset}: {len(split.classes)} classes; {sizes} ({split.protocol}).")
-    log(f"Classes: {examples(split.classes)}.")
-    if torn := [g for g in duplicate_groups(split) if len({label for *_, label in g}) > 1]:
-        example = " = ".join({label: f"{path} ({label})" for _, path, label in torn[0]}.values())
-        log(f"{len(torn)} image(s) have more than one label, such as {example}.")
-    if pairs := shared_with_test(split):
-        example = " = ".join(pairs[0])
-        log(f"{len(pairs)} test image(s) are identical to a training image, such as {example}.")
+    _describe_classes(split)
+    for note in split.notes:
+        log(note)
+    _describe_copies(split)
+    if not split.has_near_groups and sum(map(len, split.parts.values())) <= MAX_SEARCHED:
+        log("This run's split was made without looking for near-duplicates; --force splits anew.")
     if split.unreadable:
         log(f"Left out {len(split.unreadable)} file(s) or folder(s); see `evaluate --json`:")
         for path, reason in list(split.unreadable.items())[:SHOWN_UNREADABLE]:
             log(f"  {path}: {reason}")
+
+
+def _describe_classes(split: Split) -> None:
+    counts = {
+        part: np.bincount(rows.labels, minlength=len(split.classes))
+        for part, rows in split.parts.items()
+    }
+    totals = np.sum(list(counts.values()), axis=0)
+    listed = [f"{name} ({total})" for name, total in zip(split.classes, totals, strict=True)]
+    # A user's classes are all shown, as any of them may be a folder that was not meant as one.
+    log(f"Classes: {examples(listed) if split.official else ', '.join(listed)}.")
+    if untested := [split.classes[label] for label in np.flatnonzero(counts["test"] == 0)]:
+        names = ", ".join(untested) if len(split.test) else "any class"
+        log(f"No test image for {names}, so the reported accuracy says nothing about them.")
+
+
+def _describe_copies(split: Split) -> None:
+    groups = duplicate_groups(split)
+    if groups:
+        example = " = ".join(path for _, path, _ in groups[0][:2])
+        log(
+            f"{sum(map(len, groups))} images form {len(groups)} group(s) of identical files or "
+            f"near-duplicates, such as {example}."
+        )
+    if conflicts := [group for group in groups if len({label for *_, label in group}) > 1]:
+        by_label = {label: f"{path} ({label})" for _, path, label in conflicts[0]}
+        example = " = ".join(by_label.values())
+        log(f"{len(conflicts)} image(s) have more than one label, such as {example}.")
+    identical = shared_with_test(split, identical_only=True)
+    near = sorted(set(shared_with_test(split)) - set(identical))
+    for pairs, relation in ((identical, "identical to"), (near, "near-duplicates of")):
+        if pairs:
+            example = " = ".join(pairs[0])
+            log(f"{len(pairs)} test image(s) are {relation} a training image, such as {example}.")
+    if shared := np.isin(split.val.groups, split.train.groups).sum():
+        log(f"{shared} validation image(s) have a copy among the training images.")
+
+
+def _fit_fingerprint(split: Split, recipe: Recipe) -> str:
+    """Of all in the data that shapes a head: the rows, and the groups that its folds follow."""
+    rows = split.fingerprint("train", "val")
+    if not recipe.folds or np.array_equal(split.train.groups, split.train.hashes):
+        return rows
+    return digest(rows, split.train.groups.tobytes().decode())
 
 
 def _head_record(spec: HeadSpec, recipe: Recipe) -> HeadRecord:
@@ -151,18 +211,27 @@ def _net_records(
     }
 
 
-def _make_way(run: Run, new: Record, force: bool) -> None:
-    """Refuse to replace finished work unasked; with `force`, clear it away."""
-    old = run.record
+def _check_nets_load(
+    run: Run, record: Record, weights: dict[str, Path | None], split: Split
+) -> None:
+    """Load each net that is still to be made, so that a run is not changed for one that fails."""
+    planned = Run(run.workspace, run.name)
+    planned.record = record
+    for name, spec in record.recipe.nets.items():
+        if record.forcing or planned.net_state(name) != "done":
+            with seeded(0):
+                load_pretrained(spec, weights[name], record.recipe.views.crop, split.classes)
+
+
+def _outdated_nets(old: Record, new: Record) -> list[str]:
     tuned = [name for name in old.nets if old.recipe.is_tuned(name)]
-    outdated = [n for n in tuned if n not in new.nets or new.nets[n].key != old.nets[n].key]
-    if force:
-        if outdated or not old.forcing:  # otherwise this is the forced command, being resumed
-            run.update(ready=False, extracted="")
-            run.discard_training()
-        return
+    return [n for n in tuned if n not in new.nets or new.nets[n].key != old.nets[n].key]
+
+
+def _refuse_to_replace(run: Run, new: Record) -> None:
+    old = run.record
     way_out = "Add --force to replace it. To keep both, give `finetune` or `run` a --name."
-    if any(run.net_path(name).exists() for name in outdated):
+    if any(run.net_path(name).exists() for name in _outdated_nets(old, new)):
         raise UserError(
             f"Run {run.name} holds a finished fine-tune from other data, weights or settings. "
             + way_out

@@ -1,4 +1,5 @@
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -103,6 +104,40 @@ def test_a_draw_by_count_is_exact_and_fixed_for_ever():
     train, test = draw_per_class(rows_of(distinct(2, 10)), 3, number=1)
     assert train.paths == ["6", "2", "7", "12", "17", "14"]
     assert np.bincount(test.labels).tolist() == [7, 7]
+
+
+def grouped(rows, size):
+    """Each run of `size` contents is one group of near-duplicates."""
+    groups = [f"{int(content, 16) // size * size:032x}" for content in rows.hashes]
+    return replace(rows, near_groups=np.array(groups, dtype=HASH_DTYPE))
+
+
+@seeded
+@given(datasets, st.integers(2, 5), st.integers(1, 10))
+def test_no_split_hold_out_or_fold_separates_a_group(pairs, size, number):
+    train, test = draw_test(grouped(rows_of(pairs), size), number)
+    split = hold_out(replace(split_of([]), train=train, test=test), 0.2)
+    places = [*fold_numbers(split.train, 3), *["val"] * len(split.val), *["test"] * len(test)]
+    groups = split.all_rows.groups
+    assert len(set(zip(groups, places, strict=True))) == len(set(groups))
+
+
+def test_without_near_duplicates_the_split_and_folds_are_fixed_for_ever():
+    for rows in (rows_of(distinct(2, 10)), grouped(rows_of(distinct(2, 10)), 1)):
+        train, test = draw_test(rows, number=1)
+        split = hold_out(replace(split_of([]), train=train, test=test), 0.1)
+        assert (test.paths, split.val.paths) == (["3", "4", "11", "16"], ["5", "18"])
+        assert fold_numbers(split.train, 3).tolist() == [2, 2, 0, 1, 0, 0, 1, 1, 1, 0, 2, 0, 2, 1]
+
+
+def test_near_duplicates_are_told_from_identical_files():
+    split = split_of([(0, 10), (0, 11), (1, 20)], test=[(0, 11), (1, 21), (1, 30)])
+    split = split.with_parts({part: grouped(rows, 10) for part, rows in split.parts.items()})
+    assert shared_with_test(split) == [("train1", "test0"), ("train2", "test1")]
+    assert shared_with_test(split, identical_only=True) == [("train1", "test0")]
+    assert [len(group) for group in duplicate_groups(split)] == [3, 2]
+    identical = [("train", "train1", "a"), ("test", "test0", "a")]
+    assert duplicate_groups(split, identical_only=True) == [identical]
 
 
 def test_identical_files_are_reported():

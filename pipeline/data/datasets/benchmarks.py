@@ -23,6 +23,7 @@ from pipeline.runtime.errors import UserError
 
 
 def load_benchmark(spec: Benchmark, root: Path | None, number: int) -> Split:
+    """Split `number` of `spec`, from the local copy `root` or else downloaded."""
     if root is not None:
         return _from_folders(spec, [_local_copy(root)], number)
     if _has_fallen_back(spec):
@@ -37,6 +38,7 @@ def load_benchmark(spec: Benchmark, root: Path | None, number: int) -> Split:
 
 
 def benchmark_downloads(spec: Benchmark, root: Path | None, number: int) -> list[Remote]:
+    """What `load_benchmark` would download, given the same arguments."""
     if root is None and _has_fallen_back(spec):
         return []
     lists = [name for name in _lists(spec, root, number) if not local_list(spec, root, name)]

@@ -15,7 +15,10 @@ from pipeline.runtime.errors import UserError
 
 
 def scene15_split(spec: Benchmark, root: Path, number: int) -> Split:
-    """A copy's own train/ and test/ are merged: they are no part of the protocol."""
+    """Random split `number` of the copy of `spec` under `root`.
+
+    A copy's own train/ and test/ are merged: they are no part of the protocol.
+    """
     entries = _find_images(spec, root)
     _check_counts(spec, root, entries)
     listing = Listing(root, {"train": entries}, spec.protocol.format(number=number), official=True)

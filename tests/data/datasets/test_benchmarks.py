@@ -22,6 +22,7 @@ from pipeline.data.datasets.catalogue import BENCHMARKS, Remote, benchmark
 from pipeline.data.datasets.official_lists import list_by_partition
 from pipeline.data.duplicates import duplicate_groups
 from pipeline.data.sources import load_split, planned_downloads, split_count, training_size
+from pipeline.data.split import NO_SAMPLES
 from pipeline.runtime.errors import UserError
 
 MIT_LISTS = {"TrainImages.txt": b"bar/a 1.jpg\ngym/1.jpg", "TestImages.txt": b"gym/2.jpg"}
@@ -188,11 +189,11 @@ def test_the_real_lists(shared, name, number, classes):
 
 def test_scene15_is_drawn_alike_everywhere_and_under_any_names(shared, tmp_path):
     original = shared / "data/scene15"
-    split = load_split("scene15", original)
+    split = load_split("scene15", original, known=NO_SAMPLES)
     assert np.bincount(split.train.labels).tolist() == [100] * 15
     assert (len(split.test), len(duplicate_groups(split)), split.official) == (2985, 18, True)
     assert split.fingerprint() == "940ed0fcc8c8784c"
-    assert load_split("scene15", original, 2).fingerprint() == "bde60da5b81ac49c"
+    assert load_split("scene15", original, 2, known=NO_SAMPLES).fingerprint() == "bde60da5b81ac49c"
     for name, known in benchmark("scene15").classes.items():
         folder, number = known["folders"]
         halves = [tmp_path / "train" / number, tmp_path / "test" / name.title()]
@@ -200,7 +201,7 @@ def test_scene15_is_drawn_alike_everywhere_and_under_any_names(shared, tmp_path)
             half.mkdir(parents=True)
         for n, file in enumerate(sorted((original / folder).iterdir(), reverse=True)):
             (halves[n % 2] / f"{n}.jpg").symlink_to(file)
-    assert load_split("scene15", tmp_path).fingerprint() == split.fingerprint()
+    assert load_split("scene15", tmp_path, known=NO_SAMPLES).fingerprint() == split.fingerprint()
 
 
 def test_an_incomplete_scene15_is_refused(tmp_path):
