@@ -8,6 +8,8 @@ import torch
 
 from pipeline.runtime import DType
 
+CPU = torch.device("cpu")
+
 
 def best_device() -> torch.device:
     """CUDA, else MPS, else the CPU."""
@@ -51,10 +53,14 @@ def exact_cudnn(device: torch.device) -> Iterator[None]:
 
 
 @contextmanager
-def seeded(seed: int) -> Iterator[None]:
-    """Seed torch's CPU generator for the block, and then give the caller's state back."""
-    with torch.random.fork_rng(devices=[]):
+def seeded(seed: int, device: torch.device = CPU) -> Iterator[None]:
+    """Seed the generators of the CPU and of `device` for the block, then restore them."""
+    accelerators = [] if device.type == "cpu" else [device]
+    with torch.random.fork_rng(accelerators, device_type=device.type):
         torch.default_generator.manual_seed(seed)
+        if accelerators:  # torch.manual_seed would seed every other GPU as well
+            state = torch.Generator(device).manual_seed(seed).get_state()
+            torch.get_device_module(device).set_rng_state(state, device)
         yield
 
 

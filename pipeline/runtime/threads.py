@@ -2,11 +2,13 @@
 
 import ctypes
 import platform
+import threading
 from collections.abc import Iterator
 from concurrent.futures import Executor, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 _M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3
+_starting_workers = threading.Lock()
 
 
 def keep_freed_memory() -> None:
@@ -22,17 +24,26 @@ def keep_freed_memory() -> None:
 
 @contextmanager
 def thread_per_core() -> Iterator[Executor]:
-    """A pool of workers whose torch operations each stay on one core."""
+    """A pool of as many workers as torch has threads. Each one's operations stay on one core."""
     import torch
 
-    def use_one_core() -> None:
+    def use_one_core(everyone: threading.Barrier) -> None:
         torch.get_num_threads()  # sets the thread up, which would otherwise undo the next line
         torch.set_num_threads(1)
+        everyone.wait()  # so that each call gets a worker of its own
 
-    cores = torch.get_num_threads()
-    pool = ThreadPoolExecutor(cores, initializer=use_one_core)
-    try:
+    with ExitStack() as stack:
+        # A worker's count also becomes that of every thread that starts later. So all the workers
+        # start now, and the caller's count is put back before any work is done.
+        with _starting_workers:
+            cores = torch.get_num_threads()
+            pool, everyone = ThreadPoolExecutor(cores), threading.Barrier(cores)
+            stack.callback(pool.shutdown, cancel_futures=True)
+            try:
+                list(pool.map(use_one_core, [everyone] * cores))
+            except BaseException:
+                everyone.abort()  # frees the workers that did start
+                raise
+            finally:
+                torch.set_num_threads(cores)
         yield pool
-    finally:
-        pool.shutdown(cancel_futures=True)
-        torch.set_num_threads(cores)  # threads that start later would inherit the workers' one

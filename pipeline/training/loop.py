@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from pipeline.config.schema import DType
 from pipeline.runtime.console import log, progress
-from pipeline.runtime.device import autocast
+from pipeline.runtime.device import CPU, autocast, seeded
 from pipeline.runtime.errors import UserError
 from pipeline.store.artefacts import Info
 from pipeline.training.checkpoints import Checkpoints
@@ -29,13 +29,29 @@ Batch = tuple[Any, ...]  # the objective's arguments
 
 @dataclass
 class Training:
+    """What `train` needs.
+
+    Args:
+        name: for progress and messages.
+        objective: maps a batch to its `Metrics`. It is on `device` already.
+        groups: its parameters, from `parameter_groups`.
+        schedule: the solver, with its number of steps and its learning rates.
+        load: gives a batch for each list of positions in the sampler's sequence.
+        seed: decides dropout's masks.
+        device, dtype: where, and in which number format, the objective runs.
+        dist: the processes that share each batch.
+        checkpoints: where to save the state, and to resume from.
+        validation: gives the batches of the validation curve.
+        has_idle_parameters: whether some parameters get no gradient.
+    """
+
     name: str
-    objective: nn.Module  # a batch to its Measures; already on the device
+    objective: nn.Module
     groups: list[Group]
     schedule: Schedule
-    feed: Callable[[Iterable[list[int]]], Iterator[Batch]]  # a batch for each list of positions
+    load: Callable[[Iterable[list[int]]], Iterator[Batch]]
     seed: int
-    device: torch.device = field(default_factory=lambda: torch.device("cpu"))
+    device: torch.device = CPU
     dtype: DType = "float32"
     dist: DistContext = SINGLE_PROCESS
     checkpoints: Checkpoints | None = None
@@ -44,7 +60,7 @@ class Training:
 
 
 def train(job: Training) -> list[Info]:
-    """Train in place, and return the learning curve."""
+    """Train `job.objective` in place, and return the learning curve: up to 100 points."""
     schedule, steps = job.schedule, job.schedule.steps
     optimizer = make_optimizer(schedule.solver, job.groups)
     scaler = torch.amp.GradScaler(job.device.type, enabled=job.dtype == "float16")
@@ -53,8 +69,8 @@ def train(job: Training) -> list[Info]:
         state = restored
         scaler.load_state_dict(state["scaler"])
         log(f"Resuming {job.name} at step {state['step']} of {steps}.")
-    model, remaining = _shared(job), range(state["step"], steps)
-    batches = job.feed(positions for step in remaining for positions in _micro_batches(job, step))
+    model, remaining = _parallel_model(job), range(state["step"], steps)
+    batches = job.load(positions for step in remaining for positions in _micro_batches(job, step))
 
     with progress(f"Training {job.name}", steps, "step", initial=state["step"]) as bar:
         for step in remaining:
@@ -73,14 +89,14 @@ def train(job: Training) -> list[Info]:
     return state["history"]
 
 
-def _shared(job: Training) -> nn.Module:
+def _parallel_model(job: Training) -> nn.Module:
     job.objective.train()
     normalises = any(isinstance(module, nn.BatchNorm1d) for module in job.objective.modules())
     share = job.schedule.batch // job.dist.size
     if not share or (normalises and min(map(len, _micro_batches(job, 0))) < 2):
         raise UserError(
             f"A batch of {job.schedule.batch} over {job.dist.size} process(es) leaves too few "
-            "images in a pass: raise the solver's batch_size."
+            "images in a micro-batch: raise the solver's batch_size."
         )
     if job.dist.size == 1:
         return job.objective
@@ -88,8 +104,8 @@ def _shared(job: Training) -> nn.Module:
 
 
 def _micro_batches(job: Training, step: int) -> list[list[int]]:
-    at_once = job.schedule.solver.batch_size
-    return micro_batches(step, job.schedule.batch, at_once, job.dist.rank, job.dist.size)
+    max_size = job.schedule.solver.batch_size
+    return micro_batches(step, job.schedule.batch, max_size, job.dist.rank, job.dist.size)
 
 
 def _accumulate(
@@ -97,15 +113,13 @@ def _accumulate(
 ) -> dict[str, float]:
     """Leave the whole batch's mean gradient in the parameters, and return its mean metrics."""
     job.objective.zero_grad()
-    mine, sums = _micro_batches(job, step), []
-    for positions in mine:
+    own_batches, sums = _micro_batches(job, step), []
+    for positions in own_batches:
         # Dropout depends on the position alone, so a resumed or shared run draws the same masks.
-        torch.manual_seed(
-            int(np.random.SeedSequence([job.seed, positions[0]]).generate_state(1)[0])
-        )
+        seed = int(np.random.SeedSequence([job.seed, positions[0]]).generate_state(1)[0])
         share = len(positions) / job.schedule.batch
-        keeps_to_itself = job.dist.size > 1 and positions is not mine[-1]
-        with model.no_sync() if keeps_to_itself else nullcontext():
+        skips_sync = job.dist.size > 1 and positions is not own_batches[-1]
+        with seeded(seed, job.device), model.no_sync() if skips_sync else nullcontext():
             with autocast(job.device, job.dtype):
                 metrics: Metrics = model(*next(batches))
             scaler.scale(metrics["loss"] * share * job.dist.size).backward()  # DDP takes the mean
@@ -138,16 +152,16 @@ def _require_finite(job: Training, step: int, value: float) -> None:
 
 
 def _log(job: Training, state: Info, step: int, metrics: dict[str, float]) -> None:
-    def closes_one_of(parts: int) -> bool:
+    def ends_one_of(parts: int) -> bool:
         return (step + 1) * parts // job.schedule.steps > step * parts // job.schedule.steps
 
     sums, history = state["sums"], state["history"]
     sums |= {name: sums.get(name, 0) + value for name, value in metrics.items()}
-    if closes_one_of(LOG_POINTS):
+    if ends_one_of(LOG_POINTS):
         count = step + 1 - (history[-1]["step"] if history else 0)
         point = {"step": step + 1, "rate": job.schedule.rate(step)}
         point |= {name: sums.pop(name) / count for name in metrics}
-        if job.validation and job.dist.is_main and closes_one_of(VALIDATIONS):
+        if job.validation and job.dist.is_main and ends_one_of(VALIDATIONS):
             point |= _validate(job, job.validation())
         history.append(point)
 
@@ -166,6 +180,13 @@ def _validate(job: Training, batches: Iterator[Batch]) -> dict[str, float]:
 
 @torch.no_grad()
 def update_bn(net: nn.Module, batches: Iterable[Tensor], dtype: DType) -> None:
+    """Recompute the statistics of the batch norms that `net` trains, and leave it in eval mode.
+
+    Args:
+        net: the net.
+        batches: RGB [n, 3, crop, crop].
+        dtype: the number format to run it in.
+    """
     learning = [module for module in net.train().modules() if module.training]
     norms = [module for module in learning if isinstance(module, nn.BatchNorm1d | nn.BatchNorm2d)]
     net.eval()

@@ -5,13 +5,16 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from process_state import process_left_as_found
 from random_nets import CPU, IMAGES, VIEWS, random_net
+from torch._inductor.codegen.common import get_wrapper_codegen_for_device
+from torch._inductor.codegen.cpp_wrapper_cpu import CppWrapperCpu
 
 from pipeline.caffe.layers import LocalResponseNorm
 from pipeline.inference import compiling, rewrites
 from pipeline.inference.engine import Engine
 from pipeline.inference.streams import streamed
-from pipeline.runtime import locations
+from pipeline.runtime import locations, matmul
 
 PLACES = {"kind": "places", "arch": "test_resnet", "partial_conv": True}
 
@@ -29,18 +32,18 @@ def through_streams(engine):
 
 
 def test_each_core_takes_its_own_batch_and_the_order_holds(three_cores):
-    meeting, drawn = threading.Barrier(3, timeout=60), []
+    meeting, taken = threading.Barrier(3, timeout=60), []
 
     def compute(batch):
         if batch[0] < 3:
             meeting.wait()
         return batch[0], torch.get_num_threads()
 
-    results = streamed(int, compute, (drawn.append(n) or [n] for n in range(100)), CPU)
-    assert next(results) == (0, 1) and len(drawn) < 10
+    results = streamed(int, compute, (taken.append(n) or [n] for n in range(100)), CPU)
+    assert next(results) == (0, 1) and len(taken) < 10
+    with ThreadPoolExecutor(1) as meanwhile:  # the caller's own threads keep every core
+        assert torch.get_num_threads() == meanwhile.submit(torch.get_num_threads).result() == 3
     assert list(results) == [(n, 1) for n in range(1, 100)]
-    with ThreadPoolExecutor(1) as later:
-        assert torch.get_num_threads() == later.submit(torch.get_num_threads).result() == 3
 
 
 @pytest.mark.parametrize("kind", ["frozen", "stages"])
@@ -61,19 +64,22 @@ def test_cores_that_share_a_net_never_get_each_others_features(three_cores, kind
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
 
 
-def test_compiled_nets_of_one_architecture_share_code_but_not_weights(monkeypatch, capsys):
-    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", "")
+def test_compiled_nets_of_one_architecture_share_code_but_not_weights(capsys):
     for seed in (0, 1):
         net = random_net(PLACES, seed)
         for tiny in (p for p in net.parameters() if p.numel() <= 8):  # torch writes these as code
             tiny.data.zero_()
         engine = Engine(net, VIEWS, "float32", CPU)
         expected = through_streams(engine)
-        engine.compile(batch_size=3)
-        torch.testing.assert_close(through_streams(engine), expected, atol=1e-4, rtol=1e-4)
+        with process_left_as_found():
+            engine.compile(batch_size=3)
+            found = through_streams(engine)
+        torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
     errors = capsys.readouterr().err
     assert errors.count("Compiling the net") == 2 and "failed" not in errors
     assert len(list(locations.cache().rglob("*.main.so"))) == 1
+    assert get_wrapper_codegen_for_device("cpu", cpp_wrapper=True) is CppWrapperCpu
+    assert not torch._inductor.config.freezing
 
 
 def test_a_failing_compiler_costs_only_speed(monkeypatch, capsys):
@@ -82,7 +88,6 @@ def test_a_failing_compiler_costs_only_speed(monkeypatch, capsys):
 
     real = torch.compile
     monkeypatch.setattr(torch, "compile", lambda function, **_: real(function, backend=broken))
-    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", "")
     engine = Engine(random_net(PLACES), VIEWS, "float32", CPU)
     expected = through_streams(engine)
     engine.compile(batch_size=4)
@@ -102,6 +107,20 @@ def test_a_nets_work_is_counted_alike_in_every_precision(arch):
     net = random_net({"kind": "frozen", "arch": arch})
     exact, rounded = (Engine(net, VIEWS, p, CPU).flops_per_image() for p in ("float32", "bfloat16"))
     assert exact == rounded > 0
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+@pytest.mark.parametrize("arch", ["test_efficientnet", "test_vit"])
+def test_products_through_onednn_give_the_plain_results(monkeypatch, arch):
+    net, found = random_net({"kind": "frozen", "arch": arch}), {}
+    calls, pointwise = [], matmul.pointwise
+    monkeypatch.setattr(matmul, "pointwise", lambda *args: calls.append(1) or pointwise(*args))
+    for pays in (False, True):
+        monkeypatch.setattr(matmul, "PAYS", pays)
+        engine = Engine(net, VIEWS, "float32", CPU)
+        found[pays] = engine(IMAGES), engine.flops_per_image()
+        assert bool(calls) == pays
+    torch.testing.assert_close(found[True], found[False], atol=1e-4, rtol=1e-4)
 
 
 def test_only_a_bottleneck_resnets_first_layers_escape_rounding():

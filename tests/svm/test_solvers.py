@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 from liblinear import liblinearutil
 from scipy.sparse import csr_matrix
 
+from pipeline.runtime import matmul
 from pipeline.runtime.errors import UserError
 from pipeline.svm import (
     Hyperplanes,
@@ -26,8 +27,10 @@ from pipeline.svm import (
     newton_step,
     out_of_fold_margins,
     primal,
+    products,
     require_memory,
 )
+from pipeline.svm.problem import Problem
 
 SOLVERS = ["liblinear", "gram"]
 
@@ -146,6 +149,23 @@ def test_stiff_problems_converge_in_few_steps(monkeypatch, capsys, rows, dim, co
 def test_many_classes_in_several_batches(monkeypatch):
     monkeypatch.setattr(gram_solver, "BATCH_BYTES", 40 * 700 * 4)
     assert_as_low_as_liblinear(*make_data(700, 64, 50), cost=3)
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+@pytest.mark.parametrize("pays", [False, True])
+def test_the_large_products_are_numpys_by_either_route(monkeypatch, pays):
+    monkeypatch.setattr(matmul, "PAYS", pays)
+    calls = [
+        record_calls(monkeypatch, matmul, "linear"),
+        record_calls(monkeypatch, products, "conv_transpose2d"),
+    ]
+    x, labels = make_data(90, 50)
+    problem, rows = Problem(x, labels, labels >= 0, 1, 2, False), np.c_[x, np.full(90, 2)]
+    w, b = (np.random.default_rng(0).random((40, n), "f") for n in (51, 90))
+    np.testing.assert_allclose(products.gram_matrix(problem, x.dtype), rows @ rows.T, rtol=1e-5)
+    np.testing.assert_allclose(products.scores(problem, w), w @ rows.T, rtol=1e-5)
+    np.testing.assert_allclose(products.combine_rows(problem, b), b @ rows, rtol=1e-5)
+    assert list(map(len, calls)) == ([2, 1] if pays else [0, 0])
 
 
 def test_many_small_classes_need_no_stored_gram_matrix_and_no_primal_steps(monkeypatch):
