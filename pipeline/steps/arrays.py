@@ -13,8 +13,17 @@ from pipeline.store.workspace import Workspace
 
 @dataclass(frozen=True)
 class StoredFeatures:
-    arrays: dict[str, np.ndarray]  # "net.output": float32 [rows, views, dim]
-    labels: np.ndarray  # positions in `classes`
+    """The rows of one part of a run's split.
+
+    Attributes:
+        arrays: float32 [rows, views, dim] for each feature, named "net.output".
+        labels: int64 [rows], positions in `classes`.
+        paths: each row's image file, as an absolute path.
+        classes: the class names.
+    """
+
+    arrays: dict[str, np.ndarray]
+    labels: np.ndarray
     paths: list[str]
     classes: tuple[str, ...]
 
@@ -22,7 +31,13 @@ class StoredFeatures:
 def load_features(
     part: str = "train", run: str | None = None, names: Sequence[str] | None = None
 ) -> StoredFeatures:
-    """The "train", "val" or "test" rows of a run, by default the current one."""
+    """The stored features of a run.
+
+    Args:
+        part: "train", "val" or "test".
+        run: a run's name; by default the current run.
+        names: the features to load, such as "scene.feature"; by default all.
+    """
     opened = Workspace().open(run)
     results = Results(opened, current_split(opened))
     if part not in results.split.parts:
@@ -34,4 +49,5 @@ def load_features(
         raise UserError(f"There is no feature {unknown.pop()}: choose from {', '.join(every)}.")
     tensors = table.read(names or every, np.arange(len(rows)))
     arrays = {name: tensor.numpy() for name, tensor in tensors.items()}
-    return StoredFeatures(arrays, rows.labels, list(rows.paths), results.split.classes)
+    paths = [str(file.absolute()) for file in results.split.files(rows)]
+    return StoredFeatures(arrays, rows.labels, paths, results.split.classes)

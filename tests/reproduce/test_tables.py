@@ -39,13 +39,69 @@ def test_tables_are_listed_and_a_dry_run_only_plans(project):
     assert not Workspace().folder.exists()
 
 
-def test_the_figures_are_the_papers(shared):
+def printed_rows(shared, number):
+    """The rows of a table in FOSNet's text: their words, and their figures from left to right."""
     text = (shared / "papers" / "fosnet.txt").read_text(encoding="utf-8")
-    for number, part in enumerate(re.split(r"^TABLE ", text, flags=re.M)[1:], 1):
-        printed = [float(word) for word in re.findall(r"\t(\d\d\.\d+)", part)]
-        entries = TABLES[f"fosnet-{number}"].entries
-        ours = [figure for e in entries for figure in (e.top1, e.top5) if figure]
-        assert sorted(ours) == sorted(printed[-len(ours) :])
+    table = re.split(r"^TABLE ", text, flags=re.M)[number].split("\n\n")[1]
+    rows = [re.split(r"\t(?=\d\d\.\d)", line) for line in table.splitlines()]
+    return [(words, [float(x.split("\t")[0]) for x in rest]) for words, *rest in rows if rest]
+
+
+def our_figures(number, key):
+    entries = TABLES[f"fosnet-{number}"].entries
+    figures = {key(e): [e.top1] if e.top5 is None else [e.top1, e.top5] for e in entries}
+    assert len(figures) == len(entries)
+    return figures
+
+
+def head_named(words, score_level):
+    """Our name for a fusion as the paper prints it, such as "CCM-BN with ReLU [9]"."""
+    name = re.search(r"Sum|Concat|CC[MG](-CCG)?(-BN)?", words)[0].lower()
+    return f"score-{name}" if score_level else name
+
+
+@pytest.mark.parametrize("number", [1, 2, 3])
+def test_each_row_of_the_comparisons_is_the_papers(shared, number):
+    printed = {}
+    for words, figures in printed_rows(shared, number):
+        if words.startswith("SE-ResNeXt-101"):
+            printed["scene", "SCL" in words] = figures
+        elif "FOSNet" in words:
+            head = head_named(words, words.startswith("score"))
+            printed[f"{head}-bn" if "ccg" in head else head, True] = figures
+    ours = our_figures(number, lambda entry: (entry.head, entry.variant.scl_gamma > 0))
+    assert list(ours.items()) == list(printed.items())
+
+
+@pytest.mark.parametrize(
+    ("number", "gammas"), [(4, [(0, 10, 1), (0.1, 0.01, 0.001)]), (5, [(0, 1)])]
+)
+def test_each_cell_of_the_scl_ablations_is_the_papers(shared, number, gammas):
+    printed = {
+        (gamma, "Partial" in words): figures[2 * column : 2 * column + 2]
+        for row, (words, figures) in enumerate(printed_rows(shared, number))
+        for column, gamma in enumerate(gammas[row // 2])
+    }
+    assert our_figures(number, lambda e: (e.variant.scl_gamma, e.variant.partial_conv)) == printed
+
+
+def test_each_cell_of_the_fusion_ablation_is_the_papers(shared):
+    columns = [("resnet18", 0), ("resnet18", 1), ("resnet50", 0), ("resnet50", 1)]
+    printed, score_level = {}, False
+    for words, figures in printed_rows(shared, 6):
+        score_level |= words.startswith("Score")
+        head = "scene" if "Baseline" in words else head_named(words, score_level)
+        printed |= {(head, *where): figures[2 * n : 2 * n + 2] for n, where in enumerate(columns)}
+    assert our_figures(6, lambda e: (e.head, e.backbone, e.variant.scl_gamma)) == printed
+
+
+def test_gms2fs_stated_figures_belong_to_their_datasets():
+    """The abstract gives Model-S as 92.90%, 79.63% and 64.06%, in this order."""
+    datasets = ("scene15", "mit67", "sun397")
+    assert [paper_figures("gms2f", name)["model-s"] for name in datasets] == [92.90, 79.63, 64.06]
+
+
+def test_a_run_is_shown_beside_the_full_method_on_its_own_dataset():
     assert paper_figures("fosnet", "places365-challenge")["scene"] == 59.80
     assert paper_figures("fosnet", "places365") == {}
 

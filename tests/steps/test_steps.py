@@ -1,14 +1,17 @@
-"""The stages in their order, on tiny nets."""
+"""The steps in their order, on tiny nets."""
 
 import json
+from pathlib import Path
 
 import h5py
 import numpy as np
 import pytest
+import torch
 from support import TINTS, draw_picture
 
 import pipeline
 from pipeline.heads import table
+from pipeline.heads.classifier import load_classifier
 from pipeline.store.artefacts import read_tensors
 
 STAGES = ("--dataset", "photos", "--recipe", "tiny-stages.toml")
@@ -73,9 +76,10 @@ def test_features_are_where_the_documented_format_says(finished):
             assert len(shard["outputs"]) == 6
             rows |= zip(shard["hash"][:], shard["outputs/logits2"][:], strict=True)
     with h5py.File(run.split_path) as split:
-        by_hand = np.stack([rows[key] for key in split["test/hash"]])
-    assert by_hand.shape == (18, 10, 3)
-    np.testing.assert_array_equal(pipeline.load_features("test").arrays["scene.logits2"], by_hand)
+        documented = np.stack([rows[key] for key in split["test/hash"]])
+    assert documented.shape == (18, 10, 3)
+    loaded = pipeline.load_features("test").arrays["scene.logits2"]
+    np.testing.assert_array_equal(loaded, documented)
 
 
 def test_svm_options_replace_the_recipes(finished):
@@ -100,14 +104,65 @@ def test_svm_on_a_file_needs_no_run(project):
     assert "must be an .npz" in project.fails("svm", "--features", "tiny-stages.toml")
 
 
-def test_fosnet_lists_every_head_and_chooses_a_gated_one(finished):
+def features_of(part):
+    stored = pipeline.load_features(part)
+    return {name: torch.from_numpy(array) for name, array in stored.arrays.items()}, stored.labels
+
+
+@torch.no_grad()
+def probabilities(run, head, features):
+    return load_classifier(run.head_path(head))(features)[0].double().numpy()
+
+
+def held_out_losses(run, heads):
+    """Worked out from each stored head, and not read from what the run has noted."""
+    features, labels = features_of("val")
+    right = {h: probabilities(run, h, features)[np.arange(len(labels)), labels] for h in heads}
+    return {head: -np.log(p).mean() for head, p in right.items()}
+
+
+def test_fosnet_lists_every_head_and_chooses_by_held_out_loss(finished):
     project = finished("tiny-fosnet")
     summary = project.evaluate()
     assert list(summary["heads"]) == FOSNET_HEADS
-    assert "ccg" in summary["default_head"]
+    losses = held_out_losses(project.run, project.run.recipe.default_head)
+    assert len(set(losses.values())) > 1 and summary["default_head"] == min(losses, key=losses.get)
     assert all(head["calibrated"] and head["top1"] > 60 for head in summary["heads"].values())
     assert any("orthogonal" in line for line in summary["departures"])
     assert "no head nope" in project.fails("fuse", "--head", "nope")
+
+
+def test_the_default_head_follows_the_held_out_loss_wherever_it_is_listed(finished, monkeypatch):
+    run = finished("tiny-fosnet").run
+    infos = {head: run.head_info(head) for head in FOSNET_HEADS}
+    monkeypatch.setattr(type(run), "head_info", lambda _, head: infos[head])
+    infos["sum"]["held_out"]["log_loss"] = -99  # the least of all, but it is no candidate
+    for rank, head in enumerate(run.recipe.default_head, 1):
+        infos[head]["held_out"]["log_loss"] = -rank
+        assert run.default_head() == head
+
+
+@pytest.mark.parametrize("recipe", ["tiny-fosnet", "tiny-stages", "tiny-frozen"])
+def test_every_fitted_head_listens_to_each_of_its_inputs(finished, recipe):
+    """Either stream alone solves this dataset, so accuracy cannot show that both are used."""
+    run = finished(recipe).run
+    features, _ = features_of("test")
+    for name, spec in run.recipe.heads.items():
+        head = load_classifier(run.head_path(name)).head
+        scores = head(features).log_softmax(1)
+        for swapped in spec.inputs:
+            another_class = features | {swapped: features[swapped].roll(6, 0)}
+            change = (head(another_class).log_softmax(1) - scores).abs().mean()
+            assert change > 0.01, (name, swapped, change)
+
+
+def test_the_paths_of_stored_features_open_from_any_folder(finished, monkeypatch):
+    project = finished("tiny-frozen")
+    test = pipeline.load_features("test")
+    monkeypatch.chdir("/")
+    assert sorted(map(Path, test.paths)) == sorted(project.folder.glob("photos/test/**/*.jpg"))
+    for path, label in zip(test.paths, test.labels, strict=True):
+        assert f"/{test.classes[label]}/" in path
 
 
 @pytest.mark.parametrize("recipe", ["tiny-stages", "tiny-frozen"])

@@ -79,9 +79,7 @@ def test_two_processes_take_up_one_process_s_run_and_reach_its_weights(project, 
     folder = project.run.features_folder("scene")
     assert len(list(folder.glob("*.h5"))) >= 2
     assert sum(len(shard.hashes) for shard in FeatureStore(folder)._shards) == 66
-    live = pipeline.Predictor.from_run().predict(
-        f"photos/{p}" for p in pipeline.load_features("test").paths
-    )
+    live = pipeline.Predictor.from_run().predict(pipeline.load_features("test").paths)
     assert all(row.error is None for row in live) and project.evaluate()["n_test"] == 18
 
 

@@ -28,11 +28,24 @@ seeded = settings(derandomize=True, max_examples=30, deadline=None, database=Non
         ({"lr_policy": "exp", "gamma": 0.5}, [1, 0.5, 0.25, 0.125]),
         ({"lr_policy": "inv", "gamma": 1, "power": 1}, [1, 1 / 2, 1 / 3, 1 / 4]),
         ({"warmup": 0.5}, [0.5, 1, 1, 1]),
+        # cos² of 0°, 22.5°, 45° and 67.5°
+        ({"lr_policy": "cosine"}, [1, 0.8535534, 0.5, 0.1464466]),
+        ({"lr_policy": "cosine", "warmup": 0.75}, [1 / 3, 2 / 3 * 0.8535534, 0.5, 0.1464466]),
     ],
 )
 def test_rates(policy, rates):
     schedule = Schedule(Solver(base_lr=1, max_iter=4, batch_size=2, **policy), 10)
     assert [schedule.rate(step) for step in range(4)] == pytest.approx(rates)
+
+
+def test_the_cosine_schedule_is_torchs_over_the_steps_that_the_epochs_make():
+    schedule = Schedule(Solver(base_lr=0.3, lr_policy="cosine", epochs=5, batch_size=4), 40)
+    optimizer = torch.optim.SGD([torch.zeros(1)], lr=0.3)
+    theirs = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, T_max=50)
+    for step in range(50):
+        assert schedule.rate(step) == pytest.approx(theirs.get_last_lr()[0])
+        optimizer.step()
+        theirs.step()
 
 
 def test_pretraining_follows_the_paper():
@@ -85,6 +98,32 @@ def test_sgd_follows_caffes_arithmetic(seed, momentum, iter_size, clip):
     assert [*net.layer.weight[0].tolist(), net.layer.bias.item()] == pytest.approx(w, abs=1e-5)
 
 
+class Noisy(Quadratic):
+    """Notes a random number in each micro-batch, as dropout would draw its mask."""
+
+    def __init__(self):
+        super().__init__()
+        self.numbers = []
+
+    def forward(self, x):
+        self.numbers.append(torch.rand(()).item())
+        return super().forward(x)
+
+
+def test_random_numbers_follow_the_seed_and_the_position_and_not_the_callers_generator():
+    def numbers(seed, callers_seed):
+        net, rows = Noisy(), torch.ones(8, 2).double()
+        schedule = Schedule(Solver(base_lr=0.01, max_iter=2, batch_size=2, iter_size=2), 8)
+        before = torch.manual_seed(callers_seed).get_state()
+        load = lambda batches: ((rows[positions],) for positions in batches)  # noqa: E731
+        train(Training("net", net, parameter_groups(net), schedule, load, seed))
+        assert torch.get_rng_state().equal(before)
+        return net.numbers
+
+    assert numbers(0, callers_seed=1) == numbers(0, callers_seed=2)
+    assert len({*numbers(0, 1), *numbers(1, 1)}) == 8
+
+
 def test_a_multiplier_for_no_layer_is_an_error():
     with pytest.raises(UserError, match=r"param\.layer9"):
         parameter_groups(Quadratic(), {"layer9": Multipliers()})
@@ -92,12 +131,12 @@ def test_a_multiplier_for_no_layer_is_an_error():
 
 @seeded
 @given(st.integers(1, 8), st.integers(16, 70), st.integers(1, 20))
-def test_processes_share_a_batch_with_nothing_doubled_or_lost(world, batch, at_once):
+def test_processes_share_a_batch_with_nothing_doubled_or_lost(world, batch, max_size):
     parts = [
-        part for rank in range(world) for part in micro_batches(3, batch, at_once, rank, world)
+        part for rank in range(world) for part in micro_batches(3, batch, max_size, rank, world)
     ]
     assert [position for part in parts for position in part] == list(range(3 * batch, 4 * batch))
-    assert max(map(len, parts)) <= at_once
+    assert max(map(len, parts)) <= max_size
 
 
 def test_an_epoch_holds_each_row_once_and_a_balanced_one_each_class_equally():
