@@ -16,13 +16,19 @@ from pipeline.inference.predictor import Predictor
 
 
 def activation_map(predictor: Predictor, picture: Image.Image, label: int) -> np.ndarray:
-    """float32 [crop, crop] in 0..1, for the whole picture squeezed into one view."""
+    """The evidence for a class, as float32 [crop, crop] in 0..1.
+
+    Args:
+        predictor: the model.
+        picture: an RGB image, which is resized as a whole to one view.
+        label: a position in `predictor.classes`.
+    """
     side = predictor.views.crop
     pixels = torch.from_numpy(np.array(picture.resize((side, side), Image.Resampling.BILINEAR)))
     rgb = to_rgb(pixels[None]).requires_grad_()
     total = torch.zeros(side, side)
     with torch.enable_grad():
-        features, seen = _run_watched(predictor, rgb)
+        features, seen = _run_with_hooks(predictor, rgb)
         scores = predictor.classifier.head(features)[0]
         evidence = scores[label] - scores.mean()
         for net in predictor.nets.values():
@@ -38,7 +44,7 @@ def activation_map(predictor: Predictor, picture: Image.Image, label: int) -> np
     return ((total - total.min()) / (total.max() - total.min()).clamp(min=1e-12)).numpy()
 
 
-def _run_watched(
+def _run_with_hooks(
     predictor: Predictor, rgb: Tensor
 ) -> tuple[dict[str, Tensor], dict[nn.Module, Tensor]]:
     seen: dict[nn.Module, Tensor] = {}
@@ -59,5 +65,6 @@ def _run_watched(
 
 
 def overlay(picture: Image.Image, heat: np.ndarray) -> Image.Image:
+    """The RGB `picture`, blended with the colours of `heat` [height, width] in 0..1."""
     colours = Image.fromarray(colormaps["turbo"](heat, bytes=True)[..., :3])
     return Image.blend(picture, colours.resize(picture.size, Image.Resampling.BILINEAR), 0.45)

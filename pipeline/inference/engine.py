@@ -24,12 +24,21 @@ from pipeline.runtime.errors import UserError
 
 
 def batch_size_for(views: Views, device: torch.device) -> int:
-    """Images a batch. On a CPU, a few crops keep the activations in a core's caches."""
+    """Images a batch for `views` on `device`. On a CPU, few crops keep activations in cache."""
     crops = 4 if device.type == "cpu" else 160
     return max(1, crops // (3 if views.dense else views.count))
 
 
 class Engine:
+    """A copy of a net, rewritten for speed. Several threads may call it at once.
+
+    Args:
+        net: the net, which is left as it is.
+        views: the crops to cut from each resized image.
+        dtype: the number format to compute in.
+        device: where to compute.
+    """
+
     def __init__(self, net: Net, views: Views, dtype: DType, device: torch.device) -> None:
         net = copy.deepcopy(net).eval().requires_grad_(False)
         rewrites.fold_batch_norms(net)
@@ -44,22 +53,25 @@ class Engine:
         self._compiled_batch = 0
 
     def flops_per_image(self) -> int:
+        """The floating-point operations of all the views of one image."""
         return count_flops(lambda: self([np.zeros((self._side, self._side, 3), np.uint8)]))
 
     def should_compile(self, n_images: int) -> bool:
+        """Whether a job of `n_images` repays compiling."""
         return compiling_pays(n_images * self.flops_per_image(), self._device)
 
     def compile(self, batch_size: int) -> None:
+        """Compile at the next call from a one-core worker, for batches of up to `batch_size`."""
         if self._compiled is None:
             self._compiled, self._compiled_batch = Compiled(self._multi_crop), batch_size
 
     def __call__(self, images: Sequence[np.ndarray]) -> Outputs:
-        """float32 [len(canvases), views, dim] on the CPU, by output."""
-        # Compiled code serves one core and one shape, so a short batch is filled up.
+        """`images`, each uint8 [side, side, 3], to float32 [n, views, dim] outputs on the CPU."""
+        # Compiled code serves one core and one shape, so a short batch is padded.
         compiled = self._compiled if torch.get_num_threads() == 1 else None
-        filling = self._compiled_batch - len(images) if compiled else 0
-        filled = [*images, *[images[0]] * filling]
-        batch = to_device(torch.from_numpy(np.stack(filled)), self._device)
+        padding = self._compiled_batch - len(images) if compiled else 0
+        padded = [*images, *[images[0]] * padding]
+        batch = to_device(torch.from_numpy(np.stack(padded)), self._device)
         with torch.no_grad(), exact_cudnn(self._device), autocast(self._device, self._dtype):
             outputs = (compiled or self._multi_crop)(batch)
         # A class token is a view of all the tokens: the copy lets them go.
@@ -67,12 +79,12 @@ class Engine:
 
 
 class MultiCrop(nn.Module):
-    """uint8 canvases [n, side, side, 3] to float32 outputs [n, views, dim]."""
+    """`net` on the `views` of uint8 images [n, side, side, 3]: float32 outputs [n, views, dim]."""
 
     def __init__(self, net: Net, views: Views) -> None:
         super().__init__()
         if views.dense and not net.is_convolutional:
-            raise UserError(f"views.dense needs a CNN, and {net.config.arch} is none.")
+            raise UserError(f"views.dense needs a CNN, and {net.config.arch} is not one.")
         self.net, self.views = net, views
         self.windows = Windows(views.resize, views.crop) if views.dense else None
 

@@ -11,6 +11,7 @@ from pipeline.runtime import matmul
 
 
 def fold_batch_norms(net: Net) -> None:
+    """Merge each batch norm of `net` into the convolution before it, where the net allows that."""
     if not net.has_foldable_norms:
         return
     for parent in list(net.modules()):
@@ -21,14 +22,17 @@ def fold_batch_norms(net: Net) -> None:
 
 
 def round_weights(net: Net, dtype: torch.dtype) -> None:
-    """Once, and not by autocast at every batch. The net's delicate layers stay in float32."""
-    delicate = net.fp32_layers() if dtype == torch.bfloat16 else []
-    exact = {module for name in delicate for module in net.get_submodule(name).modules()}
+    """Convert the weights of `net` to `dtype` once, which autocast would do at every batch.
+
+    With bfloat16, the net's `fp32_layers` stay in float32.
+    """
+    fp32_layers = net.fp32_layers() if dtype == torch.bfloat16 else []
+    exact = {module for name in fp32_layers for module in net.get_submodule(name).modules()}
     for module in net.modules():
         if isinstance(module, nn.Conv2d | nn.Linear) and module not in exact:
             module.to(dtype)
-    for name in delicate:
-        result = dtype if name == delicate[-1] else torch.float32
+    for name in fp32_layers:
+        result = dtype if name == fp32_layers[-1] else torch.float32
         net.set_submodule(name, _InFloat32(net.get_submodule(name), result))
 
 
@@ -43,6 +47,7 @@ class _InFloat32(nn.Module):
 
 
 def avoid_mkl(net: Net) -> None:
+    """Send the float32 linear layers and 1 x 1 convolutions of `net` to oneDNN."""
     for module in net.modules():
         if type(module) is nn.Linear and module.weight.dtype == torch.float32:
             module.__class__ = _OneDnnLinear

@@ -1,4 +1,4 @@
-"""Taking batches from files through a net, so that no core and no card waits."""
+"""Taking batches from files through a net, so that no core and no GPU waits."""
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -21,10 +21,16 @@ def streamed(
     batches: Iterable[list[Item]],
     device: torch.device,
 ) -> Iterator[Result]:
-    """`compute` of each loaded batch, in order and in flat memory.
+    """`compute` of each loaded batch, in order and in constant memory.
 
     On a CPU each core takes whole batches. Cores that share a batch wait for each other at every
     layer, and stand idle in all that is not parallel.
+
+    Args:
+        load: reads one item, such as an image file.
+        compute: takes a list of loaded items. On a CPU, several threads call it at once.
+        batches: lists of items.
+        device: where `compute` runs.
     """
     if device.type == "cpu":
         return _on_each_core(lambda batch: compute(list(map(load, batch))), batches)

@@ -12,11 +12,12 @@ _BARS: "WeakSet[tqdm]" = WeakSet()
 
 
 def is_main_process() -> bool:
-    """Under torchrun only the first process speaks."""
+    """Whether this process may print. Under torchrun only the first does."""
     return os.environ.get("RANK", "0") == "0"
 
 
 def log(message: str) -> None:
+    """Write the line `message` to stderr, above any progress bars."""
     from tqdm import tqdm
 
     if is_main_process():
@@ -26,7 +27,14 @@ def log(message: str) -> None:
 
 
 def progress(description: str, total: int | None, unit: str, **options: Any) -> "tqdm":
-    """A bar with the time left. Short jobs show none, and log files get few updates."""
+    """A bar with the time left. Short jobs show none, and log files get few updates.
+
+    Args:
+        description: the text before the bar.
+        total: the number of items, if it is known.
+        unit: what an item is called.
+        options: further arguments of tqdm.
+    """
     from tqdm import tqdm
 
     interval = 0.2 if sys.stderr.isatty() else 15

@@ -30,7 +30,10 @@ def best_dtype(device: torch.device) -> DType:
 
 
 def fused_attention_pays(device: torch.device, dtype: DType) -> bool:
-    """On a CPU, torch's fused kernel uses bfloat16 instructions only through AMX."""
+    """Whether torch's fused attention is the faster on `device` in `dtype`.
+
+    On a CPU, its kernel uses bfloat16 instructions only through AMX.
+    """
     return device.type != "cpu" or dtype == "float32" or torch.cpu._is_amx_tile_supported()
 
 

@@ -7,6 +7,7 @@ from platformdirs import user_cache_path
 
 
 def workspace() -> Path:
+    """The folder of runs: PIPELINE_WORKSPACE, or else ./features."""
     return Path(os.environ.get("PIPELINE_WORKSPACE") or "features").expanduser().absolute()
 
 
@@ -17,6 +18,6 @@ def cache() -> Path:
 
 
 def bundled(name: str) -> Path:
-    """A data folder: inside the package when installed, beside it in a checkout."""
+    """The data folder `name`: inside the package when installed, beside it in a checkout."""
     package = Path(__file__).parents[1]
     return package / name if (package / name).is_dir() else package.parent / name

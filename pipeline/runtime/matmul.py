@@ -16,14 +16,17 @@ PAYS = (
 
 
 def pointwise(x: Tensor, weight: Tensor, bias: Tensor | None = None, groups: int = 1) -> Tensor:
-    """Asked for by name, as on one thread torch would turn to MKL for this as well."""
+    """A 1 x 1 convolution of `x` [n, inputs, h, w] with `weight` [outputs, inputs / groups, 1, 1].
+
+    oneDNN is asked for by name, as on one thread torch would use MKL for this as well.
+    """
     if torch.compiler.is_compiling():  # the compiler picks oneDNN for any convolution
         return F.conv2d(x, weight, bias, groups=groups)
     return torch.mkldnn_convolution(x, weight, bias, (0, 0), (1, 1), (1, 1), groups)
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """x @ weight.T + bias"""
+    """`x` [..., inputs] @ `weight` [outputs, inputs].T + `bias` [outputs]."""
     row_of_pixels = x.reshape(1, 1, -1, x.shape[-1]).permute(0, 3, 1, 2)
     y = pointwise(row_of_pixels, weight[..., None, None], bias)
     return y.permute(0, 2, 3, 1).reshape(*x.shape[:-1], len(weight))

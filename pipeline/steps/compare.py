@@ -31,7 +31,12 @@ class _Answers:
 
 
 def compare(first: str, second: str, run_name: str | None = None) -> Info:
-    """Each is HEAD, RUN or RUN:HEAD. The difference is the second's accuracy minus the first's."""
+    """Two heads' accuracies on one test set, their difference, its interval and McNemar's p.
+
+    Args:
+        first, second: each is HEAD, RUN or RUN:HEAD. The difference is second minus first.
+        run_name: the run of a bare HEAD; by default the current run.
+    """
     sides = [_resolve(text, Workspace(), run_name) for text in (first, second)]
     a, b = (_answers(*side) for side in sides)
     if a.images != b.images:

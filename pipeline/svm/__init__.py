@@ -18,12 +18,14 @@ from pipeline.svm.problem import Problem
 __all__ = ["Hyperplanes", "fit_one_vs_rest", "out_of_fold_margins", "require_memory"]
 
 # The score of a class without rows. Fitted classes put their negatives near -1 and below, so -1
-# itself would often win; a huge value would swamp a calibration.
+# itself would often win; a huge value would dominate a calibration.
 ABSENT_SCORE = -10.0
 
 
 @dataclass(frozen=True)
 class Hyperplanes:
+    """A linear score for each class: x @ weight.T + intercept."""
+
     weight: np.ndarray  # float32 [classes, dim]
     intercept: np.ndarray  # float32 [classes]
 
@@ -39,7 +41,18 @@ def fit_one_vs_rest(
     balanced: bool = False,
     seed: int = 0,
 ) -> Hyperplanes:
-    """One hyperplane a class. A negative `bias` means no intercept. Only LIBLINEAR uses `seed`."""
+    """One hyperplane a class. A class without rows gets a constant low score.
+
+    Args:
+        x: features [rows, dim].
+        labels: [rows], from 0 to `n_classes` - 1.
+        n_classes: the number of classes.
+        cost: C.
+        bias: the value of the constant feature; negative for no intercept.
+        solver: "liblinear" or "gram".
+        balanced: in each class's own SVM, weigh its rows by the mean class size over its size.
+        seed: decides LIBLINEAR's order of rows. The gram solver needs none.
+    """
     x, labels = check_problem(x, labels, n_classes, [cost], bias)
     require_memory(len(x), x.shape[1], solver)
     problem = Problem(x, labels, np.ones(len(x), bool), cost, bias, balanced)
@@ -61,7 +74,13 @@ def out_of_fold_margins(
     bias: float,
     balanced: bool = False,
 ) -> np.ndarray:
-    """float32 [costs, rows, classes]: each row's scores from SVMs fitted on the other folds."""
+    """float32 [costs, rows, classes]: each row's scores from SVMs fitted on the other folds.
+
+    Args:
+        x, labels, n_classes, bias, balanced: as for `fit_one_vs_rest`.
+        folds: [rows], the fold of each row.
+        costs: the values of C to try.
+    """
     x, labels = check_problem(x, labels, n_classes, costs, bias)
     held_out = [np.asarray(folds) == fold for fold in np.unique(folds)]
     if np.shape(folds) != labels.shape or len(held_out) < 2:

@@ -19,16 +19,23 @@ from pipeline.svm.products import solve_positive
 MAX_ROUNDS = 50
 FIRST_ROWS = 128
 
-# Yields a mixture of rows, is sent its product with K, and returns b [rows] if it finds it.
+# Yields a weighted sum of rows, is sent its product with K, and returns b [rows] if it finds it.
 Search = Generator[Mixture, np.ndarray, np.ndarray | None]
 
 
 def solve(
     gram: Gram, problem: Problem, starts: Mapping[int, np.ndarray], pool: Executor, tolerance: float
 ) -> dict[int, np.ndarray]:
-    """b for each class whose A stays small and settles. `starts` are guesses at A, or empty.
+    """b [rows] for each class whose A stays small and converges.
 
     The classes go round by round together, so that they share their products with K.
+
+    Args:
+        gram: K.
+        problem: the labels and costs.
+        starts: for each class to solve, the rows of a guess at A; empty if there is none.
+        pool: workers that take a class each.
+        tolerance: how far inside the margin a row outside A may lie.
     """
     searches = {c: _search(gram, problem, c, start, tolerance) for c, start in starts.items()}
     found = {}
@@ -58,9 +65,9 @@ def _search(
     active = start[problem.train[start]]
     if len(active) == 0:  # Some positives, and the negatives that lie furthest towards them.
         positives = np.flatnonzero((signs > 0) & (costs > 0))[:FIRST_ROWS]
-        nearness = yield _mean_less_background(positives, problem.rows)
+        similarity = yield _centred_mean(positives, problem.rows)
         negatives = np.flatnonzero((signs < 0) & (costs > 0))
-        active = np.union1d(positives, _largest(negatives, nearness, FIRST_ROWS))
+        active = np.union1d(positives, _largest(negatives, similarity, FIRST_ROWS))
     b, system = np.zeros(problem.rows), np.empty((0, 0))
     for _ in range(MAX_ROUNDS):
         if len(active) > gram.max_active:
@@ -82,14 +89,15 @@ def _search(
     return None
 
 
-def _mean_less_background(rows: np.ndarray, total: int) -> Mixture:
+def _centred_mean(rows: np.ndarray, total: int) -> Mixture:
+    """The mean of `rows`, minus that of a sample of all `total` rows."""
     background = np.arange(0, total, max(1, total // 64))
     factors = [np.full(len(rows), 1 / len(rows)), np.full(len(background), -1 / len(background))]
     return np.r_[rows, background], np.concatenate(factors)
 
 
 def _extend(known: np.ndarray, gram: Gram, active: np.ndarray, costs: np.ndarray) -> np.ndarray:
-    """K[A, A] + diag(1 / 2C) from its top left corner, since entries of K are dear."""
+    """K[A, A] + diag(1 / 2C) from its top left corner, since entries of K are costly."""
     old, system = len(known), np.empty((len(active), len(active)))
     system[:old, :old] = known
     system[old:] = gram.new_rows(active, old)
@@ -106,7 +114,7 @@ def _subsystem(system: np.ndarray, keep: np.ndarray) -> np.ndarray:
 def _ascend(system: np.ndarray, y: np.ndarray, old: np.ndarray) -> np.ndarray:
     """A b with the signs of y and a higher dual objective than the old one, so no A comes twice.
 
-    Try dropping all wrong rows at once. Where that gains nothing, take Lawson and Hanson's way:
+    Try dropping all wrong rows at once. Where that gains nothing, use Lawson and Hanson's rule:
     walk from the old b towards the solution, and drop the first rows to reach zero.
     """
     keep = np.ones(len(y), bool)

@@ -1,4 +1,4 @@
-"""Refuse what the solvers cannot fit. LIBLINEAR itself accepts most of it in silence."""
+"""Refuse what the solvers cannot fit. LIBLINEAR itself silently accepts most of it."""
 
 import math
 import os
@@ -21,7 +21,15 @@ CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 def check_problem(
     x: np.ndarray, labels: np.ndarray, n_classes: int, costs: Sequence[float], bias: float
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The features as contiguous float32, and the labels as int64."""
+    """The features as contiguous float32, and the labels as int64. A fault raises UserError.
+
+    Args:
+        x: features [rows, dim].
+        labels: [rows], from 0 to `n_classes` - 1.
+        n_classes: the number of classes.
+        costs: the values of C.
+        bias: the value of the constant feature.
+    """
     if len(costs) == 0 or not all(0 < cost < math.inf for cost in costs):
         given = ", ".join(map(str, costs)) or "none"
         raise UserError(f"The SVM's cost must be a positive number, such as 1; got {given}.")
@@ -63,20 +71,24 @@ def machine_memory() -> int:
 
 
 def least_memory(rows: int, dim: int, solver: Solver) -> int:
-    """Bytes. The Gram matrix is not counted, since it is built only where there is room."""
+    """The bytes that `solver` needs for [rows, dim] features.
+
+    The Gram matrix is not counted, since it is built only where there is room.
+    """
     return rows * dim * BYTES_PER_VALUE[solver] + OVERHEAD_BYTES
 
 
 def require_memory(rows: int, dim: int, solver: Solver) -> None:
+    """Refuse an unknown `solver`, or [rows, dim] features that it cannot hold on this machine."""
     if solver not in get_args(Solver):
         raise UserError(f"There is no SVM solver {solver!r}: choose liblinear or gram.")
     needed, present = least_memory(rows, dim, solver), machine_memory()
     if needed <= present:
         return
-    lean = least_memory(rows, dim, "gram")
+    for_gram = least_memory(rows, dim, "gram")
     way_out = (
-        f"use --solver gram, which needs {lean / 1e9:.1f} GB"
-        if lean <= present
+        f"use --solver gram, which needs {for_gram / 1e9:.1f} GB"
+        if for_gram <= present
         else "train on fewer images or narrower features, or use a larger machine"
     )
     raise UserError(

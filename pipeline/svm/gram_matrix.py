@@ -19,6 +19,8 @@ Mixture = tuple[np.ndarray, np.ndarray]  # some rows, and a factor for each
 
 
 class StoredGram:
+    """K of `problem`, computed once and held as [rows, rows] in `dtype`."""
+
     max_active = MAX_ACTIVE
 
     def __init__(self, problem: Problem, dtype: np.dtype) -> None:
@@ -29,23 +31,28 @@ class StoredGram:
         return self._matrix.take(active[old:, None] * len(self._matrix) + active)
 
     def sums(self, mixtures: Sequence[Mixture], pool: Executor) -> Sequence[np.ndarray]:
-        """factors @ K[rows], for each mixture."""
+        """factors @ K[rows], one value a row, for each of `mixtures`, computed in `pool`."""
         return list(pool.map(lambda mixture: _sum_rows(self._matrix, *mixture), mixtures))
 
 
 class GramOnDemand:
-    """A class reads few entries of K, and many classes share one pass over X for their sums."""
+    """K of `problem` in `dtype`, computed from X where it is needed.
+
+    A class reads few entries of K, and many classes share one pass over X for their sums.
+    """
 
     def __init__(self, problem: Problem, dtype: np.dtype) -> None:
         self._problem, self._dtype = problem, dtype
         self.max_active = min(MAX_ACTIVE, problem.dim)  # beyond that, the primal side is smaller
 
     def new_rows(self, active: np.ndarray, old: int) -> np.ndarray:
+        """K[active[old:], active]"""
         known, new = np.split(self._rows(active), [old])
         # In two parts, as NumPy computes only half of a matrix times its own transpose.
         return np.vstack([known @ new.T, new @ new.T]).T + self._problem.bias_column**2
 
     def sums(self, mixtures: Sequence[Mixture], pool: Executor) -> Sequence[np.ndarray]:
+        """factors @ K[rows], one value a row, for each of `mixtures`, computed in `pool`."""
         return list(scores(self._problem, np.array(list(pool.map(self._mix, mixtures)))))
 
     def _rows(self, rows: np.ndarray) -> np.ndarray:
@@ -62,7 +69,10 @@ Gram = StoredGram | GramOnDemand
 
 
 def choose_gram(problem: Problem, fits: int, dtype: np.dtype) -> Gram | None:
-    """None where classes are so large that many rows are bound to lie inside the margin."""
+    """The faster form of K in `dtype`, for `fits` problems of the size of `problem`.
+
+    None where classes are so large that many rows are bound to lie inside the margin.
+    """
     entries, classes = problem.rows**2, len(problem.classes)
     spare = machine_memory() - least_memory(problem.rows, problem.dim, "gram")
     has_room = entries * dtype.itemsize <= min(MAX_GRAM_BYTES, spare / 2)

@@ -23,7 +23,10 @@ FLOAT32_STIFFNESS = 2e4  # Beyond this, float32's rounding rivals the regularise
 class GramSolver:
     """Fits problems on the same features, sharing the Gram matrix and starting from the last fit.
 
-    `hardest` is the one with the highest cost, and `fits` is their number.
+    Args:
+        hardest: the problem with the highest cost.
+        fits: the number of problems.
+        margin_tolerance: the error allowed in a row's margin.
     """
 
     def __init__(self, hardest: Problem, fits: int, margin_tolerance: float = 1e-5) -> None:
@@ -36,7 +39,7 @@ class GramSolver:
         self._last_w = np.zeros((hardest.labels.max() + 1, hardest.dim + 1))
 
     def solve(self, problem: Problem, bar: tqdm) -> np.ndarray:
-        """[classes present, dim + 1]"""
+        """The weights [classes present, dim + 1] of `problem`. `bar` counts the classes."""
         batch = max(1, BATCH_BYTES // (problem.rows * self._dtype.itemsize))
         unconverged = 0
         # A core a class: small factorisations lose by being threaded.
@@ -65,7 +68,7 @@ class GramSolver:
         if self._gram is None:
             return classes
         found: dict[int, np.ndarray] = {}
-        # Classes are much alike: if the method fails on the first few, spare the others the try.
+        # Classes are much alike: if the method fails on the first few, skip it for the others.
         for group in np.split(classes, range(4, len(classes), CLASSES_TOGETHER)):
             starts = {label: self._last_active.get(label, np.empty(0, int)) for label in group}
             solved = active_set.solve(self._gram, problem, starts, pool, self._margin_tolerance)
@@ -79,9 +82,9 @@ class GramSolver:
         gaps = list(map(partial(_duality_gap, problem), labels, coefficients, w, score))
         for label, margins in zip(labels, score, strict=True):
             self._last_active[label] = np.flatnonzero(problem.signs(label) * margins < 1)
-        proven = labels[np.array(gaps) <= self._gap_tolerance]
-        bar.update(len(proven) - len(labels))
-        return np.setdiff1d(classes, proven)
+        converged = labels[np.array(gaps) <= self._gap_tolerance]
+        bar.update(len(converged) - len(labels))
+        return np.setdiff1d(classes, converged)
 
 
 def _duality_gap(

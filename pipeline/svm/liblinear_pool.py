@@ -31,7 +31,7 @@ Job = tuple[int, str, int]  # label, LIBLINEAR's options, seed
 
 
 def solve(problem: Problem, seed: int, bar: tqdm) -> np.ndarray:
-    """[classes present, dim + 1]"""
+    """The weights [classes present, dim + 1] of `problem` under `seed`. `bar` counts classes."""
     jobs = [_job(problem, int(label), seed) for label in problem.classes]
     w = np.zeros((len(jobs), problem.dim + 1))
     switched = 0

@@ -18,6 +18,7 @@ _labels: np.ndarray
 
 
 def main() -> None:
+    """Read one pickled request, and write one pickled result for each of its jobs, in order."""
     x, labels, bias, jobs, cores = pickle.load(sys.stdin.buffer)
     # LIBLINEAR converts dense arrays 100 times slower, and drops their trailing zero columns.
     blocks = [_sparse(x[start : start + 1024]) for start in range(0, len(x), 1024)]
@@ -27,7 +28,7 @@ def main() -> None:
     problem = liblinear.problem(labels, matrix, bias)
     del matrix
     fork = multiprocessing.get_context("fork")
-    with ProcessPoolExecutor(min(cores, len(jobs)), fork, _adopt, (problem, labels)) as pool:
+    with ProcessPoolExecutor(min(cores, len(jobs)), fork, _start_fork, (problem, labels)) as pool:
         for result in pool.map(_fit, jobs):
             pickle.dump(result, sys.stdout.buffer)
             sys.stdout.buffer.flush()
@@ -40,7 +41,7 @@ def _sparse(x: np.ndarray) -> csr_matrix:
     return csr_matrix((x.ravel()[positions], positions % x.shape[1], row_starts), x.shape)
 
 
-def _adopt(problem: liblinear.problem, labels: np.ndarray) -> None:
+def _start_fork(problem: liblinear.problem, labels: np.ndarray) -> None:
     global _problem, _labels
     _problem, _labels = problem, labels
     threading.Thread(target=_exit_when_stdin_closes, daemon=True).start()

@@ -20,7 +20,7 @@ SPECTRUM_ROWS = 4096
 
 
 class NewtonSteps:
-    """Serves every problem on the same features."""
+    """Newton steps in `dtype`, for every problem that has the features of `problem`."""
 
     def __init__(self, problem: Problem, dtype: np.dtype) -> None:
         self._problem, self.dtype = problem, dtype
@@ -28,7 +28,7 @@ class NewtonSteps:
     def solve(
         self, problem: Problem, curvature: np.ndarray, gradient: np.ndarray, pool: Executor
     ) -> np.ndarray:
-        """curvature [classes, rows] and gradient [classes, dim + 1] to the steps."""
+        """The steps [classes, dim + 1], from `curvature` [classes, rows] and their `gradient`."""
         direct = self._is_direct_cheaper(np.count_nonzero(curvature, axis=1))
         step = np.empty_like(gradient)
         if direct.any():

@@ -25,10 +25,19 @@ def solve(
     pool: Executor,
     tolerance: float,
 ) -> int:
-    """Improves w [classes, dim + 1] in place. Returns how many classes did not converge."""
+    """Improve the weights in place, and return how many classes did not converge.
+
+    Args:
+        problem: the features, labels and costs.
+        classes: [classes], the labels to solve for.
+        w: their starting weights [classes, dim + 1].
+        steps: computes the Newton steps.
+        pool: workers that take a class each.
+        tolerance: the distance from the minimum to stop at, as a share of the objective.
+    """
     cold = ~w.any(axis=1)
     if cold.any() and problem.stiffness > MILD_STIFFNESS:
-        # Near a hard margin, steps from afar find a few active rows each. Come from a lower cost.
+        # Near a hard margin, a cold start gains few active rows a step. Start from a lower cost.
         start = w[cold]
         solve(replace(problem, cost=problem.cost / 10), classes[cold], start, steps, pool, 1e-3)
         w[cold] = start

@@ -14,6 +14,7 @@ BLOCK_ROWS = 2048
 
 
 def blocks(length: int, size: int = BLOCK_ROWS) -> Iterator[slice]:
+    """Slices of `size` that cover `length`."""
     return (slice(start, start + size) for start in range(0, length, size))
 
 
@@ -23,7 +24,7 @@ def _row_blocks(problem: Problem) -> Iterator[slice]:
 
 
 def _product(a: torch.Tensor, b: torch.Tensor, *, transpose_b: bool) -> np.ndarray:
-    """a @ b or a @ b.T, by oneDNN. That has no float64, and loses on thin matrices."""
+    """a @ b or a @ b.T. oneDNN has no float64, and is slower on thin matrices."""
     if a.dtype == torch.float64 or min(len(a), len(b)) < 32 or not matmul.PAYS:
         return (a @ (b.T if transpose_b else b)).numpy()
     if transpose_b:
@@ -37,7 +38,7 @@ def _tensor(array: np.ndarray, dtype: np.dtype) -> torch.Tensor:
 
 
 def gram_matrix(problem: Problem, dtype: np.dtype) -> np.ndarray:
-    """[rows, rows], with the bias column. Only the lower blocks are computed."""
+    """K [rows, rows] of `problem` in `dtype`, bias included. Only lower blocks are computed."""
     gram = np.empty((problem.rows, problem.rows), dtype)
     for span in blocks(problem.rows):
         torch.from_numpy(gram[span]).zero_()  # On all cores: first touches are slow in a VM.
@@ -54,7 +55,7 @@ def gram_matrix(problem: Problem, dtype: np.dtype) -> np.ndarray:
 
 
 def scores(problem: Problem, w: np.ndarray) -> np.ndarray:
-    """w [classes, dim + 1] to w @ [x, bias].T [classes, rows], in w's precision."""
+    """w [classes, dim + 1] to w @ [x, bias].T [classes, rows], in w's dtype."""
     weight = _tensor(w[:, :-1], w.dtype)
     result = np.empty((len(w), problem.rows), w.dtype)
     for span in _row_blocks(problem):
@@ -74,5 +75,8 @@ def combine_rows(problem: Problem, b: np.ndarray) -> np.ndarray:
 
 
 def solve_positive(matrix: np.ndarray, target: np.ndarray) -> np.ndarray:
-    """By Cholesky. NumPy's factorisation releases the GIL, which SciPy's does not."""
+    """Solve `matrix` [n, n] @ x = `target` [n] by Cholesky, for a positive definite matrix.
+
+    NumPy's factorisation releases the GIL, which SciPy's does not.
+    """
     return cho_solve((np.linalg.cholesky(matrix.T).T, False), target, check_finite=False)

@@ -14,16 +14,26 @@ SECONDS_BETWEEN = 30.0
 
 
 class Checkpoints:
+    """One training's snapshot file.
+
+    Args:
+        folder: where it lies.
+        name: what is trained.
+        key: identifies the data and settings. It is in the file's name, so that a start with
+            other data overwrites no progress.
+    """
+
     def __init__(self, folder: Path, name: str, key: str) -> None:
-        """The key is in the file's name, so a start with other data overwrites no progress."""
         self._path, self._name = folder / f"{name}.{key}.safetensors", name
         self._key, self._saved_at = key, time.monotonic()
 
     @property
     def due(self) -> bool:
+        """Whether it is time to save again."""
         return time.monotonic() - self._saved_at >= SECONDS_BETWEEN
 
     def save(self, model: nn.Module, optimizer: torch.optim.Optimizer, progress: Info) -> None:
+        """Replace the snapshot with the states of `model` and `optimizer`, and `progress`."""
         tensors = {f"model.{name}": value for name, value in model.state_dict().items()}
         for index, state in optimizer.state_dict()["state"].items():
             tensors |= {f"solver.{index}.{name}": value for name, value in state.items()}
@@ -31,7 +41,7 @@ class Checkpoints:
         self._saved_at = time.monotonic()
 
     def restore(self, model: nn.Module, optimizer: torch.optim.Optimizer) -> Info | None:
-        """The progress that `save` was given, if the snapshot is of this very training."""
+        """Load `model` and `optimizer`, and return the saved progress; None with no snapshot."""
         if not self._path.exists():
             if any(self._path.parent.glob(f"{self._name}.*.safetensors")):
                 log("Starting anew: the snapshot is of other data or settings. It is kept for now.")

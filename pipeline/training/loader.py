@@ -17,7 +17,16 @@ CURVE_ROWS = 1000  # the validation curve must stay cheap beside the training
 
 
 class TrainLoader:
-    """Reads the training and validation rows. It is never given a test row."""
+    """Batches of RGB [n, 3, crop, crop] and labels [n]. It never reads a test row.
+
+    Args:
+        split: its training and validation rows are read.
+        views: the sizes of the resized image and of the crop.
+        net: gives the kind of augmentation.
+        solver: gives the batch size, and whether classes are sampled equally.
+        seed: decides the order of rows and the augmentation.
+        device: where the batches go.
+    """
 
     def __init__(
         self,
@@ -30,7 +39,7 @@ class TrainLoader:
     ) -> None:
         self._views, self._net, self._seed, self._device = views, net, seed, device
         self._batch_size = solver.batch_size
-        self._order = Sampler(split.train.labels, seed, solver.balanced)
+        self._sampler = Sampler(split.train.labels, seed, solver.balanced)
         val = split.val.take(np.arange(0, len(split.val), 1 + len(split.val) // CURVE_ROWS))
         self._train, self._train_labels = (
             ResizedImages(split, split.train, views),
@@ -38,17 +47,20 @@ class TrainLoader:
         )
         self._val, self._val_labels = ResizedImages(split, val, views), val.labels
 
-    def training(self, passes: Iterable[list[int]]) -> Iterator[tuple[Tensor, Tensor]]:
+    def training(self, batches: Iterable[list[int]]) -> Iterator[tuple[Tensor, Tensor]]:
+        """An augmented batch for each of `batches`: lists of positions in the sampler's order."""
+
         def load(place: tuple[int, int]) -> tuple[np.ndarray, int]:
             position, row = place
             rng = np.random.default_rng([self._seed, 1, position])
             view = random_view(self._train[row], self._views, self._net, rng)
             return np.ascontiguousarray(view), self._train_labels[row]
 
-        places = ([(at, self._order.row(at)) for at in positions] for positions in passes)
+        places = ([(at, self._sampler.row(at)) for at in positions] for positions in batches)
         return map(self._collate, load_batches(load, places, self._device))
 
     def validation(self) -> Iterator[tuple[Tensor, Tensor]]:
+        """Batches of centre crops of up to 1,000 validation rows."""
         rows = batched(range(len(self._val_labels)), self._batch_size)
         return self._centres(self._val, self._val_labels, rows)
 
@@ -56,7 +68,7 @@ class TrainLoader:
         """Centre crops of about `count` training rows, in the training's own order and batches."""
         size = max(2, self._batch_size)
         whole = max(1, min(count, len(self._train_labels)) // size) * size
-        rows = batched(map(self._order.row, range(whole)), size)
+        rows = batched(map(self._sampler.row, range(whole)), size)
         return (rgb for rgb, _ in self._centres(self._train, self._train_labels, rows))
 
     def _centres(

@@ -15,6 +15,7 @@ Group = dict[str, Any]
 
 
 def make_optimizer(solver: Solver, groups: Iterable[Group]) -> torch.optim.Optimizer:
+    """The optimizer that `solver` names, over `groups` from `parameter_groups`."""
     decayed = [g | {"weight_decay": solver.weight_decay * g["decay_mult"]} for g in groups]
     if solver.type == "SGD":
         return CaffeSGD(decayed, solver.momentum)
@@ -26,7 +27,14 @@ def parameter_groups(
     rules: dict[str, Multipliers] | None = None,
     is_new: Callable[[str], bool] = lambda _: False,
 ) -> list[Group]:
-    """A rule names "weight", "bias", "new" or a top-level layer; all that match are multiplied."""
+    """Parameters grouped by their `lr_mult` and `decay_mult`. Those with lr_mult 0 are frozen.
+
+    Args:
+        module: what is trained.
+        rules: multipliers for "weight", "bias", "new" or a top-level layer. All that match a
+            parameter are multiplied.
+        is_new: whether the starting weights had nothing for the parameter of this name.
+    """
     rules, known = rules or {}, {"weight", "bias", "new"}
     groups = defaultdict(list)
     for name, parameter in module.named_parameters():

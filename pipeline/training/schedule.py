@@ -8,12 +8,14 @@ from pipeline.config.schema import Solver
 
 @dataclass(frozen=True)
 class Schedule:
+    """The steps and learning rates of `solver` on a training set of `n_rows`."""
+
     solver: Solver
     n_rows: int
 
     @property
     def batch(self) -> int:
-        """Rows behind one update, over all passes and processes."""
+        """Rows behind one update, over all micro-batches and processes."""
         stated = self.solver.batch_size * self.solver.iter_size
         if self.solver.batches_per_epoch is None:
             return stated
@@ -21,6 +23,7 @@ class Schedule:
 
     @property
     def steps(self) -> int:
+        """The number of updates."""
         if self.solver.max_iter is not None:
             return self.solver.max_iter
         fewest, most = self.solver.iter_range or (1, math.inf)
@@ -30,11 +33,11 @@ class Schedule:
         return max(1, math.ceil(epochs * self.n_rows / self.batch))
 
     def rate(self, step: int) -> float:
-        """The first update is step 0, as in Caffe."""
+        """The learning rate at `step`. The first update is step 0, as in Caffe."""
         solver = self.solver
         linear_scaling = self.batch / (solver.reference_batch or self.batch)
-        warming = min(1, (step + 1) / max(1, solver.warmup * self.steps))
-        return solver.base_lr * linear_scaling * warming * self._decay(step)
+        warmup = min(1, (step + 1) / max(1, solver.warmup * self.steps))
+        return solver.base_lr * linear_scaling * warmup * self._decay(step)
 
     def _decay(self, step: int) -> float:
         solver = self.solver

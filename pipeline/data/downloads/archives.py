@@ -27,12 +27,12 @@ LONGEST_PADDING = 1 << 16  # after a tar's last member
 
 
 def is_archive(path: Path) -> bool:
-    """Judged by name, because PyTorch checkpoints and .npz files are zip files too."""
+    """Whether `path` is one, by its name: PyTorch checkpoints and .npz files are zip files too."""
     return path.name.lower().endswith(SUFFIXES) and path.is_file()
 
 
 def unpack(archive: Path) -> Path:
-    """The folder that holds the archive's contents. Copies of one archive share it."""
+    """The folder in the cache that holds the contents of `archive`. Copies of it share one."""
     folder = locations.cache() / "unpacked" / content_hash(archive)
     return build_once(folder, lambda scratch: _extract(archive, scratch))
 

@@ -25,10 +25,15 @@ def fetch(
     checksum: str | None = None,
     read: Callable[[Path], object] | None = None,
 ) -> Path:
-    """The file from the first address that serves it whole; `checksum` reads "sha256:…".
+    """A file in the cache, downloaded if it is not there.
 
-    A file is checked before it gets its place in the cache, and is trusted from then on. Without a
-    checksum the check is `read`, which raises UserError on a file that is not whole.
+    A file is checked before it gets its place in the cache, and is trusted from then on.
+
+    Args:
+        urls: addresses to try in order.
+        name: the file's name.
+        checksum: such as "sha256:…".
+        read: the check if there is no checksum. It raises UserError on a damaged file.
     """
 
     def fill(folder: Path) -> None:
@@ -49,7 +54,7 @@ def fetch(
 
 
 def cached_path(urls: Sequence[str], name: str, checksum: str | None = None) -> Path:
-    """Where `fetch` keeps this file, whether it is there yet or not."""
+    """Where `fetch` keeps the file of these `urls`, `name` and `checksum`, now or later."""
     key = hashlib.sha256(f"{name} {checksum or urls[0]}".encode()).hexdigest()[:16]
     return locations.cache() / "downloads" / key / name
 
@@ -122,6 +127,7 @@ def _fault_in_beginning(piece: bytes) -> str | None:
 
 
 def has_checksum(file: Path, checksum: str) -> bool:
+    """Whether `file` has the `checksum`, which reads "ALGORITHM:HEXADECIMAL"."""
     algorithm, _, expected = checksum.partition(":")
     with file.open("rb") as stream:
         return hashlib.file_digest(stream, algorithm).hexdigest() == expected
