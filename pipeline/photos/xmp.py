@@ -8,11 +8,13 @@ import os
 import secrets
 import shutil
 import stat
-from collections import Counter
-from collections.abc import Iterable
-from contextlib import suppress
+from collections import Counter, deque
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from functools import cache, lru_cache
 from pathlib import Path
+from typing import NamedTuple
 
 from pipeline.data.readers.walk import is_image_name
 from pipeline.photos.embedded import MAX_XMP_BYTES, embedded_keywords
@@ -33,6 +35,8 @@ from pipeline.store.atomic import sweep
 SCRATCH = ".scene-pipeline-xmp.{}.tmp"
 SIDECAR_FOR = Property("http://ns.adobe.com/photoshop/1.0/", "SidecarForExtension", "photoshop")
 MAX_CACHED_BYTES = 4096
+# A write mostly waits for the disk, which can flush many files in one go.
+WRITERS = 16
 
 
 def write_sidecars(tags: Iterable[tuple[str, str | None]]) -> Counter[str]:
@@ -47,36 +51,67 @@ def write_sidecars(tags: Iterable[tuple[str, str | None]]) -> Counter[str]:
         and without a sidecar is not counted.
     """
     tags = list(tags)
-    writer = _Writer()
+    planner = _Planner()
     outcomes = Outcomes()
-    for photo, label in progress("Writing sidecars", len(tags), "photo", iterable=tags):
-        try:
-            if outcome := writer.update(photo, label):
-                outcomes.add(outcome)
-        except BadPacket as error:
-            outcomes.add_problem("left alone", f"{photo}.xmp", error)
-        except OSError as error:
-            outcomes.add_problem("not written", f"{photo}.xmp", error)
+    pending: deque[tuple[str, str, Future[None]]] = deque()
+
+    def finish_oldest() -> None:
+        photo, outcome, write = pending.popleft()
+        with _counting_problems(outcomes, photo):
+            write.result()
+            outcomes.add(outcome)
+
+    with ThreadPoolExecutor(WRITERS) as pool:
+        for photo, label in progress("Writing sidecars", len(tags), "photo", iterable=tags):
+            with _counting_problems(outcomes, photo):
+                change = planner.plan(photo, label)
+                if change.old != change.new:
+                    outcome = "written" if label else "withdrawn"
+                    pending.append((photo, outcome, pool.submit(_apply, *change)))
+                elif change.old is not None:
+                    outcomes.add("unchanged")
+            if len(pending) > 2 * WRITERS:
+                finish_oldest()
+        while pending:
+            finish_oldest()
     return outcomes.counts
 
 
-class _Writer:
+@contextmanager
+def _counting_problems(outcomes: Outcomes, photo: str) -> Iterator[None]:
+    try:
+        yield
+    except BadPacket as error:
+        outcomes.add_problem("left alone", f"{photo}.xmp", error)
+    except OSError as error:
+        outcomes.add_problem("not written", f"{photo}.xmp", error)
+
+
+class _Change(NamedTuple):
+    path: str
+    old: bytes | None  # None stands for no file
+    new: bytes | None
+
+
+class _Planner:
     def __init__(self) -> None:
+        self._real = cache(os.path.realpath)
         self._sweep_once = cache(_sweep)
         self._keyword = cache(lambda label: keyword_of((label or "").split("/")))
         # The sidecars that hold nothing but a class are alike, and are parsed once.
         self._cached_edit = lru_cache(maxsize=8192)(_edit)
 
-    def update(self, photo: str, label: str | None) -> str | None:
+    def plan(self, photo: str, label: str | None) -> _Change:
         path = f"{photo}.xmp"
         is_link = os.path.islink(path)
         if is_link and not os.path.exists(path := os.path.realpath(path)):
             raise BadPacket("it is a link that leads nowhere")
-        self._sweep_once(os.path.dirname(path))
+        # By its real path, as a second sweep would catch our own writes in progress.
+        self._sweep_once(self._real(os.path.dirname(path)))
         keyword = self._keyword(label)
         old = _read(path)
         if old is None and not keyword:
-            return None
+            return _Change(path, None, None)
 
         base, inherited = _from_lightroom(photo) if old is None else (old, [])
         edit = self._cached_edit if len(base) <= MAX_CACHED_BYTES else _edit
@@ -84,16 +119,8 @@ class _Writer:
         is_first = old is None or not had_keywords  # from now on it hides the photo's keywords
         if keyword and is_first and (inherited := merged(inherited, embedded_keywords(photo))):
             new, _ = edit(base, keyword, tuple(inherited))
-
-        if new == old:
-            return "unchanged"
-        if old is not None and not os.access(path, os.W_OK):
-            raise BadPacket("it is read-only")
-        if new == EMPTY_PACKET and not is_link:
-            os.unlink(path)
-        else:
-            _replace(path, old, new)
-        return "written" if keyword else "withdrawn"
+        is_emptied = new == EMPTY_PACKET and new != old and not is_link
+        return _Change(path, old, None if is_emptied else new)
 
 
 def _edit(data: bytes, keyword: Keyword, inherited: tuple[Keyword, ...]) -> tuple[bytes, bool]:
@@ -133,6 +160,21 @@ def _read(path: str) -> bytes | None:
         return file.read()
 
 
+def _apply(path: str, old: bytes | None, new: bytes | None) -> None:
+    if old is not None and not os.access(path, os.W_OK):
+        raise BadPacket("it is read-only")
+    if new is None:
+        _check_unchanged(path, old, new)
+        Path(path).unlink(missing_ok=True)
+    else:
+        _replace(path, old, new)
+
+
+def _check_unchanged(path: str, old: bytes | None, new: bytes | None) -> None:
+    if _read(path) not in (old, new):
+        raise BadPacket("another program has just changed it")
+
+
 def _replace(path: str, old: bytes | None, new: bytes) -> None:
     """Atomically, with the old file's owner and permissions."""
     scratch = os.path.join(os.path.dirname(path), SCRATCH.format(secrets.token_hex(8)))
@@ -143,8 +185,7 @@ def _replace(path: str, old: bytes | None, new: bytes) -> None:
             file.write(new)
             file.flush()
             os.fsync(file.fileno())
-        if _read(path) not in (old, new):
-            raise BadPacket("another program has just changed it")
+        _check_unchanged(path, old, new)
         os.replace(scratch, path)
     except BaseException:
         with suppress(OSError):
