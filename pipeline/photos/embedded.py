@@ -5,11 +5,13 @@ import zlib
 from contextlib import suppress
 from typing import BinaryIO
 
-from PIL import Image, IptcImagePlugin
+from PIL import ExifTags, Image, IptcImagePlugin
+from PIL.JpegImagePlugin import JpegImageFile
 
+from pipeline.data import formats
 from pipeline.data.decode import _read_header
 from pipeline.photos.keywords import Keyword, keyword_of, merged, users_keywords
-from pipeline.photos.xmp_packet import Packet
+from pipeline.photos.xmp_packet import BadPacket, Packet
 
 IPTC_KEYWORDS = (2, 25)
 PNG_XMP = b"XML:com.adobe.xmp\0"
@@ -20,12 +22,24 @@ def embedded_keywords(photo: str) -> list[Keyword]:
     """The XMP and IPTC keywords of the file `photo`. Damaged metadata gives none."""
     from_xmp: list[Keyword] = []
     from_iptc: list[Keyword] = []
-    # Pillow's parsers raise many kinds on damaged files.
-    with open(photo, "rb") as file, suppress(Exception):  # noqa: PTH123
-        image = _read_header(file)
-        with suppress(Exception):
-            from_iptc = _iptc_keywords(image)
-        if xmp := _png_xmp(file) if image.format == "PNG" else image.info.get("xmp"):
+    with open(photo, "rb") as file:  # noqa: PTH123
+        head = file.read(formats.SIGNATURE_BYTES)
+        file.seek(0)
+        xmp, image = None, None
+        with suppress(Exception):  # Pillow's parsers raise many kinds on damaged files
+            if head.startswith(b"\x89PNG"):
+                xmp = _png_xmp(file)
+            elif formats.is_tiff(head):  # by its tags, as Pillow cannot open most RAW files
+                (tags := Image.Exif()).load_from_fp(file)
+                xmp = tags.get(ExifTags.Base.XMLPacket)
+                image = _read_header(file)
+            else:
+                image = JpegImageFile(file) if head.startswith(b"\xff\xd8") else _read_header(file)
+                xmp = image.info.get("xmp")
+            if image:
+                from_iptc = _iptc_keywords(image)
+    if isinstance(xmp, str | bytes):
+        with suppress(BadPacket):
             from_xmp = users_keywords(Packet(xmp.encode() if isinstance(xmp, str) else xmp))
     return merged(from_xmp, from_iptc)
 

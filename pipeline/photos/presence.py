@@ -15,14 +15,14 @@ Paths are absolute, or relative to the working directory.
 """
 
 # Paths are strings here: pathlib takes seconds longer over 200,000 of them.
-# ruff: noqa: PTH112, PTH113, PTH120
+# ruff: noqa: PTH112, PTH113, PTH118, PTH120
 
 import os
 from collections.abc import Iterable, Mapping
 from functools import cache
 from pathlib import Path
 
-from pipeline.data.readers.walk import iter_images
+from pipeline.data.readers.walk import Walker
 
 
 class Presence:
@@ -100,11 +100,6 @@ class Presence:
         return f"{real}:{os.statvfs(real).f_fsid}" if os.path.ismount(real) else self._disk(parent)
 
 
-def is_deleted(path: str) -> bool:
-    """Whether `path` is certainly gone, without a record: its folder is there and is not empty."""
-    return Presence().is_deleted(path)
-
-
 def _is_missing(path: str) -> bool:
     """A dangling link is not missing, nor is a file on a stale or forbidden mount."""
     try:
@@ -126,4 +121,8 @@ def _is_empty(folder: str) -> bool:
 
 
 def _has_pictures(library: str) -> bool:
-    return any(os.path.isfile(path) for path in iter_images(Path(library)))
+    return any(
+        os.path.isfile(os.path.join(library, *folder.names, image))
+        for folder in Walker().visit(Path(library))
+        for image in folder.images
+    )

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from pipeline.photos.presence import Presence, is_deleted
+from pipeline.photos.presence import Presence
 
 PHOTOS = ["lib/a.jpg", "lib/2019/b.jpg", "lib/2019/may/c.jpg", "lib/usb/DCIM/d.jpg"]
 
@@ -121,4 +121,4 @@ def test_without_a_record_an_empty_folder_may_be_a_mount_point():
 def test_without_a_library_only_a_folder_that_is_there_tells():
     Path(PHOTOS[0]).unlink()
     shutil.rmtree("lib/usb")
-    assert [is_deleted(photo) for photo in PHOTOS] == [True, False, False, False]
+    assert command([], [], None, PHOTOS)[0] == PHOTOS[:1]

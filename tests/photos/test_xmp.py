@@ -8,7 +8,7 @@ import zlib
 from pathlib import Path
 
 import pytest
-from PIL import Image, ImageFile
+from PIL import Image, ImageFile, TiffImagePlugin
 
 from pipeline.photos import xmp
 from pipeline.photos.keywords import HIERARCHY, SUBJECT, TAGS_LIST
@@ -214,6 +214,17 @@ def test_xmp_after_the_pixels_of_a_png_is_found():
     Path("b.png").write_bytes(data[:-12] + chunk + data[-12:])
     tag("beach", "b.png")
     assert keywords("b.png.xmp") == [["mine", "beach"]] * 3
+
+
+@pytest.mark.parametrize("tag_type", [1, 7], ids=["byte", "undefined"])
+def test_xmp_in_a_raw_file_is_found(tag_type):
+    tags = TiffImagePlugin.ImageFileDirectory_v2()
+    tags.tagtype[TiffImagePlugin.XMP] = tag_type
+    tags[TiffImagePlugin.XMP] = packet(subject("mine")).encode()
+    with Path("b.dng").open("wb") as file:
+        tags.save(file)
+    tag("beach", "b.dng")
+    assert keywords("b.dng.xmp") == [["mine", "beach"]] * 3
 
 
 def test_a_sidecar_without_keywords_gets_the_embedded_ones_too():
