@@ -156,9 +156,10 @@ def _decode(file: BinaryIO, suffix: str, jpeg: _JpegOptions) -> Image.Image:
         raise ValueError("empty file")
     is_raw = formats.is_tiff(head) and _is_raw_tiff(file, suffix)
     family = formats.RAW if is_raw else formats.format_of(head)
+    size = file.seek(0, os.SEEK_END)  # reading with no size copies the data twice
     file.seek(0)
     if head.startswith(b"\xff\xd8\xff"):
-        return _decode_jpeg(file.read(), jpeg)
+        return _decode_jpeg(file.read(size), jpeg)
     if head.startswith(b"\x89PNG"):
         return _decode_png(file)
     if family is formats.RAW or family is formats.JXL:
@@ -249,10 +250,13 @@ def _decode_raw(file: BinaryIO, jpeg: _JpegOptions) -> Image.Image:
             enough = min(SMALLEST_PREVIEW, max(sizes.width, sizes.height) // 2)
             with suppress(rawpy.LibRawNoThumbnailError, rawpy.LibRawUnsupportedThumbnailError):
                 data = raw.extract_thumb().data
-                is_jpeg = isinstance(data, bytes)
-                preview = JpegImageFile(io.BytesIO(data)) if is_jpeg else Image.fromarray(data)
-                if max(preview.size) >= enough:
-                    image = _decode_jpeg(data, jpeg) if is_jpeg else preview
+                if isinstance(data, bytes):
+                    image = _decode_jpeg(data, jpeg)
+                    size = JpegImageFile(io.BytesIO(data)).size  # before any reduction
+                else:
+                    image = Image.fromarray(data)
+                    size = image.size
+                if max(size) >= enough:
                     turn = EXIF_OF_LIBRAW_FLIP.get(sizes.flip, 1)
                     image.getexif().setdefault(Tag.Orientation, turn)
                     return image

@@ -45,7 +45,7 @@ def expand(paths: Sequence[str | Path]) -> list[str]:
 
 
 def _with_lists_read(paths: Sequence[str | Path]) -> Iterator[str]:
-    for path in map(os.fspath, paths):
+    for path in map(str, paths):
         if path.lower().endswith(LIST_SUFFIXES) and os.path.isfile(path):
             yield from read_paths(Path(path))
         else:

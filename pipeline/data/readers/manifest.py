@@ -35,6 +35,10 @@ def list_manifest(file: Path) -> Listing:
             raise UserError(f"{where}: no path. Fill it in, or remove the row.")
         first_lines.setdefault(label, number)
         rows.append((_part(row, where), row["path"], label))
+    if rows and not first_lines:
+        raise UserError(
+            f"All {len(rows):,} row(s) of {file} have no label, or 'unknown'. Fill some in."
+        )
     _check_labels(file, first_lines)
 
     paths, notes = locate(file, table, [written for _, written, _ in rows])

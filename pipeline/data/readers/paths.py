@@ -120,7 +120,8 @@ def _without_server(cell: str) -> str:
 def _best(cells: Sequence[str], folders: Iterable[Path]) -> list[Path]:
     """Those of `folders` that hold the most of `cells`, if any holds one."""
     counts = {folder: PathFinder(folder).count_found(cells) for folder in folders}
-    return [folder for folder, count in counts.items() if count == max(1, *counts.values())]
+    most = max([1, *counts.values()])
+    return [folder for folder, count in counts.items() if count == most]
 
 
 def _the_only(file: Path, folders: list[Path]) -> list[Path]:
@@ -150,7 +151,7 @@ def _by_name(file: Path, cells: Sequence[str]) -> dict[str, str]:
     if any(len(places) > 1 for places in matches):
         # Then one folder must hold nearly all the names; else it is not what the table lists.
         enough = 0.9 * sum(map(bool, matches))
-        fitting = [file.parent / inside for inside, count in counts.items() if count >= enough]
+        fitting = [file.parent / inside for inside in sorted(counts) if counts[inside] >= enough]
         chosen = _the_only(file, fitting)
         kept = {inside for inside in counts if not chosen or file.parent / inside in chosen}
         matches = [[place for place in places if place[0] in kept] for places in matches]

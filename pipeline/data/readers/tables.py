@@ -74,6 +74,8 @@ def read_table(file: Path, required: Sequence[str]) -> Table:
     If no line does, the names that other programs give those columns are tried.
     """
     text = read_text(file)
+    if not text.strip():
+        raise UserError(f"{file} is empty. Begin it with the line: {','.join(required)}")
     headers = [
         (number, delimiter, _names(line.split(delimiter)))
         for number, line in enumerate(islice(io.StringIO(text), HEADER_WITHIN), start=1)
@@ -88,7 +90,7 @@ def read_table(file: Path, required: Sequence[str]) -> Table:
         renamed = {name: _stand_in(name, columns) for name in required if name not in columns}
         if all(renamed.values()):
             return _table_below(file, text, number, delimiter, renamed)
-    found = [name[:40] for name in headers[0][2] if name][:20] if headers else []
+    found = [name[:40] for name in headers[0][2] if name][:20]
     missing = [name for name in required if name not in found]
     raise UserError(
         f"{file} has no header that names {' and '.join(map(repr, required))}. "

@@ -112,6 +112,8 @@ def test_ids_that_fit_two_folders_are_not_guessed():
     ("text", "message"),
     [
         ("id,label\n17,a\n", "^The ids in labels.csv, such as '17', lack a folder and a suffix"),
+        ("\n", "is empty"),
+        ("path,label\n1.png,\n2.png,unknown\n", "All 2 row.* have no label"),
         ("id,breed\n1,a\n", "columns are: id, breed. Rename .* label to label"),
         ("path;class;category\n1.png;a;b\n", "columns are: path, class, category. Rename"),
         ("image,choice\ns3://bucket/1.png,a\n", "addresses such as"),
