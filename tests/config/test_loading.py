@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 from pipeline.config.loading import load_recipe, recipe_names
+from pipeline.evaluation.papers.departures import recipe_departures
 from pipeline.runtime.errors import UserError
 from pipeline.store.record import Request
 
@@ -34,6 +35,22 @@ def solver(*sets, recipe="gms2f", dataset=""):
 @pytest.mark.parametrize("dataset", ["mit67", "sun397", "photos"])
 def test_every_recipe_is_valid_on_every_dataset(name, dataset):
     assert load_recipe(name, dataset).description
+
+
+def test_only_the_recipe_that_follows_caffe_ignores_colour_profiles():
+    ignoring = [name for name in recipe_names() if not load_recipe(name).views.colour_profiles]
+    assert ignoring == ["gms2f"]
+
+
+@pytest.mark.parametrize("name", ["gms2f", "fosnet"])
+@pytest.mark.parametrize("profiles", ["true", "false"])
+def test_colour_profiles_are_no_departure_from_a_paper(name, profiles):
+    def views(*sets):
+        lines = recipe_departures(load_recipe(name, sets=sets), load_recipe(name), [])
+        return [line for line in lines if line.startswith("views:")]
+
+    assert views(f"views.colour_profiles={profiles}") == []
+    assert len(views(f"views.colour_profiles={profiles}", "views.count=2")) == 1
 
 
 def test_the_papers_schedule_depends_on_the_dataset_and_set_overrules_it():

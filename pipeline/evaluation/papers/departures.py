@@ -14,7 +14,13 @@ from pipeline.store.record import Record
 
 
 def departures(record: Record, split: Split, heads: dict[str, Info]) -> list[str]:
-    """`heads` are the fitted heads' descriptions. A recipe of no paper has no departures."""
+    """One line for each way in which a run differs from its paper, if it has one.
+
+    Args:
+        record: the run's record.
+        split: its split.
+        heads: the fitted heads' descriptions, by name.
+    """
     if record.recipe.paper is None:
         return []
     paper = headline_recipe(record.recipe.paper, record.source)
@@ -30,25 +36,27 @@ def departures(record: Record, split: Split, heads: dict[str, Info]) -> list[str
 
 
 def split_departures(dataset: str, numbers: Collection[int]) -> Iterator[str]:
+    """A line if the split `numbers` are fewer than the protocol of `dataset` averages."""
     if dataset in BENCHMARKS and len(numbers) < (count := benchmark(dataset).splits):
         listed = ", ".join(map(str, numbers))
         yield f"split: number {listed} alone, where the protocol averages {count}"
 
 
 def recipe_departures(ours: Recipe, paper: Recipe, heads: Collection[str]) -> Iterator[str]:
-    """What is known before anything runs, as far as it bears on these heads."""
+    """How the recipe `ours` differs from the `paper`'s, as far as it bears on these `heads`."""
     if ours.validation:
         yield f"split: {ours.validation:.0%} of the training images are held out for calibration"
     read = {net for head in heads for net in ours.heads[head].nets}
     for name in (name for name in ours.nets if name in read):
         yield from _net(name, ours.nets[name], paper.nets.get(name))
-    if ours.views != paper.views:
+    # Colour profiles belong to decoding a file, of which neither paper says anything.
+    if ours.views.stated("colour_profiles") != paper.views.stated("colour_profiles"):
         yield f"views: {_views(ours.views)}, not {_views(paper.views)}"
     yield from _heads(ours, paper, heads)
 
 
 def outcome_departures(record: Record, heads: dict[str, Info]) -> Iterator[str]:
-    """What only a finished run can tell."""
+    """What only a finished run can tell, from its `record` and its fitted `heads`."""
     if record.precision != "float32":
         yield f"precision: {record.precision}, not float32"
     for name, info in heads.items():
@@ -89,8 +97,10 @@ def _training(name: str, ours: NetSpec, theirs: NetSpec) -> Iterator[str]:
     keys = NetSpec.model_fields.keys() - {"kind", "arch", "weights", "param", "solver"}
     changed = [_changes(*(net.model_dump(mode="json", include=keys) for net in (ours, theirs)))]
     frozen = [layer for layer, rates in ours.param.items() if rates.lr_mult == 0]
-    changed += ["other rate multipliers"] * (ours.param != theirs.param)
-    changed += [f"frozen {' + '.join(frozen)}"] * bool(frozen)
+    if ours.param != theirs.param:
+        changed.append("other rate multipliers")
+    if frozen:
+        changed.append(f"frozen {' + '.join(frozen)}")
     if any(changed):
         yield f"training: {name} has {', '.join(filter(None, changed))}"
 
