@@ -36,6 +36,7 @@ def _photos(count: int) -> Path:
 
 
 def extraction(rounds: int) -> None:
+    """Time JPEG files to HDF5 for each net, over `rounds`."""
     for title, arch in inputs.NETS.items():
         count, recipe = IMAGES.get(arch, 24), inputs.frozen_recipe(FOLDER, arch)
         contestants = [
@@ -47,6 +48,7 @@ def extraction(rounds: int) -> None:
 
 
 def nets(rounds: int) -> None:
+    """Time each net alone, on batches in memory, over `rounds`."""
     for title, arch in inputs.NETS.items():
         count = IMAGES.get(arch, 24) // 2
         contestants = [
@@ -63,7 +65,7 @@ def nets(rounds: int) -> None:
 
 
 def variants(rounds: int) -> None:
-    """What each fallback or option costs."""
+    """Time what each fallback or option costs, over `rounds`."""
     recipe = inputs.frozen_recipe(FOLDER, "resnet50")
     short, long = ((recipe, _photos(64), size) for size in (0, 10**6))
     contestants = [
@@ -93,6 +95,7 @@ def variants(rounds: int) -> None:
 
 
 def finetune(rounds: int) -> None:
+    """Time fine-tuning GoogLeNet, over `rounds`."""
     contestants = [
         *_with_torch("torch_finetune", _photos(64), 1),
         Contestant("Caffe", "caffe_peer:finetune", (LAYERS, 1), CAFFE),
@@ -103,6 +106,7 @@ def finetune(rounds: int) -> None:
 
 
 def svm(rounds: int) -> None:
+    """Time the SVM solvers, over a third of `rounds`."""
     arrays = os.environ.get("SVM_ARRAYS") or inputs.svm_arrays(FOLDER / "svm.npz")
     contestants = [
         Contestant("Stock LIBLINEAR", "peers:stock_liblinear", (arrays,)),
@@ -115,6 +119,7 @@ def svm(rounds: int) -> None:
 
 
 def predict(rounds: int) -> None:
+    """Time predicting on 12 MP JPEGs, over `rounds`."""
     folder = inputs.photos(FOLDER / "photos-12mp", 16, (4000, 3000))
     contestants = [
         Contestant("timm and PyTorch", "peers:torch_predict", (folder,)),
@@ -124,7 +129,7 @@ def predict(rounds: int) -> None:
 
 
 def scaling(rounds: int) -> None:
-    """A small net, so that all that is not the net weighs as much as it can."""
+    """Time a small net on 1,000 and 10,000 images, so that all else weighs as much as it can."""
     recipe = inputs.frozen_recipe(FOLDER, "test_resnet")
     sizes = [
         Contestant(f"{n} images", "ours:extract", (recipe, _photos(n), 0)) for n in (1000, 10_000)
@@ -133,6 +138,7 @@ def scaling(rounds: int) -> None:
 
 
 def startup(rounds: int) -> None:
+    """Time `--help` and `status`, over twice `rounds` and one."""
     print("\n### Start-up\n\n| | Seconds |\n| --- | --- |")
     for word in ("--help", "status"):
         times = []
@@ -154,6 +160,7 @@ PARTS = {
 @click.argument("parts", nargs=-1, type=click.Choice(list(PARTS)))
 @click.option("--rounds", type=click.IntRange(1), default=5)
 def main(parts: tuple[str, ...], rounds: int) -> None:
+    """Run these `parts`, or all, for `rounds` each."""
     FOLDER.mkdir(parents=True, exist_ok=True)
     for part in parts or PARTS:
         PARTS[part](rounds)

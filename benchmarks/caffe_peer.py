@@ -58,6 +58,7 @@ def _written(text):
 
 
 def net_alone(inceptions, count):
+    """GoogLeNet forward on a batch of `count`. `inceptions` is the repr of its widths."""
     path = _googlenet(inceptions, int(count))
     net = caffe.Net(path, caffe.TEST)
     Path(path).unlink()
@@ -68,6 +69,7 @@ def net_alone(inceptions, count):
 
 
 def finetune(inceptions, steps):
+    """`steps` of Caffe's SGD on GoogLeNet at batch 20. `inceptions` is as in `net_alone`."""
     net = _googlenet(inceptions, 20)
     settings = _written(
         f'net: "{net}" base_lr: 1e-9 lr_policy: "fixed" momentum: 0.9 weight_decay: 5e-4'

@@ -12,6 +12,7 @@ from pipeline.store.workspace import Workspace
 @click.argument("exact")
 @click.argument("fast")
 def main(exact: str, fast: str) -> None:
+    """Print the cosines between the features of the runs `exact` and `fast`, and their top-1."""
     first, second = (load_features("test", run) for run in (exact, fast))
     if first.paths != second.paths:
         raise click.ClickException("The two runs have different test images.")

@@ -1,4 +1,8 @@
-"""The toolkit as a contestant: the code that its commands run, in a long job's steady state."""
+"""The toolkit as a contestant: the code that its commands run, in a long job's steady state.
+
+Each public function sets up, and returns one round's work: a function that gives the number of
+items done and a note.
+"""
 
 import os
 import tempfile
@@ -34,18 +38,17 @@ LONG_JOB = 200_000
 
 
 def _engine(recipe, n_images):
-    precision = best_dtype(DEVICE) if recipe.precision == "auto" else recipe.precision
+    dtype = best_dtype(DEVICE) if recipe.precision == "auto" else recipe.precision
     net = load_pretrained(recipe.nets["net"], None, recipe.views.crop, range(205))
-    engine, batch = (
-        Engine(net, recipe.views, precision, DEVICE),
-        batch_size_for(recipe.views, DEVICE),
-    )
+    engine = Engine(net, recipe.views, dtype, DEVICE)
+    batch = batch_size_for(recipe.views, DEVICE)
     if compiled := engine.should_compile(n_images):
         engine.compile(batch)
-    return engine, batch, f"{precision}, {'compiled' if compiled else 'not compiled'}"
+    return engine, batch, f"{dtype}, {'compiled' if compiled else 'not compiled'}"
 
 
 def extract(recipe_file, folder, job_size=LONG_JOB, *sets):
+    """Extraction of the images in `folder`, as in a job of `job_size`, with overrides `sets`."""
     recipe = load_recipe(recipe_file, sets=sets)
     split = prepare_split(folder, None, 1, recipe)
     engine, batch, note = _engine(recipe, int(job_size))
@@ -60,6 +63,7 @@ def extract(recipe_file, folder, job_size=LONG_JOB, *sets):
 
 
 def net_alone(recipe_file, count):
+    """The recipe's net on `count` images in memory."""
     engine, batch, note = _engine(load_recipe(recipe_file), LONG_JOB)
     images = list(np.random.default_rng(0).integers(0, 256, (batch, 256, 256, 3), dtype=np.uint8))
     batches = [images] * (int(count) // batch)
@@ -86,9 +90,10 @@ def ceiling(recipe_file, passes=1):
 
 
 def finetune(folder, steps):
+    """`steps` of G-MS2F's fine-tuning on the images in `folder`."""
     recipe = load_recipe("gms2f", sets=[f"solver.max_iter={steps}", "solver.base_lr=1e-9"])
     spec, split = recipe.nets["scene"], prepare_split(folder, None, 1, recipe)
-    net, precision = load_pretrained(spec, None, 224, split.classes), best_dtype(DEVICE)
+    net, dtype = load_pretrained(spec, None, 224, split.classes), best_dtype(DEVICE)
     job = Training(
         "net",
         channels_last(NetObjective(net, spec, 0), DEVICE),
@@ -97,16 +102,18 @@ def finetune(folder, steps):
         TrainLoader(split, recipe.views, spec, spec.solver, 0, DEVICE).training,
         seed=0,
         device=DEVICE,
-        dtype=precision,
+        dtype=dtype,
     )
-    return lambda: (train(job)[-1]["step"] * job.schedule.batch, precision)
+    return lambda: (train(job)[-1]["step"] * job.schedule.batch, dtype)
 
 
 def svm(arrays, solver):
+    """Fitting and scoring the .npz `arrays` with `solver`."""
     return lambda: (397, f"top-1 {score_arrays(Path(arrays), solver=solver):.2f}")
 
 
 def predict(folder):
+    """Prediction with DINOv2-S and an SVM on the JPEGs in `folder`, four times over."""
     from pipeline.heads.base import build_head
     from pipeline.heads.classifier import Classifier
 

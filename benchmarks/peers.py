@@ -49,12 +49,14 @@ def _repeating(forward, batch, count, note):
 
 
 def torch_alone(arch, count, tuned):
+    """The net `arch` on `count` images in memory. `tuned` is "tuned" or "plain"."""
     import torch
 
     return _repeating(_torch_forward(arch, tuned), torch.rand(BATCH, 3, 224, 224), count, "")
 
 
 def write_onnx(arch, path):
+    """Export the net `arch` to `path`, for batches [BATCH, 3, 224, 224]."""
     import torch
 
     torch.onnx.export(_model(arch), (torch.rand(BATCH, 3, 224, 224),), path, verbose=False)
@@ -73,6 +75,7 @@ def _onnx_file(arch, folder):
 
 
 def onnx_runtime(arch, count, folder):
+    """ONNX Runtime with the net `arch` on `count` images. Its export is kept in `folder`."""
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     import onnxruntime
 
@@ -82,6 +85,7 @@ def onnx_runtime(arch, count, folder):
 
 
 def openvino(arch, count, folder):
+    """OpenVINO with the net `arch` on `count` images. Its export is kept in `folder`."""
     from importlib.util import find_spec
 
     if find_spec("openvino_telemetry"):  # importing OpenVINO would then report to its makers
@@ -105,6 +109,7 @@ def _batches(folder, transform, size):
 
 
 def torch_extract(arch, folder, tuned):
+    """The JPEGs in `folder` through the net `arch` into HDF5. `tuned` is as in `torch_alone`."""
     import h5py
     from torchvision import transforms as T
 
@@ -130,6 +135,7 @@ def torch_predict(folder):
 
 
 def torch_finetune(folder, steps, tuned):
+    """`steps` of fine-tuning GoogLeNet at batch 20 on the images in `folder`."""
     import torch
     from torchvision import datasets
     from torchvision import transforms as T
@@ -180,6 +186,7 @@ def stock_liblinear(arrays):
 
 
 def linear_svc(arrays):
+    """scikit-learn's LinearSVC on the .npz `arrays`, with LIBLINEAR's default settings."""
     from sklearn.svm import LinearSVC
 
     return _scored(arrays, lambda x, y: LinearSVC(dual=True, tol=0.1).fit(x, y).predict)

@@ -14,6 +14,8 @@ from pathlib import Path
 
 @dataclass
 class Contestant:
+    """One implementation to time, and its measurements once `race` has run."""
+
     name: str
     function: str  # "module:name" in this package: it sets up, and returns one round's work
     arguments: tuple
@@ -27,6 +29,7 @@ class Contestant:
 
     @property
     def rate(self) -> float:
+        """Items a second in the median round."""
         return self.items / statistics.median(self.seconds)
 
 
@@ -36,12 +39,13 @@ def race(
     """Print a table of median rates. Ratios are to the first contestant."""
     print(f"{title} ...", file=sys.stderr)
     running = [(c, process) for c in contestants if (process := _start(c))]
-    for round_number in range(-warm_up, rounds):
+    for round_number in range(-1 if warm_up else 0, rounds):
         for contestant, process in running:
             print(file=process.stdin, flush=True)
             result = json.loads(process.stdout.readline())
             contestant.items, contestant.note = result["items"], result["note"]
-            contestant.peak_gb = sum(result["peaks"][: 1 + contestant.has_workers])
+            own, children = result["peaks"]
+            contestant.peak_gb = own + children if contestant.has_workers else own
             if round_number >= 0:
                 contestant.seconds.append(result["seconds"])
     for _, process in running:

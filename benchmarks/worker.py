@@ -11,12 +11,14 @@ from pathlib import Path
 
 
 def peak_gb(owner):
+    """The peak resident memory of `owner`, RUSAGE_SELF or RUSAGE_CHILDREN, in GB."""
     if owner == resource.RUSAGE_SELF and sys.platform == "linux":  # getrusage counts the parent's
         return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1e6
     return resource.getrusage(owner).ru_maxrss / (1e9 if sys.platform == "darwin" else 1e6)
 
 
 def main(function, *arguments):
+    """Set up "module:name" with `arguments`, then time one round for each line on stdin."""
     answers = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # libraries that print must not be taken for answers
     module, name = function.split(":")

@@ -15,7 +15,7 @@ _LEGACY_AXES = ("num", "channels", "height", "width")
 
 
 def read_caffemodel(path: Path) -> dict[str, list[Tensor]]:
-    """The blobs of each layer that has any, shaped as the file states."""
+    """The blobs in the file at `path` by layer name, shaped as the file states."""
     try:
         net = net_message().FromString(path.read_bytes())
         layers = {
@@ -37,7 +37,7 @@ def _tensor(blob: Any) -> Tensor:
 
 
 def as_state(layers: dict[str, list[Tensor]]) -> dict[str, Tensor]:
-    """Blobs under torch's names, without the leading ones that pad legacy shapes to four axes."""
+    """The blobs of `layers` as a state_dict, without the ones that pad legacy shapes to 4-D."""
     state = {}
     for layer, blobs in layers.items():
         for index, blob in enumerate(blobs):

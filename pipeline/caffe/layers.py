@@ -14,6 +14,8 @@ _A = 1e-4 / 5
 
 
 class LocalResponseNorm(nn.Module):
+    """Normalisation across `channels`, with GoogLeNet's size 5, alpha 1e-4 and beta 0.75."""
+
     band: Tensor
 
     def __init__(self, channels: int) -> None:
@@ -23,6 +25,7 @@ class LocalResponseNorm(nn.Module):
         self.register_buffer("band", band, persistent=False)
 
     def forward(self, x: Tensor) -> Tensor:
+        """[n, channels, height, width] to the same shape."""
         return _Normalise.apply(x, self.band.to(x.dtype))
 
 

@@ -25,6 +25,7 @@ _BARE_ENUM = re.compile(r"\b(solver_mode|solver_type|snapshot_format)(\s*:\s*)(\
 
 
 def read_solver(path: Path) -> dict[str, Any]:
+    """The solver file at `path` as the keys of `Solver`, but for `batch_size`."""
     solver = _parse(path)
     kind = solver.type or solver.solver_type or "SGD"
     if kind not in ("SGD", "0") or solver.regularization_type not in ("", "L2"):

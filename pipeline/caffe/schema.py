@@ -24,6 +24,7 @@ MESSAGES = {
 
 
 def message_class(name: str, messages: dict[str, dict[str, tuple[int, str]]]) -> Any:
+    """The protobuf class of the message `name`, among `messages` written as in `MESSAGES`."""
     field_type = descriptor_pb2.FieldDescriptorProto
     file = descriptor_pb2.FileDescriptorProto(name="caffe.proto", syntax="proto2")
     for message_name, fields in messages.items():
@@ -43,4 +44,5 @@ def message_class(name: str, messages: dict[str, dict[str, tuple[int, str]]]) ->
 
 @cache
 def net_message() -> Any:
+    """The protobuf class of a .caffemodel: Caffe's NetParameter, with names and blobs only."""
     return message_class("Net", MESSAGES)

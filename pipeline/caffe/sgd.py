@@ -8,7 +8,11 @@ import torch
 class CaffeSGD(torch.optim.Optimizer):
     """v = momentum * v + lr * (gradient + decay * w), then w -= v.
 
-    torch's SGD keeps the rate outside v, so the two part ways as soon as the rate changes.
+    torch's SGD keeps the rate outside v, so the two differ as soon as the rate changes.
+
+    Args:
+        groups: parameter groups, each with its `weight_decay`. The caller sets each one's `lr`.
+        momentum: the factor on the previous update.
     """
 
     def __init__(self, groups: list[dict[str, Any]], momentum: float) -> None:
@@ -16,6 +20,7 @@ class CaffeSGD(torch.optim.Optimizer):
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
+        """Update every parameter that has a gradient. `closure` is unused."""
         for group in self.param_groups:
             for weight in group["params"]:
                 if weight.grad is None:

@@ -16,8 +16,8 @@ from pipeline.runtime.locations import bundled
 
 Table = dict[str, Any]
 # Two ways to state one duration: giving one withdraws the other.
-_RIVALS = {"max_iter": "epochs", "stepsize": "step_epochs"}
-_RIVALS |= {second: first for first, second in _RIVALS.items()}
+_ALTERNATIVES = {"max_iter": "epochs", "stepsize": "step_epochs"}
+_ALTERNATIVES |= {second: first for first, second in _ALTERNATIVES.items()}
 
 
 def recipe_names() -> list[str]:
@@ -121,8 +121,8 @@ def _find(name: str, beside: Path) -> Path:
     raise UserError(f"No recipe {name}: give a TOML file or one of {', '.join(recipe_names())}.")
 
 
-def _read(path: Path, heirs: tuple[Path, ...] = ()) -> Table:
-    if path.resolve() in heirs:
+def _read(path: Path, children: tuple[Path, ...] = ()) -> Table:
+    if path.resolve() in children:
         raise UserError(f"Recipe {path} extends itself.")
     try:
         own = tomllib.loads(path.read_text(encoding="utf-8-sig"))
@@ -132,7 +132,7 @@ def _read(path: Path, heirs: tuple[Path, ...] = ()) -> Table:
         raise UserError(f"Recipe {path} is not valid TOML: {error}.") from None
     _anchor_files(own, path.parent)
     parent = own.pop("extends", None)
-    table = _read(_find(str(parent), path.parent), (*heirs, path.resolve())) if parent else {}
+    table = _read(_find(str(parent), path.parent), (*children, path.resolve())) if parent else {}
     _merge(table, own)
     return table
 
@@ -149,8 +149,8 @@ def _anchor_files(table: Table, folder: Path) -> None:
 
 
 def _merge(table: Table, changes: Table) -> None:
-    for key in changes.keys() & _RIVALS.keys():
-        table.pop(_RIVALS[key], None)
+    for key in changes.keys() & _ALTERNATIVES.keys():
+        table.pop(_ALTERNATIVES[key], None)
     for key, value in changes.items():
         if isinstance(value, dict):
             if not isinstance(table.get(key), dict):

@@ -29,6 +29,8 @@ class SVMHead(Head):
     """
 
     class Settings(HeadSettings):
+        """The SVM's keys in a recipe. Of several costs, one is chosen on held-out rows."""
+
         solver: Literal["liblinear", "gram"] = "gram"
         cost: Costs = (1.0,)
         bias: float = 1
@@ -44,10 +46,12 @@ class SVMHead(Head):
         raise NotImplementedError
 
     def forward(self, features: Features) -> Tensor:
+        """Margins [batch, classes] from [batch, views, dim] tensors by name."""
         return self.margins(self.vectors(features))
 
     @classmethod
     def step(cls, settings: Any) -> str:
+        """`pipeline svm` fits it, whatever its `settings`."""
         return "svm"
 
     @classmethod

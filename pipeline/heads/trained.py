@@ -48,18 +48,20 @@ class TrainedHead(Head):
         return self.classify(*(vector * self.scales[i] for i, vector in enumerate(vectors)))
 
     def forward(self, features: Features) -> Tensor:
+        """Log probabilities [batch, classes] from [batch, views, dim] tensors by name."""
         views = features[self.inputs[0]].shape[1]
         logits = self.logits([features[name].flatten(0, 1) for name in self.inputs])
         return log_mean_softmax(logits.unflatten(0, (-1, views)))
 
     @classmethod
     def shared_settings(cls, recipe: Recipe) -> dict[str, Any]:
+        """The [fusion] table of `recipe`, which must have one."""
         if recipe.fusion is None:
             raise UserError("it needs a [fusion.solver] table")
         return recipe.fusion.stated()
 
     def fit(self, data: FitData) -> None:
-        """Each step sees one random view of each of its rows."""
+        """Train on `data.train`. Each step sees one random view of each of its rows."""
         table, settings, seed = data.train, data.recipe.fusion, data.seed
         assert settings is not None
         table.hold(self.inputs)

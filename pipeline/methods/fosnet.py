@@ -23,7 +23,9 @@ from pipeline.models.base import Net, Outputs, Windows, cut, pool
 from pipeline.runtime.errors import UserError
 from pipeline.training.losses import Metrics, classification, net_metrics
 
-# The scene coherence loss (Eq. 1)
+# The ObjectNet (Section III-A) is any ImageNet backbone as it stands, so it has no code here.
+
+# The scene coherence loss (Section III-B, Eq. 1)
 
 
 @register_loss("scl")
@@ -39,7 +41,8 @@ def scene_coherence_loss(outputs: Outputs, labels: Tensor | None = None) -> Tens
     return both.square().sum() / max(1, both.numel())
 
 
-# The PlacesNet (Eq. 2-6). Its loss, Eq. 7, is the cross-entropy plus `scl_gamma` times Eq. 1.
+# The PlacesNet (Eq. 2-4 and 6). Its loss, Eq. 7, is the cross-entropy (Eq. 5) plus `scl_gamma`
+# times Eq. 1: `NetSpec.loss_terms` lists the two, and `training.losses.net_metrics` adds them.
 
 
 class PlacesNet(BackboneNet):
@@ -66,6 +69,7 @@ class PlacesNet(BackboneNet):
         self.classifier = nn.Conv2d(last.shape[1], self.config.classes, 1)
 
     def forward(self, rgb: Tensor, windows: Windows | None = None) -> Outputs:
+        """`rgb` [n, 3, height, width] in 0..1 to the outputs; five rows an image if `windows`."""
         last = cut(self.backbone.last_map(self.normalise(rgb)), windows)  # Eq. 2
         # Whole channels drop, as they would after pooling; single cells would count as incoherence.
         rate = self.config.dropout[0] if self.config.dropout else 0
@@ -99,19 +103,27 @@ class PartialConv2d(nn.Conv2d):
         kernel = self.kernel_size[axis]
         starts = torch.arange(y.shape[2 + axis], device=x.device) * self.stride[axis]
         taps = starts[:, None] + torch.arange(kernel, device=x.device) * self.dilation[axis]
-        taps = taps - int(self.padding[axis])
+        taps = taps - _padding_before(self)[axis]
         real = ((taps >= 0) & (taps < x.shape[2 + axis])).sum(1)
         return kernel / real.clamp(min=1)
+
+
+def _padding_before(conv: nn.Conv2d) -> Sequence[int]:
+    """The rows above the input and the columns left of it, also where `padding` is a word."""
+    if conv.padding == "same":
+        return [d * (k - 1) // 2 for d, k in zip(conv.dilation, conv.kernel_size, strict=True)]
+    return (0, 0) if isinstance(conv.padding, str) else conv.padding
 
 
 def use_partial_convolutions(net: nn.Module) -> None:
     """Change every zero-padded convolution of `net` in place. Parameters and their names stay."""
     for module in net.modules():
-        if type(module) is nn.Conv2d and any(module.padding):
+        is_plain = type(module) is nn.Conv2d and module.padding_mode == "zeros"
+        if is_plain and module.padding not in ("valid", (0, 0)):
             module.__class__ = PartialConv2d
 
 
-# Fusion (Eq. 11-13). Each module maps `o` [n, objects] and `s` [n, scenes] to one vector.
+# Fusion (Section III-C, Eq. 11-13). `o` is the object net's vector, and `s` the scene net's.
 
 
 def _conversion(inputs: int, outputs: int, batch_norm: bool) -> nn.Sequential:
@@ -124,6 +136,7 @@ class Concatenation(nn.Module):
     """[s, o], of width scenes + objects. It takes any number of vectors."""
 
     def forward(self, *vectors: Tensor) -> Tensor:
+        """[n, dim] `vectors` side by side, the last first: [n, sum of the dims]."""
         return torch.cat(vectors[::-1], dim=1)
 
 
@@ -141,6 +154,7 @@ class Sum(nn.Module):
         self.register_buffer("projection", projection)
 
     def forward(self, o: Tensor, s: Tensor) -> Tensor:
+        """`o` [n, objects] and `s` [n, scenes] to [n, scenes]."""
         return s + (o if self.projection is None else o @ self.projection)
 
 
@@ -158,6 +172,7 @@ class CCM(nn.Module):
         self.convert, self.rectified = _conversion(objects, scenes, batch_norm), rectified
 
     def forward(self, o: Tensor, s: Tensor) -> Tensor:
+        """`o` [n, objects] and `s` [n, scenes] to [n, scenes]."""
         return s + (self.convert(o).relu() if self.rectified else self.convert(o))
 
 
@@ -167,7 +182,7 @@ class CCG(nn.Module):
     Args:
         objects, scenes: the widths of o and s.
         batch_norm: BN(Wo) in place of Wo + b (Eq. 12).
-        mixed: s is converted too, which is the mixed CCM-CCG (Eq. 13).
+        mixed: BN(W2 s) in place of s, which is the mixed CCM-CCG (Eq. 13) with batch norm.
     """
 
     def __init__(self, objects: int, scenes: int, batch_norm: bool, mixed: bool) -> None:
@@ -183,6 +198,7 @@ class CCG(nn.Module):
             self.convert_scene = nn.Sequential(nn.Linear(scenes, scenes, bias=False), norm)
 
     def forward(self, o: Tensor, s: Tensor) -> Tensor:
+        """`o` [n, objects] and `s` [n, scenes] to [n, scenes]."""
         return self.convert(o).sigmoid() * self.convert_scene(s)
 
 
@@ -203,6 +219,8 @@ class Fusion(TrainedHead):
     """
 
     class Settings(HeadSettings):
+        """A fusion has no keys of its own: the recipe's [fusion] table says how it is trained."""
+
         @model_validator(mode="after")
         def _check(self) -> Self:
             if self.kind != "linear" and len(self.inputs) != 2:
@@ -218,6 +236,7 @@ class Fusion(TrainedHead):
         self.classifier = nn.Identity() if self.at_score_level else nn.Linear(width, n_classes)
 
     def classify(self, *vectors: Tensor) -> Tensor:
+        """Logits [n, classes] from the `vectors` o [n, objects] and s [n, scenes]."""
         return self.classifier(self.combine(*vectors))
 
 
@@ -234,7 +253,7 @@ def _combiner(kind: str, widths: Sequence[int]) -> tuple[nn.Module, int]:
     return CCM(objects, scenes, "bn" in words, rectified="score" not in words), scenes
 
 
-# End-to-end training
+# End-to-end training (Fig. 1)
 
 
 class JointObjective(nn.Module):

@@ -71,6 +71,7 @@ class StagesNet(BackboneNet):
             nn.init.zeros_(parameter)  # random ones would send noise into the pretrained weights
 
     def forward(self, rgb: Tensor, windows: Windows | None = None) -> Outputs:
+        """`rgb` [n, 3, height, width] in 0..1 to the outputs; five rows an image if `windows`."""
         *earlier, last = self.backbone.maps(self.normalise(rgb))
         hidden = [layer(maps) for layer, maps in zip(self.auxiliaries, earlier, strict=True)]
         features = [pool(cut(maps, windows)) for maps in hidden]
@@ -101,6 +102,8 @@ class ProductRule(Head):
     trained = "with its net"
 
     class Settings(HeadSettings):
+        """`powers` has one exponent an input, or none."""
+
         powers: tuple[Positive, ...] = ()
 
         @model_validator(mode="after")
@@ -116,6 +119,7 @@ class ProductRule(Head):
         self.powers = dict(zip(self.inputs, settings.powers or [1] * len(widths), strict=True))
 
     def forward(self, features: Features) -> Tensor:
+        """The log of the product, [batch, classes], from logits [batch, views, classes]."""
         logs = [self.powers[name] * log_mean_softmax(features[name]) for name in self.inputs]
         return torch.stack(logs).sum(0)
 
@@ -141,13 +145,22 @@ def model_f_vectors(blocks: Sequence[Tensor], scaling: Literal["unit", "root"]) 
 
 @register_head("svm")
 class ModelF(SVMHead):
-    """A linear SVM on the joined features: 3 x 1,024 in the paper. Frozen nets use it too."""
+    """A linear SVM on the joined features: 3 x 1,024 in the paper. Frozen nets use it too.
+
+    Args:
+        settings: `inputs` are features; the rest is in `Settings`.
+        widths: the length of each input.
+        n_classes: the number of classes.
+    """
 
     class Settings(SVMHead.Settings):
+        """Beside the SVM's keys: which `view` of an image it reads, and the vectors' `scaling`."""
+
         view: Literal["centre", "mean"] = "mean"
         scaling: Literal["unit", "root"] = "unit"
 
     def vectors(self, features: Features) -> Tensor:
+        """`model_f_vectors` of the [batch, views, dim] `features`: [batch, sum of the dims]."""
         inputs = [features[name] for name in self.inputs]
         if self.settings.view == "centre":
             blocks = [views[:, centre_view(views.shape[1])] for views in inputs]

@@ -105,16 +105,20 @@ class BackboneNet(Net):
         self.has_foldable_norms = backbone.has_foldable_norms
 
     def train(self, mode: bool = True) -> Self:
+        """Set training `mode`, also on the backbone, which is no submodule."""
         self.backbone.training = mode
         return super().train(mode)
 
     def map_layers(self) -> list[nn.Module]:
+        """The backbone's layers that can be drawn as activation maps, the deepest first."""
         return self.backbone.map_layers()
 
     def fp32_layers(self) -> list[str]:
+        """The backbone's layers for which bfloat16 is too coarse."""
         return self.backbone.fp32_layers()
 
     def unfuse_attention(self) -> None:
+        """Compute the backbone's attention as plain matrix products."""
         self.backbone.unfuse_attention()
 
 

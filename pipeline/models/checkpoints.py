@@ -20,6 +20,8 @@ STATE_KEYS = ("state_dict", "model_state_dict", "model")
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """The tensors (`state`) of the weights file at `path`, and what it says about them."""
+
     path: Path
     state: dict[str, Tensor]
     arch: str = ""  # as the file states it
@@ -27,6 +29,7 @@ class Checkpoint:
 
 
 def read_checkpoint(path: Path) -> Checkpoint:
+    """Read `path`: a safetensors, PyTorch or Caffe file, or a folder or archive of the last."""
     if path.is_dir():
         return read_checkpoint(_only_weights_in(path))
     if path.name.lower().endswith((".tar.gz", ".tgz", ".zip")):
@@ -47,7 +50,7 @@ def _only_weights_in(folder: Path) -> Path:
 
 
 def own_info(path: Path) -> Info | None:
-    """The description of a net that this toolkit saved. Other weights have none."""
+    """The description in the file at `path`, if it is a net that this toolkit saved."""
     if path.suffix != ".safetensors":
         return None
     try:

@@ -58,6 +58,7 @@ class Inception(nn.ModuleDict):
         super().__init__(layers)
 
     def forward(self, x: Tensor) -> Tensor:
+        """[n, inputs, height, width] to the four branches' channels, at the same size."""
         branches = [
             self["1x1"](x),
             self["3x3"](self["3x3_reduce"](x).relu_()),
@@ -77,6 +78,7 @@ class Auxiliary(nn.Module):
         self.classifier = nn.Linear(1024, classes)
 
     def forward(self, x: Tensor) -> Tensor:
+        """[n, inputs, 14, 14] to [n, 1024]."""
         return self.fc(self.conv(F.avg_pool2d(x, 5, stride=3)).relu_().flatten(1)).relu_()
 
 
@@ -107,6 +109,7 @@ class GoogLeNet(Backbone):
                 nn.init.constant_(parameter, 0 if self.is_classifier(name) else 0.2)
 
     def forward(self, rgb: Tensor, windows: Windows | None = None) -> Outputs:
+        """`rgb` [n, 3, height, width] in 0..1 to the outputs; five rows an image if `windows`."""
         bgr = self.normalise(rgb).flip(1)
         x = self.norm1(_halve(self.conv1["7x7_s2"](bgr)).relu())  # ReLU and the maximum commute
         x = self.conv2["3x3"](self.conv2["3x3_reduce"](x).relu_()).relu_()
@@ -134,20 +137,25 @@ class GoogLeNet(Backbone):
         return x
 
     def is_classifier(self, parameter: str) -> bool:
+        """Whether `parameter` belongs to one of the three classifiers."""
         return ".classifier." in parameter
 
     def is_new(self, parameter: str) -> bool:
+        """Whether `parameter` is a classifier's: the releases hold all the others."""
         return self.is_classifier(parameter)
 
     def map_layers(self) -> list[nn.Module]:
+        """The last Inception module of each stage, the deepest first."""
         return [self.get_submodule(f"inception_{name}") for name in ("5b", "4d", "4a")]
 
     @classmethod
     def default_weights(cls, arch: str) -> str:
+        """The release that G-MS2F starts from."""
         return "googlenet-places205"
 
     @classmethod
     def describe(cls, spec: NetSpec, checkpoint: Checkpoint | None, size: int) -> dict[str, Any]:
+        """The channel means of the release in `checkpoint` and, if frozen, its class count."""
         if spec.kind == "places" or spec.partial_conv or size != 224:
             raise UserError("GoogLeNet takes crops of 224, and has no PlacesNet or partial form.")
         published = len(checkpoint.state.get("loss3.classifier.bias", ())) if checkpoint else 0
@@ -156,4 +164,5 @@ class GoogLeNet(Backbone):
         return fields | {"classes": published} if spec.kind == "frozen" and published else fields
 
     def convert(self, state: State) -> State:
+        """`state` as it is: the parameters have Caffe's names."""
         return state

@@ -47,23 +47,29 @@ class SiglipBackbone(Backbone):
         self.trunk.head.register_forward_pre_hook(_tokens_first)
 
     def forward(self, rgb: Tensor, windows: Windows | None = None) -> Outputs:
+        """`rgb` [n, 3, size, size] in 0..1 to `feature` [n, dim]. `windows` is unused."""
         return {"feature": self.trunk(pixel_values=self.normalise(rgb)).pooler_output}
 
     def unfuse_attention(self) -> None:
+        """Compute attention as plain matrix products."""
         self.trunk.set_attn_implementation("eager")
 
     def map_layers(self) -> list[nn.Module]:
+        """The norm after the last block, whose tokens the pooling head reads."""
         return [self.trunk.post_layernorm]
 
     def as_map(self, activations: Tensor) -> Tensor:
+        """Tokens [n, side * side, dim] as [n, dim, side, side]."""
         return tokens_as_map(activations)
 
     @classmethod
     def default_weights(cls, arch: str) -> str:
+        """The weights in the hub repository `arch`."""
         return f"hf:{arch}"
 
     @classmethod
     def describe(cls, spec: NetSpec, checkpoint: Checkpoint | None, size: int) -> dict[str, Any]:
+        """The normalisation and the tower's shape, from the repository `spec.arch`."""
         if spec.kind != "frozen" or checkpoint is None:
             raise UserError(f"{spec.arch} can only be a frozen net, with weights.")
         processor = json.loads(model_file(spec.arch, "preprocessor_config.json").read_bytes())
@@ -75,6 +81,7 @@ class SiglipBackbone(Backbone):
         }
 
     def convert(self, state: State) -> State:
+        """The image tower's tensors in `state`, under this net's names."""
         return super().convert(strip_prefix("vision_model.", state))
 
 

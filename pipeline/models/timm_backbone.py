@@ -82,6 +82,7 @@ class TimmBackbone(Backbone):
                 self.trunk.get_submodule(layer["module"]).register_forward_hook(_collect_map)
 
     def maps(self, x: Tensor) -> list[Tensor]:
+        """Normalised [n, 3, height, width] to a CNN's maps at its last three strides."""
         if self._is_resnet:  # it hands them out itself, which saves the hooks' copies
             indices = [index for index, _ in self._stages[:2]]
             last, earlier = self.trunk.forward_intermediates(x, indices)
@@ -94,13 +95,16 @@ class TimmBackbone(Backbone):
         return [*earlier, last]
 
     def last_map(self, x: Tensor) -> Tensor:
+        """Normalised [n, 3, height, width] to a CNN's last map, or a transformer's tokens."""
         return self.trunk.forward_features(x)
 
     def embed(self, last: Tensor) -> Tensor:
+        """The `last` map through the model's own head, short of its classifier: [n, dim]."""
         last = last.float() if isinstance(last, Tensor) else last
         return self.trunk.forward_head(last, pre_logits=True)
 
     def forward(self, rgb: Tensor, windows: Windows | None = None) -> Outputs:
+        """`rgb` [n, 3, height, width] in 0..1 to the outputs; five rows an image if `windows`."""
         outputs = {}
         if self.is_convolutional:
             *earlier, last = (cut(maps, windows) for maps in self.maps(self.normalise(rgb)))
@@ -118,6 +122,7 @@ class TimmBackbone(Backbone):
         return tokens[:, getattr(self.trunk, "num_prefix_tokens", 0) :]
 
     def map_layers(self) -> list[nn.Module]:
+        """Each stage's last layer, the deepest first, or a ViT's last block's first norm."""
         if self._last_ndim == 4:
             return [self.trunk.get_submodule(layer["module"]) for _, layer in self._stages[::-1]]
         # Under class-token pooling the last block's patches get no gradient; its input does.
@@ -125,11 +130,13 @@ class TimmBackbone(Backbone):
         return [norm] if self._last_ndim == 3 and norm is not None else super().map_layers()
 
     def as_map(self, activations: Tensor) -> Tensor:
+        """Tokens, or a map in either layout, as [n, channels, height, width]."""
         if activations.ndim == 3:
             return tokens_as_map(self._patches(activations))
         return activations if self.is_convolutional else activations.permute(0, 3, 1, 2)
 
     def unfuse_attention(self) -> None:
+        """Compute attention as plain matrix products."""
         for module in self.trunk.modules():
             if hasattr(module, "fused_attn"):
                 module.fused_attn = False
@@ -142,11 +149,13 @@ class TimmBackbone(Backbone):
 
     @classmethod
     def default_weights(cls, arch: str) -> str:
+        """The hub repository that timm lists for `arch`, or "required" if it lists none."""
         repository = timm_defaults(arch).hf_hub_id
         return f"hf:{repository}" if repository else "required"
 
     @classmethod
     def describe(cls, spec: NetSpec, checkpoint: Checkpoint | None, size: int) -> dict[str, Any]:
+        """The architecture that `checkpoint` fits, its normalisation and its class count."""
         arch = _arch_of(checkpoint, spec.arch) if checkpoint else spec.arch
         defaults = timm_defaults(arch)
         fields = {"arch": arch, "mean": defaults.mean, "std": defaults.std}
@@ -156,6 +165,7 @@ class TimmBackbone(Backbone):
         return fields
 
     def convert(self, state: State) -> State:
+        """`state` under this net's names, without the classifier unless the net is frozen."""
         if self.config.kind != "frozen":
             replaced = tuple(f"{layer}." for layer in _classifier_layers(self.config.arch))
             state = {name: value for name, value in state.items() if not name.startswith(replaced)}

@@ -17,11 +17,14 @@ _PLACES365 = "http://places2.csail.mit.edu/models_places365"
 
 @dataclass(frozen=True)
 class Release:
+    """Published weights: their `url` and, where one is known, their `checksum`."""
+
     url: str
     checksum: str | None = None
 
     @property
     def address(self) -> tuple[list[str], str, str | None]:
+        """The URLs, file name and checksum, as `fetch` takes them."""
         return [self.url], self.url.rpartition("/")[2], self.checksum
 
 
@@ -45,22 +48,24 @@ CATALOGUE = {
 
 
 def weights_source(spec: NetSpec) -> str:
-    """What the recipe names, or else the architecture's own published weights."""
+    """The weights that `spec` names, or else its architecture's own published ones."""
     return spec.weights or backbone_class(spec.arch).default_weights(spec.arch)
 
 
 def is_published(source: str) -> bool:
+    """Whether the weights `source` is a catalogue name or a hub repository, and not a file."""
     return source in CATALOGUE or source.startswith("hf:")
 
 
 def must_be_fetched(source: str) -> bool:
+    """Whether the weights `source` is published, and not in the cache yet."""
     if release := CATALOGUE.get(source):
         return not cached_path(*release.address).is_file()
     return is_published(source) and not cached_model_file(source.removeprefix("hf:"), _HUB_WEIGHTS)
 
 
 def find_weights(spec: NetSpec, name: str | None = None) -> Path | None:
-    """The weights file, fetched if need be. None only where the recipe asks for none."""
+    """The weights file of the net `name` with this `spec`, fetched if need be; None for scratch."""
     source = weights_source(spec)
     if source == SCRATCH:
         return None

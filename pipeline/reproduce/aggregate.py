@@ -1,4 +1,4 @@
-"""Our figures for each row of a table, and how they were come by."""
+"""Our figures for each row of a table, and how its runs differ from the paper's."""
 
 import statistics
 from collections.abc import Iterator, Mapping, Sequence
@@ -22,41 +22,50 @@ from pipeline.store.run import Run
 
 @dataclass(frozen=True)
 class Cell:
+    """Our result for a `row` of a table: the `scores` of its finished runs."""
+
     row: Row
     scores: list[Info]  # of the finished runs
 
     @property
     def is_complete(self) -> bool:
+        """Whether all the row's runs are finished."""
         return 0 < len(self.scores) == len(self.row.requests)
 
     def mean(self, key: str) -> float | None:
+        """The mean over runs of the score `key`, such as "top1"; None until all are finished."""
         return statistics.fmean(score[key] for score in self.scores) if self.is_complete else None
 
     def spread(self, key: str) -> float | None:
+        """The standard deviation of the score `key`, if there are several runs, all finished."""
         several = self.is_complete and len(self.scores) > 1
         return statistics.stdev(score[key] for score in self.scores) if several else None
 
     @property
     def interval(self) -> tuple[float, float] | None:
-        """Only a single run has one: the test sets of several overlap, and cannot be pooled."""
+        """Top-1's 95% interval, for a single run. Several runs' test sets overlap."""
         return (
             self.scores[0]["top1_interval"] if self.is_complete and len(self.scores) == 1 else None
         )
 
     def gap(self, dataset: str) -> float | None:
+        """Our top-1 minus the paper's on `dataset`, in points, if both exist."""
         ours, theirs = self.mean("top1"), self.row.paper.get(dataset)
         return None if ours is None or theirs is None else ours - theirs.top1
 
 
 @dataclass(frozen=True)
-class Filled:
+class FilledTable:
+    """A paper's table with our results, ready to print."""
+
     title: str
     blocks: list[tuple[Block, list[Cell]]]
     notes: list[str]
     departures: list[str]
 
 
-def fill(table: str, blocks: Sequence[Block], runs: Mapping[Request, Run]) -> Filled:
+def fill(table: str, blocks: Sequence[Block], runs: Mapping[Request, Run]) -> FilledTable:
+    """The paper's `table`, laid out as `blocks`, with the scores of the finished `runs`."""
     cells = [
         [
             Cell(row, [_score(runs[r], row.head) for r in row.requests if r in runs])
@@ -69,7 +78,7 @@ def fill(table: str, blocks: Sequence[Block], runs: Mapping[Request, Run]) -> Fi
     # Lines on one subject stand together, in the order in which the subjects first came up.
     subjects = [line.partition(":")[0] for line in found]
     listed = sorted(dict.fromkeys(found), key=lambda line: subjects.index(line.partition(":")[0]))
-    return Filled(TABLES[table].title, list(zip(blocks, cells, strict=True)), notes, listed)
+    return FilledTable(TABLES[table].title, list(zip(blocks, cells, strict=True)), notes, listed)
 
 
 def _score(run: Run, head: str) -> Info:

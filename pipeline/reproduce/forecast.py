@@ -13,8 +13,15 @@ from pipeline.training.schedule import Schedule
 
 
 def forecast(
-    needed: Mapping[Request, list[str]], waiting: Sequence[Request], finder: RunLookup
+    needed: Mapping[Request, list[str]], waiting: Sequence[Request], lookup: RunLookup
 ) -> Iterator[str]:
+    """Lines that say what is still to be downloaded and trained.
+
+    Args:
+        needed: the table's runs, each with the heads that are read from it.
+        waiting: those of them that are not finished.
+        lookup: the workspace's runs.
+    """
     yield f"The table needs {len(needed)} run(s); {len(needed) - len(waiting)} finished."
     if not waiting:
         return
@@ -22,7 +29,7 @@ def forecast(
     yield f"To download: {'; '.join(downloads) or 'nothing'}."
     total = 0
     for request in waiting:
-        images, words = _training(request, finder)
+        images, words = _training(request, lookup)
         total += images
         yield f"  {request.command('run')}\n      {words}"
     yield f"Training ahead: up to {total:,} images forward and back, then features and heads."
@@ -42,23 +49,24 @@ def _downloads(request: Request) -> Iterator[str]:
             yield f"the weights {source}"
 
 
-def _training_rows(request: Request, recipe: Recipe, finder: RunLookup) -> int | None:
+def _training_rows(request: Request, recipe: Recipe, lookup: RunLookup) -> int | None:
     if size := training_size(request.dataset):
         return round(size * (1 - recipe.validation))
-    return None if _data_downloads(request) else len(finder.split(request, recipe).train)
+    return None if _data_downloads(request) else len(lookup.split(request, recipe).train)
 
 
-def _training(request: Request, finder: RunLookup) -> tuple[int, str]:
+def _training(request: Request, lookup: RunLookup) -> tuple[int, str]:
     """How many images the nets of a run will train on, and the same in words."""
-    recipe, run = recipe_of(request), run_of(request, finder.workspace)
-    outdated = finder.is_outdated(request)
+    recipe, run = recipe_of(request), run_of(request, lookup.workspace)
+    outdated = lookup.is_outdated(request)
     if run.record_path.exists() and run.is_ready and not outdated:
         return 0, "fine-tuned already"
-    if (rows := _training_rows(request, recipe, finder)) is None:
+    if (rows := _training_rows(request, recipe, lookup)) is None:
         return 0, "not counted: the length of training depends on the download"
     solvers = {name: net.solver for name, net in recipe.nets.items()}
     solvers["end to end"] = recipe.joint_solver if recipe.end_to_end else None
     plans = {name: Schedule(solver, rows) for name, solver in solvers.items() if solver}
     words = [f"{name}: {plan.steps:,} steps of {plan.batch}" for name, plan in plans.items()]
-    words += ["its recipe or dataset has changed since it ran"] * outdated
+    if outdated:
+        words.append("its recipe or dataset has changed since it ran")
     return sum(p.steps * p.batch for p in plans.values()), "; ".join(words) or "frozen nets"

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from pipeline.data.sources import dataset_name
 from pipeline.evaluation.papers.figures import Entry
-from pipeline.reproduce.aggregate import Cell, Filled
+from pipeline.reproduce.aggregate import Cell, FilledTable
 from pipeline.reproduce.layout import Block
 from pipeline.store.spreadsheets import csv_line
 
@@ -54,7 +54,7 @@ def _columns(block: Block, cell: Cell, with_top5: bool) -> dict[str, str]:
     return columns
 
 
-def _grids(table: Filled) -> Iterator[tuple[str, list[Sequence[str]]]]:
+def _grids(table: FilledTable) -> Iterator[tuple[str, list[Sequence[str]]]]:
     """Each block's title, and its header and rows without the columns that are empty."""
     entries = [e for _, cells in table.blocks for cell in cells for e in cell.row.paper.values()]
     with_top5 = all(entry.top5 for entry in entries)
@@ -64,7 +64,8 @@ def _grids(table: Filled) -> Iterator[tuple[str, list[Sequence[str]]]]:
         yield block.title, [header, *([row[name] for name in header] for row in rows)]
 
 
-def text(table: Filled) -> Iterator[str]:
+def text(table: FilledTable) -> Iterator[str]:
+    """The lines of `table` in aligned columns."""
     yield table.title
     for title, grid in _grids(table):
         yield f"\n{title}"
@@ -76,7 +77,9 @@ def text(table: Filled) -> Iterator[str]:
         yield from (DEPARTURES, *(f"  {line}" for line in table.departures))
 
 
-def markdown(table: Filled) -> Iterator[str]:
+def markdown(table: FilledTable) -> Iterator[str]:
+    """The lines of `table` as Markdown."""
+
     def plain(words: str) -> str:
         return re.sub(r"([\\`*_\[\]<>|&~$])", r"\\\1", words).replace("\n", " ")
 
@@ -90,7 +93,9 @@ def markdown(table: Filled) -> Iterator[str]:
         yield from (f"\n{DEPARTURES}\n", *(f"- {plain(line)}" for line in table.departures))
 
 
-def latex(table: Filled) -> Iterator[str]:
+def latex(table: FilledTable) -> Iterator[str]:
+    """The lines of `table` as LaTeX that needs no package."""
+
     def plain(words: str) -> str:
         return words.translate(str.maketrans(_LATEX))
 
@@ -111,8 +116,8 @@ def latex(table: Filled) -> Iterator[str]:
         yield from (f"\n{DEPARTURES}", r"\begin{itemize}", *items, r"\end{itemize}")
 
 
-def csv(table: Filled) -> Iterator[str]:
-    """One line for each row and value of the paper's, with numbers as numbers."""
+def csv(table: FilledTable) -> Iterator[str]:
+    """One line for each row of `table` and value of the paper's, with numbers as numbers."""
     yield _CSV_COLUMNS
     for block, cells in table.blocks:
         for cell in cells:

@@ -29,6 +29,8 @@ class Overrides:
 
 @dataclass
 class Row:
+    """One method in a table: the `head` that stands for it, and the runs that measure it."""
+
     label: str
     head: str
     paper_recipe: Recipe
@@ -46,6 +48,7 @@ class Block:
 
 
 def lay_out(table: str, overrides: Overrides) -> list[Block]:
+    """The blocks of the paper's `table`, with the runs that it needs under `overrides`."""
     if table not in TABLES:
         raise UserError(f"There is no table {table}. Choose from: {', '.join(TABLES)}.")
     entries = TABLES[table].entries
@@ -69,7 +72,7 @@ def lay_out(table: str, overrides: Overrides) -> list[Block]:
 
 
 def runs_needed(blocks: Sequence[Block]) -> dict[Request, list[str]]:
-    """Each run once, with the heads that the table reads from it."""
+    """Each run of `blocks` once, with the heads that the table reads from it."""
     needed: dict[Request, list[str]] = {}
     for row in (row for block in blocks for row in block.rows.values()):
         for request in row.requests:

@@ -7,6 +7,7 @@ from pipeline.inference.predictor import Predictor
 
 
 def export(predictor: Predictor, path: Path) -> None:
+    """Write `predictor` to `path`: as ONNX if it ends in .onnx, otherwise as safetensors."""
     if path.suffix.lower() == ".onnx":
         export_onnx(predictor, path)
     else:

@@ -9,7 +9,7 @@ from pipeline.store.run import Run
 
 
 def fuse(run: Run, heads: Sequence[str] = ()) -> dict[str, Info]:
-    """Fit `heads`, or all heads of this step, and return each one's description."""
+    """Fit `heads` of `run`, or all heads of this step, and return each one's description."""
     known = [name for name in run.recipe.heads if run.head_step(name) != "svm"]
     if unknown := [name for name in heads if name not in known]:
         offer = ", ".join(known) or "none, as its heads are SVMs"

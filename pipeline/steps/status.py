@@ -9,11 +9,14 @@ from pipeline.store.run import Run
 
 @dataclass(frozen=True)
 class Status:
+    """Each of a run's `steps` with its state, such as "done", and the command to run next."""
+
     steps: dict[str, str]
     next_command: str
 
 
 def status(run: Run, check_images: bool = False) -> Status:
+    """The state of `run`. `check_images` also looks at its image files' sizes and times."""
     steps = {"finetune": "done" if run.is_ready else "unfinished"}
     if check_images and run.is_ready and looks_changed(run):
         steps["finetune"] = "stale (the dataset's files were touched)"

@@ -21,7 +21,14 @@ def fit_svms(run: Run, **options: Any) -> dict[str, Info]:
 
 
 def score_arrays(path: Path, cost: float = 1, bias: float = 1, solver: Any = "liblinear") -> float:
-    """Top-1 per cent of an SVM on the arrays as they are, with no scaling."""
+    """Top-1 per cent of an SVM on the arrays as they are, with no scaling.
+
+    Args:
+        path: an .npz of x_train and x_test [rows, dim], and y_train and y_test [rows].
+        cost: LIBLINEAR's C.
+        bias: LIBLINEAR's -B; below 0 for none.
+        solver: "liblinear" or "gram".
+    """
     from pipeline.svm import fit_one_vs_rest
 
     x_train, y_train, x_test, y_test = _read_arrays(path)

@@ -101,6 +101,15 @@ def test_equations_9_and_10(options):
         assert abs(ours[d, n, m] - expected) < 1e-5
 
 
+def test_padding_given_as_a_word_is_partial_and_reflection_is_not():
+    same = nn.Conv2d(1, 1, (3, 5), padding="same", dilation=(2, 1), bias=False)
+    others = [nn.Conv2d(1, 1, 3, padding="valid"), nn.Conv2d(1, 1, 3, 1, 1, padding_mode="reflect")]
+    use_partial_convolutions(nn.Sequential(same, *others))
+    nn.init.ones_(same.weight)
+    torch.testing.assert_close(same(torch.ones(1, 1, 6, 7)), torch.full((1, 1, 6, 7), 15.0))
+    assert [type(conv) for conv in others] == [nn.Conv2d, nn.Conv2d]
+
+
 @pytest.mark.parametrize(
     "arch", ["resnet18", "resnet50", "seresnext50_32x4d", "seresnext101_32x4d"]
 )

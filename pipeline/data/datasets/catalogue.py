@@ -13,15 +13,26 @@ BENCHMARKS = ("scene15", "mit67", "sun397", "places365", "places365-challenge")
 
 @dataclass(frozen=True)
 class Remote:
+    """A file to download.
+
+    Attributes:
+        name: its name in the cache.
+        urls: its mirrors, tried in order.
+        checksum: "algorithm:hex".
+        size: as shown to the user.
+    """
+
     name: str
     urls: list[str]
     checksum: str
     size: str = ""
 
     def fetch(self) -> Path:
+        """Its path in the cache, after downloading it if need be."""
         return fetch(self.urls, self.name, self.checksum)
 
     def is_cached(self) -> bool:
+        """Whether `fetch` would download nothing."""
         return cached_path(self.urls, self.name, self.checksum).is_file()
 
     def __str__(self) -> str:
@@ -30,6 +41,8 @@ class Remote:
 
 @dataclass(frozen=True)
 class Benchmark:
+    """A benchmark's protocol, downloads and folder layouts: one file of data_splits/."""
+
     name: str
     protocol: str  # "{number}" stands for the split's number
     splits: int
@@ -50,6 +63,7 @@ class Benchmark:
 
 @cache
 def benchmark(name: str) -> Benchmark:
+    """The description of `name`, one of `BENCHMARKS`."""
     file = locations.bundled("data_splits") / f"{name}.toml"
     fields = tomllib.loads(file.read_text(encoding="utf-8"))
     fields["archives"] = [Remote(**archive) for archive in fields["archives"]]

@@ -11,7 +11,10 @@ from pipeline.data.readers.tables import read_lines
 
 
 def list_by_partition(spec: Benchmark, root: Path, number: int) -> Listing:
-    """MIT67 and SUN397: each line is a path, whose folder names the class."""
+    """Split `number` of MIT67 or SUN397 (`spec`), whose copy is in `root`.
+
+    Each line of a list is a path, whose folder names the class.
+    """
     files = [find_list(spec, root, name) for name in partition_lists(spec, number)]
     train, test = ([_entry(line) for _, line in read_lines(file)] for file in files)
     tops = {path.partition("/")[0] for path, _ in train}
@@ -23,17 +26,19 @@ def list_by_partition(spec: Benchmark, root: Path, number: int) -> Listing:
 
 
 def partition_lists(spec: Benchmark, number: int) -> list[str]:
+    """The names of the training and test lists of split `number` of `spec`."""
     return [name.format(number=number) for name in (spec.train_list, spec.test_list)]
 
 
 def protocol_of(spec: Benchmark, files: list[Path], number: int) -> tuple[str, bool]:
-    """The protocol in words, and whether it is the official one."""
+    """The protocol of split `number` in words, and whether its list `files` are the official."""
     if edited := [file.name for file in files if not _is_official(file, spec.lists[file.name])]:
         return f"not the official split: the local {' and '.join(edited)} changed", False
     return spec.protocol.format(number=number), True
 
 
 def find_list(spec: Benchmark, root: Path | None, name: str) -> Path:
+    """The list `name` of `spec`: from the local copy in `root`, or else downloaded."""
     if local := local_list(spec, root, name):
         return local
     source = list_source(spec, name)
@@ -43,11 +48,13 @@ def find_list(spec: Benchmark, root: Path | None, name: str) -> Path:
 
 
 def local_list(spec: Benchmark, root: Path | None, name: str) -> Path | None:
+    """The list `name` of `spec`, if the local copy in `root` has it."""
     candidates = [root / folder / name for folder in spec.list_folders] if root else []
     return next((file for file in candidates if file.is_file()), None)
 
 
 def list_source(spec: Benchmark, name: str) -> Remote:
+    """The download that holds the list `name` of `spec`: itself, or an archive of lists."""
     remote = spec.lists[name]
     return spec.list_archive if spec.list_archive and not remote.urls else remote
 

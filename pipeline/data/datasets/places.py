@@ -40,6 +40,7 @@ def list_places(spec: Benchmark, roots: Sequence[Path]) -> Listing:
 
 
 def class_folder_layout(spec: Benchmark, root: Path) -> Path | None:
+    """The folder under `root` with train/ and val/, if this copy of `spec` has class folders."""
     tops = (root / name for name in spec.class_folder_layouts)
     return next((top for top in tops if (top / "train").is_dir() and (top / "val").is_dir()), None)
 

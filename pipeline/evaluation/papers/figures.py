@@ -27,6 +27,8 @@ class Entry:
 
 @dataclass(frozen=True)
 class Table:
+    """One table of results. `paper` is the name by which a recipe cites its paper."""
+
     paper: str
     title: str
     entries: list[Entry]
@@ -34,6 +36,7 @@ class Table:
 
     @property
     def datasets(self) -> list[str]:
+        """The datasets of its entries, each once."""
         return list(dict.fromkeys(entry.dataset for entry in self.entries))
 
 
@@ -164,7 +167,7 @@ TABLES = {
 
 
 def paper_figures(paper: str | None, dataset: str) -> dict[str, float]:
-    """Top-1 by head for the paper's full method, which leaves out its ablations."""
+    """Top-1 on `dataset` by head for the `paper`'s full method, leaving out its ablations."""
     return {
         entry.head: entry.top1
         for table in TABLES.values()

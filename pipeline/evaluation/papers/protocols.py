@@ -15,7 +15,7 @@ _FROM_SCRATCH = (
 
 
 def protocol(table: str, entry: Entry) -> tuple[str, tuple[str, ...]]:
-    """The recipe's name and its --set values, apart from the entry's own variant."""
+    """The recipe's name and its --set values for `entry` of `table`, apart from its variant."""
     ablation = (f"nets.scene.arch={entry.backbone}", "views.count=1")
     match table:
         case "gms2f":
@@ -31,7 +31,10 @@ def protocol(table: str, entry: Entry) -> tuple[str, tuple[str, ...]]:
 
 
 def variant_sets(entry: Entry, recipe: Recipe) -> tuple[str, ...]:
-    """Values that the recipe has already are left out, as they would give a run another name."""
+    """The --set values that give `recipe` the variant of `entry`.
+
+    Values that the recipe has already are left out, as they would give a run another name.
+    """
     if entry.variant is None:
         return ()
     wanted, scene = entry.variant, recipe.nets["scene"]
@@ -45,12 +48,13 @@ def variant_sets(entry: Entry, recipe: Recipe) -> tuple[str, ...]:
 
 
 def paper_recipe(table: str, entry: Entry) -> Recipe:
+    """The recipe by which the paper got `entry` of `table`."""
     name, sets = protocol(table, entry)
     variant = variant_sets(entry, load_recipe(name, entry.dataset, sets))
     return load_recipe(name, entry.dataset, (*sets, *variant))
 
 
 def headline_recipe(paper: str, dataset: str) -> Recipe:
-    """The paper's full method: fine-tuned, except on Places365, where it starts from scratch."""
+    """The `paper`'s full method on `dataset`: fine-tuned, but from scratch on Places365."""
     from_scratch = paper == "fosnet" and dataset in ("places365", "places365-challenge")
     return load_recipe(paper, dataset, _FROM_SCRATCH if from_scratch else ())

@@ -16,6 +16,7 @@ ENTRIES = {
 
 
 def list_sample() -> Listing:
+    """The sample's images, which are drawn into the cache on first use."""
     root = build_once(locations.cache() / f"sample-{VERSION}", _draw_all)
     protocol = "drawn scenes, {train} a class for training and {test} for testing"
     return Listing(root, ENTRIES, protocol.format(**PER_CLASS))

@@ -21,18 +21,23 @@ LIGHTS = (
 
 
 def mix(first: Colour, second: Colour, share: float) -> Colour:
+    """The colour `share` (0..1) of the way from `first` to `second`."""
     return tuple(round(a + (b - a) * share) for a, b in zip(first, second, strict=True))
 
 
 def darker(colour: Colour, share: float) -> Colour:
+    """`colour` mixed with a `share` of near black."""
     return mix(colour, (10, 12, 24), share)
 
 
 def lighter(colour: Colour, share: float) -> Colour:
+    """`colour` mixed with a `share` of white."""
     return mix(colour, (255, 255, 255), share)
 
 
 class Canvas:
+    """A surface to draw on. Its shape, light and every random choice follow from `seed`."""
+
     def __init__(self, seed: str) -> None:
         self.random = random.Random(seed)
         self.between = self.random.uniform
@@ -42,24 +47,29 @@ class Canvas:
         self.pen = ImageDraw.Draw(self.image)
 
     def times(self, least: int, most: int) -> range:
+        """A range of random length, from `least` to `most`."""
         return range(self.random.randint(least, most))
 
     def chance(self, probability: float) -> bool:
+        """True with this `probability`."""
         return self.random.random() < probability
 
     def colour(self, *choices: Colour, spread: int = 14) -> Colour:
-        """Close to one of the choices."""
+        """One of the `choices`, up to `spread` levels lighter or darker."""
         shift = self.random.randint(-spread, spread)
         nearby = (c + shift + self.random.randint(-6, 6) for c in self.random.choice(choices))
         return tuple(min(255, max(0, channel)) for channel in nearby)
 
     def polygon(self, points: Sequence[Point], colour: Colour) -> None:
+        """Fill the polygon through `points` with `colour`."""
         self.pen.polygon(self._pixels(points), colour)
 
     def line(self, points: Sequence[Point], colour: Colour, width: float) -> None:
+        """Draw a line through `points`. Its `width` is a fraction of the height."""
         self.pen.line(self._pixels(points), colour, math.ceil(width * self.height), "curve")
 
     def box(self, left: float, top: float, width: float, height: float, colour: Colour) -> None:
+        """Fill the rectangle whose corner is (`left`, `top`) with `colour`."""
         self.pen.rectangle(self._pixels([(left, top), (left + width, top + height)]), colour)
 
     def oval(self, x: float, y: float, across: float, up: float, colour: Colour) -> None:
@@ -68,6 +78,7 @@ class Canvas:
         self.pen.ellipse(self._pixels([(x - across, y - up), (x + across, y + up)]), colour)
 
     def gradient(self, top: float, bottom: float, first: Colour, last: Colour) -> None:
+        """Fill the rows from `top` to `bottom`, shading from `first` to `last`."""
         rows = range(int(top * self.height), math.ceil(bottom * self.height))
         for step, y in enumerate(rows):
             self.pen.line([(0, y), (self.width, y)], mix(first, last, step / len(rows)))
@@ -83,9 +94,11 @@ class Canvas:
         return [(step / 48, height(step / 48)) for step in range(49)]
 
     def fill_below(self, curve: Sequence[Point], colour: Colour) -> None:
+        """Fill all that lies under `curve` with `colour`."""
         self.polygon([*curve, (1, 1), (0, 1)], colour)
 
     def finish(self) -> Image.Image:
+        """The drawing as an RGB image, randomly cropped, tinted, grained and mirrored."""
         # As among real photos, some are close-ups that show little of their scene.
         share = self.between(0.2, 0.5) if self.chance(0.4) else 1
         left, top = self.between(0, 1 - share), self.between(0.4, 1) * (1 - share)

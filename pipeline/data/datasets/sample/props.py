@@ -12,6 +12,7 @@ WALLS = ((150, 156, 168), (190, 170, 140), (158, 96, 78), (86, 116, 146), (214, 
 
 
 def sky(c: Canvas, horizon: float) -> None:
+    """Draw the sky down to `horizon`, perhaps with a sun and clouds."""
     c.gradient(0, horizon, c.zenith, c.haze)
     c.box(0, horizon, 1, 1, c.haze)
     if c.chance(0.5):
@@ -25,6 +26,7 @@ def sky(c: Canvas, horizon: float) -> None:
 
 
 def pine(c: Canvas, x: float, y: float, size: float, colour: Colour) -> None:
+    """Draw a pine standing at (`x`, `y`), of height `size`."""
     c.line([(x, y), (x, y - size / 2)], darker(c.colour(*WOOD), 0.2), size * 0.05)
     for tier in range(5):
         base, half = y - size * (0.14 + 0.15 * tier), size * (0.18 - 0.028 * tier)
@@ -34,6 +36,7 @@ def pine(c: Canvas, x: float, y: float, size: float, colour: Colour) -> None:
 
 
 def leafy_tree(c: Canvas, x: float, y: float, size: float, colour: Colour) -> None:
+    """Draw a broad-leaved tree standing at (`x`, `y`), of height `size`."""
     bark = c.colour(*WOOD)
     c.line([(x, y), (x, y - size * 0.7)], bark, size * 0.05)
     for side in (-1, 1):
@@ -45,6 +48,7 @@ def leafy_tree(c: Canvas, x: float, y: float, size: float, colour: Colour) -> No
 
 
 def palm(c: Canvas, x: float, y: float, size: float) -> None:
+    """Draw a palm standing at (`x`, `y`), of height `size`."""
     lean = c.between(-0.25, 0.25) * size
     trunk = [(x + lean * (step / 8) ** 2, y - size * step / 8) for step in range(9)]
     c.line(trunk, c.colour(*WOOD), size * 0.045)
@@ -61,6 +65,7 @@ def palm(c: Canvas, x: float, y: float, size: float) -> None:
 
 
 def parasol(c: Canvas, x: float, y: float, size: float) -> None:
+    """Draw a striped parasol standing at (`x`, `y`), of height `size`."""
     colour, top = c.colour(*PAINT), y - size
     c.oval(x + size * 0.1, y, size * 0.5, size * 0.07, c.colour(*PAINT))
     c.line([(x, y), (x, top)], (90, 80, 70), size * 0.04)
@@ -71,6 +76,7 @@ def parasol(c: Canvas, x: float, y: float, size: float) -> None:
 
 
 def boat(c: Canvas, x: float, y: float, size: float) -> None:
+    """Draw a sailing boat standing at (`x`, `y`), of height `size`."""
     deck = y - size * 0.15
     hull = [(x - size * 0.4, deck), (x + size * 0.4, deck), (x + size * 0.25, y), (x - size / 4, y)]
     c.polygon(hull, c.colour(*PAINT))
@@ -78,6 +84,7 @@ def boat(c: Canvas, x: float, y: float, size: float) -> None:
 
 
 def cactus(c: Canvas, x: float, y: float, size: float) -> None:
+    """Draw a cactus standing at (`x`, `y`), of height `size`."""
     colour, thickness = c.colour(*GREENS), size * 0.13
     limbs = [[(x, y), (x, y - size)]]
     for side in (-1, 1):
@@ -89,12 +96,15 @@ def cactus(c: Canvas, x: float, y: float, size: float) -> None:
 
 
 def rocks(c: Canvas, top: float, colour: Colour) -> None:
+    """Scatter rocks of about this `colour` below `top`."""
     for _ in c.times(2, 14):
         size = c.between(0.006, 0.025)
         c.oval(c.between(0, 1), c.between(top, 1), size * 1.6, size, c.colour(colour))
 
 
 def peak(c: Canvas, x: float, y: float, size: float, colour: Colour) -> None:
+    """Draw a snowy peak standing at (`x`, `y`), of height `size`."""
+
     def flank(side: float) -> list[tuple[float, float]]:
         wobble = [0, *(c.between(-0.045, 0.045) for _ in range(8))]
         return [
@@ -110,6 +120,7 @@ def peak(c: Canvas, x: float, y: float, size: float, colour: Colour) -> None:
 
 
 def building(c: Canvas, x: float, y: float, width: float, height: float, distance: float) -> None:
+    """Draw a building with its lower left corner at (`x`, `y`), hazier with `distance` (0..1)."""
     wall = mix(c.colour(*WALLS), c.haze, distance)
     c.box(x, y - height, width, height, wall)
     c.box(x + width * 0.86, y - height, width * 0.14, height, darker(wall, 0.25))
@@ -123,6 +134,7 @@ def building(c: Canvas, x: float, y: float, width: float, height: float, distanc
 
 
 def car(c: Canvas, x: float, y: float, size: float) -> None:
+    """Draw a car with its lower left corner at (`x`, `y`), of length `size`."""
     colour = c.colour(*PAINT)
     c.box(x + size * 0.2, y - size * 0.52, size * 0.55, size * 0.25, colour)
     c.box(x + size * 0.26, y - size * 0.47, size * 0.43, size * 0.16, c.haze)
@@ -132,6 +144,7 @@ def car(c: Canvas, x: float, y: float, size: float) -> None:
 
 
 def window(c: Canvas, x: float, y: float, size: float) -> None:
+    """Draw a curtained window with its lower left corner at (`x`, `y`), of height `size`."""
     frame, curtain = (244, 242, 235), c.colour(*PAINT)
     c.box(x, y - size, size * 0.9, size, frame)
     for across, down in ((0.05, 0.95), (0.47, 0.95), (0.05, 0.48), (0.47, 0.48)):
@@ -143,6 +156,7 @@ def window(c: Canvas, x: float, y: float, size: float) -> None:
 
 
 def shelves(c: Canvas, x: float, y: float, size: float) -> None:
+    """Draw bookshelves with their lower left corner at (`x`, `y`), of height `size`."""
     wood = c.colour(*WOOD)
     c.box(x, y - size, size * 0.44, size, wood)
     for shelf in range(4):
@@ -154,6 +168,7 @@ def shelves(c: Canvas, x: float, y: float, size: float) -> None:
 
 
 def sofa(c: Canvas, x: float, y: float, size: float) -> None:
+    """Draw a sofa standing at (`x`, `y`), of width `size`."""
     cloth = c.colour(*PAINT, *WALLS)
     c.box(x - size * 0.45, y - size * 0.56, size * 0.9, size * 0.52, darker(cloth, 0.25))
     for seat in (-0.41, 0.01):
@@ -165,6 +180,7 @@ def sofa(c: Canvas, x: float, y: float, size: float) -> None:
 
 
 def lamp(c: Canvas, x: float, y: float, size: float) -> None:
+    """Draw a floor lamp standing at (`x`, `y`), of height `size`."""
     c.line([(x, y), (x, y - size)], (52, 46, 44), size * 0.025)
     c.oval(x, y, size * 0.1, size * 0.025, (52, 46, 44))
     shade = [(-0.07, 1.05), (0.07, 1.05), (0.13, 0.82), (-0.13, 0.82)]

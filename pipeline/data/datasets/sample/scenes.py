@@ -13,6 +13,7 @@ MEADOW = ((104, 148, 72), (158, 146, 84), (230, 234, 240))
 
 
 def beach(c: Canvas) -> None:
+    """Draw a beach on `c`."""
     horizon = c.between(0.28, 0.52)
     props.sky(c, horizon)
     water, sand = c.colour(*WATER), c.colour(*SAND)
@@ -33,6 +34,7 @@ def beach(c: Canvas) -> None:
 
 
 def city(c: Canvas) -> None:
+    """Draw a city street on `c`."""
     street = c.between(0.72, 0.88)
     props.sky(c, street)
     for distance, tallest in ((0.5, c.between(0.5, 0.8)), (0.0, c.between(0.35, 0.7))):
@@ -52,6 +54,7 @@ def city(c: Canvas) -> None:
 
 
 def desert(c: Canvas) -> None:
+    """Draw a desert on `c`."""
     horizon = c.between(0.35, 0.6)
     props.sky(c, horizon)
     sand = c.colour(*SAND)
@@ -71,6 +74,7 @@ def desert(c: Canvas) -> None:
 
 
 def forest(c: Canvas) -> None:
+    """Draw a forest on `c`."""
     horizon = c.between(0.5, 0.7)
     props.sky(c, horizon)
     ground, leaves = c.colour(*MEADOW), AUTUMN if c.chance(0.3) else GREENS
@@ -89,6 +93,7 @@ def forest(c: Canvas) -> None:
 
 
 def mountain(c: Canvas) -> None:
+    """Draw mountains on `c`."""
     foot = c.between(0.66, 0.86)
     props.sky(c, foot)
     rock, ground = c.colour(*ROCK), c.colour(*MEADOW)
@@ -106,6 +111,7 @@ def mountain(c: Canvas) -> None:
 
 
 def room(c: Canvas) -> None:
+    """Draw a living room on `c`."""
     floor, corner = c.between(0.6, 0.74), c.between(0.04, 0.2)
     wall, boards = lighter(c.colour(*WALLS, *SAND, *PAINT), 0.45), c.colour(*WOOD, *SAND)
     c.gradient(0, floor, wall, darker(wall, 0.1))
@@ -130,6 +136,7 @@ SCENES = {scene.__name__: scene for scene in (beach, city, desert, forest, mount
 
 
 def draw_scene(name: str, seed: str) -> Image.Image:
+    """An RGB image of the scene `name`. The same `seed` gives the same image."""
     canvas = Canvas(seed)
     SCENES[name](canvas)
     return canvas.finish()
