@@ -21,11 +21,11 @@ PIPELINE = $(BIN)/pipeline
 TORCHRUN = $(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node $(NPROC) -m pipeline
 TOGETHER = $(if $(filter-out 1,$(call given,NPROC)),$(TORCHRUN),$(PIPELINE))
 
-.PHONY: help install demo test lint bench all finetune pretrain extract-features svm fuse evaluate report
+.PHONY: help install demo test lint docs bench all finetune pretrain extract-features svm fuse evaluate report
 .NOTPARALLEL:
 
 help:
-	@echo "make demo | test | install | lint | bench"
+	@echo "make demo | test | install | lint | docs | bench"
 	@echo "make finetune DATASET=sun397 [RECIPE= SPLIT= ROOT= WEIGHTS= SET= SEED= NAME= FORCE=1 NPROC=]"
 	@echo "make extract-features | svm | fuse | evaluate | report [RUN=]"
 	@echo "make all DATASET=... | pretrain"
@@ -48,6 +48,9 @@ lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+docs: $(READY)
+	$(BIN)/python docs/generate_commands.py
 
 bench: $(READY)
 	$(BIN)/python -m benchmarks $(call given,ARGS)

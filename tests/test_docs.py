@@ -1,0 +1,28 @@
+"""Pages that must keep up with the code."""
+
+import pkgutil
+import re
+import runpy
+from pathlib import Path
+
+DOCS = Path(__file__).parents[1] / "docs"
+METHODS = (DOCS / "methods.md").read_text(encoding="utf-8")
+
+
+def test_the_command_reference_is_up_to_date():
+    expected = runpy.run_path(str(DOCS / "generate_commands.py"))["page"]()
+    assert (DOCS / "commands.md").read_text(encoding="utf-8") == expected, "Run: make docs"
+
+
+def test_all_code_that_the_methods_page_names_exists():
+    names = [name for name in re.findall(r"`(\w+(?:\.\w+)+)`", METHODS) if ".toml" not in name]
+    assert len(names) > 25
+    for name in names:
+        assert callable(pkgutil.resolve_name(f"pipeline.{name}")), name
+    for file in re.findall(r"`([\w/]+\.py)`", METHODS):
+        assert (DOCS.parent / file).is_file(), file
+
+
+def test_the_methods_page_has_each_of_fosnets_equations_once():
+    cells = re.findall(r"^\| Eq\. ([\d, ]+) \|", METHODS, re.M)
+    assert [int(number) for cell in cells for number in cell.split(",")] == list(range(1, 14))
