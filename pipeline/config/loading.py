@@ -1,16 +1,17 @@
 """From a recipe's name or file, and the user's overrides, to a validated Recipe."""
 
 import inspect
+import json
 import tomllib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from pydantic import ValidationError, create_model
+from pydantic import BaseModel, ConfigDict, ValidationError, create_model
 
-from pipeline.config.registry import BACKBONES, HEADS, LOSSES
-from pipeline.config.schema import HeadSpec, Recipe, Settings
+from pipeline.config.registry import BACKBONES, HEADS, LOSSES, is_built_in
+from pipeline.config.schema import HeadSettings, HeadSpec, Recipe, Settings
 from pipeline.runtime.errors import UserError
 from pipeline.runtime.locations import bundled
 
@@ -64,7 +65,7 @@ def _checked_by_registry(recipe: Recipe, name: str) -> Recipe:
     for head, spec in recipe.heads.items():
         with _naming(name, "heads", head):
             cls = HEADS[spec.kind]
-            settings = cls.Settings.model_validate(spec.model_dump())
+            settings = _settings_of(cls, "Head", HeadSettings).model_validate(spec.model_dump())
             cls.shared_settings(recipe)
             if head == recipe.joint_head and not hasattr(cls, "logits"):
                 raise UserError("end_to_end needs a fusion as default_head")
@@ -72,23 +73,52 @@ def _checked_by_registry(recipe: Recipe, name: str) -> Recipe:
     for net, net_spec in recipe.nets.items():
         for loss, term in net_spec.losses.items():
             with _naming(name, "nets", net, "losses", loss):
-                _keywords_of(LOSSES[loss]).model_validate(term.options)
-        with _naming(name, "nets", net, "options"):
-            options = BACKBONES[net_spec.arch].Settings if net_spec.arch in BACKBONES else Settings
-            options.model_validate(net_spec.options)
+                # Strictly, as the function gets these values as they are.
+                options = json.dumps(term.options, default=str)
+                _keywords_of(LOSSES[loss]).model_validate_json(options, strict=True)
+        if net_spec.arch in BACKBONES:
+            with _naming(name, "nets", net):
+                model = _settings_of(BACKBONES[net_spec.arch], "Backbone", Settings)
+            with _naming(name, "nets", net, "options"):
+                model.model_validate(net_spec.options)
+        elif net_spec.options:
+            raise UserError(
+                f"Recipe {name}: nets.{net}.options: {net_spec.arch} takes none. If a plug-in "
+                "defines it, load that with `pipeline --plugin FILE.py`."
+            )
     return recipe.model_copy(update={"heads": heads})
 
 
-def _keywords_of(loss: Callable[..., Any]) -> type[Settings]:
+def _settings_of(cls: Any, base: str, settings_base: type[Settings]) -> type[Settings]:
+    """The `Settings` of a registered class. Its `base` lies above this layer, so it is named."""
+    if not any(c.__name__ == base and is_built_in(c) for c in getattr(cls, "__mro__", ())):
+        raise UserError(f"{cls.__name__} must be a subclass of pipeline.{base}")
+    if not (inspect.isclass(cls.Settings) and issubclass(cls.Settings, settings_base)):
+        raise UserError(f"{cls.__name__}.Settings must be a subclass of {base}.Settings")
+    return cls.Settings
+
+
+def _keywords_of(loss: Callable[..., Any]) -> type[BaseModel]:
     """The parameters of a loss function after `outputs` and `labels`, as a model."""
+    parameters = list(inspect.signature(loss).parameters.values())
+    if not inspect.isfunction(loss) or len(parameters) < 2:
+        raise UserError(f"{loss.__name__} must be a function of (outputs, labels, ...)")
+    named = [each for each in parameters[2:] if each.kind is not each.VAR_KEYWORD]
+    if any(each.name == "weight" for each in named):
+        raise UserError(f"weight is the loss's own factor: rename it in {loss.__name__}")
     fields: dict[str, Any] = {
         each.name: (
             Any if each.annotation is each.empty else each.annotation,
             ... if each.default is each.empty else each.default,
         )
-        for each in list(inspect.signature(loss, eval_str=True).parameters.values())[2:]
+        for each in named
     }
-    return create_model("Options", __base__=Settings, **fields)
+    config = ConfigDict(
+        extra="forbid" if named == parameters[2:] else "allow",
+        allow_inf_nan=False,
+        arbitrary_types_allowed=True,
+    )
+    return create_model("Options", __config__=config, __module__=loss.__module__, **fields)
 
 
 @contextmanager

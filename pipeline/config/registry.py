@@ -4,16 +4,18 @@ Only the modules listed here, and the files given to `load_plugin`, are ever imp
 a recipe or a stored file is only looked up.
 """
 
-import ast
 import hashlib
 import inspect
 import sys
+import traceback
 from collections.abc import Callable, Iterator
+from functools import cache
 from importlib import import_module
-from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
+from types import ModuleType
 from typing import Any, TypeVar
 
+from pipeline.config.code_hash import code_hash
 from pipeline.runtime.errors import UserError
 
 Entry = TypeVar("Entry", bound=Callable[..., Any])
@@ -38,13 +40,22 @@ class Registry:
             raise UserError(f'Give the {self._what} a name: @register_{self._what}("my-name").')
 
         def add(entry: Entry) -> Entry:
+            if not (inspect.isclass(entry) or inspect.isfunction(entry)):
+                raise UserError(f"Only a class or a function can be registered as {names[0]}.")
+            _code_id(entry)  # now, as the file may be edited while a long command runs
             for name in names:
-                if not _is_built_in(entry) and name in self and _is_built_in(self[name]):
-                    raise UserError(f"{name} is a built-in {self._what}: choose another name.")
+                if not is_built_in(entry) and name in self:
+                    self._require_replaceable(name, entry)
                 self.entries[name] = entry
             return entry
 
         return add
+
+    def _require_replaceable(self, name: str, entry: Callable[..., Any]) -> None:
+        if is_built_in(self[name]):
+            raise UserError(f"{name} is a built-in {self._what}: choose another name.")
+        if (file := _file_of(self[name])) and file != _file_of(entry):
+            raise UserError(f"{file} has a {self._what} {name} already: choose another name.")
 
     def __iter__(self) -> Iterator[str]:
         for module in self._modules:
@@ -60,28 +71,47 @@ class Registry:
         return self.entries[name]
 
     def code_id(self, name: str) -> str:
-        """A hash of a plug-in entry's code, so that editing it outdates what was made with it.
+        """A hash of the code of the entry `name`, if a plug-in defines it; otherwise empty."""
+        return _code_id(self[name])
 
-        It covers the entry's whole file, but for comments and the other registered entries that
-        this one does not use. It is empty for a built-in entry.
+    def require_unchanged(self, name: str, code_id: str, way_out: str) -> None:
+        """Refuse weights that were made with other code, which would give wrong results silently.
+
+        Args:
+            name: the entry.
+            code_id: its `code_id` when the weights were made.
+            way_out: how to make them again.
         """
-        entry = self[name]
-        if _is_built_in(entry):
-            return ""
-        try:
-            statements = ast.parse(inspect.getsource(sys.modules[entry.__module__])).body
-        except (KeyError, OSError, TypeError):  # defined in a notebook
-            return entry.__name__
-        others = {e.__name__ for table in _ALL for e in table.entries.values()} - {entry.__name__}
-        code = [ast.dump(node) for node in statements if getattr(node, "name", "") not in others]
-        for node in reversed(statements):
-            if (other := getattr(node, "name", "")) in others and f"id={other!r}" in "".join(code):
-                code.append(ast.dump(node))
-        return hashlib.sha256("".join(code).encode()).hexdigest()[:16]
+        if self.code_id(name) == code_id:
+            return
+        if not code_id:
+            raise UserError(
+                f"This was made with the built-in {self._what} {name!r}, and a plug-in has taken "
+                "that name: leave the plug-in out, or choose another name in it."
+            )
+        raise UserError(
+            f"The {self._what} {name!r} has been edited since this was made: load the plug-in as "
+            f"it was then, or {way_out}."
+        )
 
 
-def _is_built_in(entry: Callable[..., Any]) -> bool:
+def is_built_in(entry: Callable[..., Any]) -> bool:
+    """Whether the class or function `entry` is this package's, and not a plug-in's."""
     return entry.__module__.startswith("pipeline.")
+
+
+def _file_of(entry: Callable[..., Any]) -> Path | None:
+    file = Path(getattr(sys.modules.get(entry.__module__), "__file__", None) or "")
+    return file.resolve() if file.suffix == ".py" and file.is_file() else None
+
+
+@cache
+def _code_id(entry: Callable[..., Any]) -> str:
+    if is_built_in(entry):
+        return ""
+    if (file := _file_of(entry)) is None:  # defined in a notebook
+        return entry.__name__
+    return code_hash(file.read_bytes(), entry.__qualname__.partition(".")[0])
 
 
 HEADS = Registry(
@@ -94,16 +124,29 @@ BACKBONES = Registry(
     "pipeline.models.siglip",
     "pipeline.models.timm_backbone",
 )
-_ALL = (HEADS, LOSSES, BACKBONES)
-register_head, register_loss, register_backbone = (table.register for table in _ALL)
+register_head = HEADS.register
+register_loss = LOSSES.register
+register_backbone = BACKBONES.register
 
 
 def load_plugin(path: Path) -> None:
     """Run the user's Python file at `path`, which registers heads, losses or backbones."""
-    # Named by its path, so that it can shadow no library and no other plug-in.
-    name = f"plugin_{hashlib.sha256(bytes(path.resolve())).hexdigest()[:16]}"
-    spec = spec_from_file_location(name, path.resolve())
-    if spec is None or spec.loader is None:
+    if path.suffix != ".py":
         raise UserError(f"The plug-in {path} must be a .py file.")
-    sys.modules[name] = module_from_spec(spec)
-    spec.loader.exec_module(sys.modules[name])
+    file, source = str(path.absolute()), path.read_bytes()
+    # Named by its path, so that it can shadow no library and no other plug-in.
+    module = ModuleType(f"plugin_{hashlib.sha256(bytes(path.resolve())).hexdigest()[:16]}")
+    module.__file__, sys.modules[module.__name__] = file, module
+    try:
+        # Not imported: cached bytecode misses an edit of the same length in the same second.
+        exec(compile(source, file, "exec"), module.__dict__)
+    except Exception as error:
+        raise UserError(f"Plug-in {path}{_place_and_cause(error, file)}") from error
+
+
+def _place_and_cause(error: Exception, file: str) -> str:
+    if isinstance(error, SyntaxError) and error.filename == file:
+        return f", line {error.lineno}: {type(error).__name__}: {error.msg}"
+    lines = [f.lineno for f in traceback.extract_tb(error.__traceback__) if f.filename == file]
+    cause = str(error) if isinstance(error, UserError) else f"{type(error).__name__}: {error}"
+    return f", line {lines[-1]}: {cause}" if lines else f": {cause}"

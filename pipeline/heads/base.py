@@ -1,14 +1,21 @@
 """What every head is: the classifier that sits on a net's stored features."""
 
+import copy
+import inspect
+import json
 import math
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
+import numpy as np
+import torch
+from pydantic import ValidationError
 from torch import Tensor, nn
 
-from pipeline.config.registry import HEADS
+from pipeline.config.registry import HEADS, is_built_in
 from pipeline.config.schema import HeadSettings, HeadSpec, Recipe
 from pipeline.runtime.device import seeded
+from pipeline.runtime.errors import UserError
 
 if TYPE_CHECKING:
     from pipeline.heads.table import FitData
@@ -40,7 +47,7 @@ class Head(nn.Module):
 
     def forward(self, features: Features) -> Tensor:
         """Class scores [batch, classes] from [batch, views, dim] tensors by name."""
-        raise NotImplementedError
+        raise UserError(f"{type(self).__name__} must define forward(self, features).")
 
     def fit(self, data: "FitData") -> None:
         """Learn from `data.train`. A head with nothing to learn leaves this as it is."""
@@ -48,6 +55,12 @@ class Head(nn.Module):
     @classmethod
     def build(cls, settings: Any, widths: Sequence[int], n_classes: int) -> Self:
         """An unfitted head for inputs of these `widths`."""
+        try:
+            inspect.signature(cls).bind(settings, widths, n_classes)
+        except TypeError:
+            raise UserError(
+                f"{cls.__name__} must define __init__(self, settings, widths, n_classes)."
+            ) from None
         return cls(settings, widths, n_classes)  # type: ignore[call-arg]
 
     @classmethod
@@ -56,6 +69,8 @@ class Head(nn.Module):
         with seeded(data.seed):
             head = cls.build(settings, data.widths(settings.inputs), len(data.classes))
             head.fit(data)
+            if not is_built_in(cls):
+                _check_fitted(head.eval(), settings, data)
         return head.eval()
 
     @classmethod
@@ -88,10 +103,54 @@ class Head(nn.Module):
         return None
 
 
+@torch.no_grad()
+def _check_fitted(head: Head, settings: Any, data: "FitData") -> None:
+    """Try a plug-in's head on a few rows, as it is and as it will be after saving and loading."""
+    name, n_classes = type(head).__name__, len(data.classes)
+    rows = np.arange(0, len(data.train), 1 + len(data.train) // 8)
+    scores, wanted = head(data.train.read(head.inputs, rows)), [len(rows), n_classes]
+    found = list(scores.shape) if isinstance(scores, Tensor) else type(scores).__name__
+    if found != wanted or scores.dtype != torch.float32:
+        raise UserError(
+            f"{name}.forward must return a float32 tensor [batch, classes], here {wanted}. "
+            f"It returned {found} of {getattr(scores, 'dtype', 'another type')}."
+        )
+    state = copy.deepcopy(head.state_dict())
+    try:
+        restored = head.restore(settings, data.widths(settings.inputs), n_classes, state)
+    except RuntimeError as error:
+        raise UserError(
+            f"{name} cannot load its own state_dict: make each parameter and buffer in __init__ "
+            f"with its final shape, or override restore. {' '.join(str(error).split())}"
+        ) from None
+    try:
+        again = restored(data.train.read(head.inputs, rows))
+        is_same = torch.allclose(again, scores, rtol=1e-3, atol=1e-4, equal_nan=True)
+    except (AttributeError, TypeError, ValueError, RuntimeError):  # it lacks what `fit` had set
+        is_same = False
+    if not is_same:
+        raise UserError(
+            f"{name} gives other scores after saving and loading. Only its state_dict is saved: "
+            "keep all that it learns in parameters or buffers (register_buffer)."
+        )
+    try:
+        json.dumps(head.chosen)
+    except TypeError as error:
+        raise UserError(f"{name}.chosen must hold plain numbers and strings: {error}.") from None
+
+
 def resolve_head(spec: HeadSpec) -> tuple[type[Head], Any]:
     """The registered class of a recipe's head, and its table as that class's `Settings`."""
     cls = HEADS[spec.kind]
-    return cls, cls.Settings.model_validate(spec.model_dump())
+    try:
+        return cls, cls.Settings.model_validate(spec.model_dump())
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise UserError(
+            f"The head {spec.kind!r} does not take the settings that were stored for it "
+            f"({': '.join(map(str, (*first['loc'], first['msg'])))}): load the plug-in as it "
+            "was then, or repeat `pipeline run`, which reads the recipe again."
+        ) from None
 
 
 def build_head(spec: HeadSpec, widths: Sequence[int], n_classes: int) -> Head:

@@ -41,7 +41,7 @@ class TrainedHead(Head):
 
     def classify(self, *vectors: Tensor) -> Tensor:
         """Logits [n, classes] from one [n, dim] tensor for each input."""
-        raise NotImplementedError
+        raise UserError(f"{type(self).__name__} must define classify(self, *vectors).")
 
     def logits(self, vectors: Sequence[Tensor]) -> Tensor:
         """`classify` of the rescaled `vectors`."""

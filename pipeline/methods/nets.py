@@ -6,12 +6,20 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from pydantic import ValidationError
 
 from pipeline.config.registry import BACKBONES
 from pipeline.config.schema import NetSpec
 from pipeline.methods.fosnet import PlacesNet, use_partial_convolutions
 from pipeline.methods.gms2f import StagesNet
-from pipeline.models.backbone import Backbone, BackboneNet, State, backbone_class, backbone_name
+from pipeline.models.backbone import (
+    Backbone,
+    BackboneNet,
+    State,
+    backbone_class,
+    backbone_name,
+    check_backbone,
+)
 from pipeline.models.base import ModelConfig, Net
 from pipeline.models.checkpoints import Checkpoint, read_checkpoint
 from pipeline.runtime.device import seeded
@@ -21,7 +29,9 @@ from pipeline.store.artefacts import Info, digest, read_tensors, save_tensors
 
 def build_net(config: ModelConfig) -> Net:
     """The layers that `config` describes, with no weights loaded."""
-    backbone = (BACKBONES[config.arch] if config.plugin else backbone_class(config.arch))(config)
+    backbone = backbone_class(config.arch)(config)
+    if config.plugin and not backbone.has_stages:
+        check_backbone(backbone)
     if config.partial_conv:
         use_partial_convolutions(backbone)
     if config.kind == "frozen" or backbone.has_stages:
@@ -31,16 +41,30 @@ def build_net(config: ModelConfig) -> Net:
 
 def restore_net(config: Info, state: State) -> Net:
     """The net that was saved as this `config` and `state`, in evaluation mode."""
+    stored = _stored_config(config)
+    name = stored.arch if stored.plugin else backbone_name(stored.arch)
+    BACKBONES.require_unchanged(name, stored.plugin, "make it again with `pipeline run`")
     with seeded(0):  # the layers' random starting values must not advance the caller's generator
-        net = build_net(ModelConfig.model_validate(config))
+        net = build_net(stored)
     try:
         net.load_state_dict(state)
     except RuntimeError:
         raise UserError(
             f"The stored weights do not fit {net.config.arch} as it is defined now: use the "
-            "plug-in or the version of timm that they were made with."
+            "version of timm, or of what the plug-in imports, that they were made with."
         ) from None
     return net.eval()
+
+
+def _stored_config(config: Info) -> ModelConfig:
+    try:
+        return ModelConfig.model_validate(config)
+    except ValidationError as error:
+        key = ".".join(map(str, error.errors()[0]["loc"]))
+        raise UserError(
+            f"The stored net's description has a key {key} that cannot be used: upgrade "
+            "scene-pipeline, or make the file again."
+        ) from None
 
 
 def weights_id(net: torch.nn.Module) -> str:
@@ -97,7 +121,7 @@ def _config(spec: NetSpec, size: int, fields: dict[str, Any]) -> ModelConfig:
 def _from_own(spec: NetSpec, checkpoint: Checkpoint, size: int, classes: Sequence[str]) -> Net:
     """A net that `pretrain` or `finetune` made. For the same classes its classifiers stay."""
     assert checkpoint.own is not None
-    source = ModelConfig.model_validate(checkpoint.own["blueprint"])
+    source = _stored_config(checkpoint.own["blueprint"])
     if source.arch.removeprefix("legacy_").partition(".")[0] != spec.arch.partition(".")[0]:
         raise UserError(f"{checkpoint.path} holds a {source.arch}, and the recipe has {spec.arch}.")
     if spec.kind == "frozen":

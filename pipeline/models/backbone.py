@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from typing import Any, ClassVar, Self
 
 import torch
+from pydantic import ValidationError
 from torch import Tensor, nn
 
 from pipeline.config.registry import BACKBONES
@@ -39,11 +40,14 @@ class Backbone(Net):
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__(config)
-        self.settings = self.Settings.model_validate(config.options)
+        try:
+            self.settings = self.Settings.model_validate(config.options)
+        except ValidationError:
+            raise UserError(f"{config.arch} does not take the options {config.options}.") from None
 
     def maps(self, x: Tensor) -> list[Tensor]:
         """Normalised [n, 3, height, width] to up to three maps [n, dim, h, w], deepest last."""
-        raise NotImplementedError
+        raise UserError(f"{type(self).__name__} must define maps(self, x).")
 
     def last_map(self, x: Tensor) -> Tensor:
         """The last of `maps`."""
@@ -79,8 +83,11 @@ class Backbone(Net):
 
     @classmethod
     def default_weights(cls, arch: str) -> str:
-        """The `weights` of a recipe that names none: "scratch", a file or "hf:OWNER/NAME"."""
-        return "scratch"
+        """The `weights` of a recipe that names none for `arch`: a file or "hf:OWNER/NAME"."""
+        raise UserError(
+            f'{arch} has no published weights: give its net weights = "FILE" in the recipe, or '
+            '"scratch" for random ones.'
+        )
 
     @classmethod
     def describe(cls, spec: NetSpec, checkpoint: Checkpoint | None, size: int) -> dict[str, Any]:
@@ -120,6 +127,21 @@ class BackboneNet(Net):
     def unfuse_attention(self) -> None:
         """Compute the backbone's attention as plain matrix products."""
         self.backbone.unfuse_attention()
+
+
+def check_backbone(backbone: Backbone) -> None:
+    """Refuse a plug-in's `backbone` if nets cannot be built on it, and say why."""
+    name, frozen = type(backbone).__name__, backbone.config.kind == "frozen"
+    if not isinstance(getattr(backbone, "trunk", None), nn.Module):
+        raise UserError(f"{name} must keep its layers in self.trunk, a torch module.")
+    outside = [key for key in backbone.state_dict() if not key.startswith("trunk.")]
+    if outside and not frozen:
+        raise UserError(f"{name}.{outside[0]} would not be trained: move it into self.trunk.")
+    if frozen and type(backbone).forward is not Backbone.forward:
+        return  # its own `forward` need not use `maps`
+    maps = backbone.probe()
+    if not (isinstance(maps, list | tuple) and {getattr(m, "ndim", 0) for m in maps} == {4}):
+        raise UserError(f"{name}.maps must return a list of tensors [n, channels, height, width].")
 
 
 def backbone_name(arch: str) -> str:

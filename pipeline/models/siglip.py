@@ -23,6 +23,8 @@ SHAPE_KEYS = (
     *("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads"),
     *("image_size", "patch_size", "hidden_act", "layer_norm_eps"),
 )
+# Some of transformers' other activations import a package of their name.
+ACTIVATIONS = ("gelu_pytorch_tanh", "gelu", "gelu_new", "quick_gelu", "relu", "silu")
 
 
 @register_backbone("siglip")
@@ -37,6 +39,11 @@ class SiglipBackbone(Backbone):
         super().__init__(config)
         stated = {key: value for key, value in (config.siglip or {}).items() if key in SHAPE_KEYS}
         vision = transformers.SiglipVisionConfig(**stated)
+        if vision.hidden_act not in ACTIVATIONS:
+            raise UserError(
+                f"{config.arch} has the activation {vision.hidden_act!r}: use a SigLIP model with "
+                f"one of {', '.join(ACTIVATIONS)}."
+            )
         if vision.image_size != config.size:
             raise UserError(f"{config.arch} needs views.crop = {vision.image_size}.")
         with torch.device("meta"):  # random values would take seconds, only to be overwritten

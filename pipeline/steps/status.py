@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from pipeline.config.registry import HEADS
 from pipeline.steps import STEPS
 from pipeline.steps.dataset import looks_changed
 from pipeline.store.run import Run
@@ -22,10 +23,16 @@ def status(run: Run, check_images: bool = False) -> Status:
         steps["finetune"] = "stale (the dataset's files were touched)"
     steps["extract-features"] = run.features_state if run.is_ready else "missing"
     for step in STEPS[1:]:
-        states = {
-            run.head_state(head) if run.is_ready else "missing" for head in run.heads_of(step)
-        }
+        states = {_head_state(run, head) for head in run.heads_of(step)}
         if states and steps.get(step, "done") == "done":
             steps[step] = max(states, key=("done", "missing", "stale").index)
     waiting = next((step for step, state in steps.items() if state != "done"), "evaluate")
     return Status(steps, run.command(waiting))
+
+
+def _head_state(run: Run, head: str) -> str:
+    state, kind = run.head_state(head) if run.is_ready else "missing", run.recipe.heads[head].kind
+    # Only a head that is loaded already is looked at: a look-up by name would import torch.
+    if state == "done" and kind in HEADS.entries:
+        return "done" if run.head_info(head).get("plugin", "") == HEADS.code_id(kind) else "stale"
+    return state
