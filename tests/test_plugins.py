@@ -184,9 +184,6 @@ def test_a_trained_head_goes_end_to_end(mine):
     assert head["trained"] == "end to end" and head["top1"] > 80
 
 
-# Without the plug-in
-
-
 def test_what_needs_a_missing_plugin_is_refused_by_name(mine, monkeypatch):
     monkeypatch.syspath_prepend(mine.folder)  # it could be found, and is still not loaded
     for name, words in [
@@ -254,9 +251,6 @@ def test_a_plugin_cannot_stand_in_for_a_stored_timm_net(mine):
         load_net(Path("timm.safetensors"))
 
 
-# Editing the plug-in
-
-
 def test_editing_the_head_refits_it_and_nothing_else(mine):
     edit("# to [batch, classes], ready for a softmax", "# scores")
     assert "Fitting" not in mine.ok(*PLUGIN, "fuse").stderr
@@ -287,9 +281,6 @@ def test_weights_do_not_run_under_an_edited_backbone(mine):
     edit("nn.ReLU()", "nn.Tanh()")
     for source in (("--model", "model.safetensors"), ("--head", "own")):
         assert "'plain-cnn' has been edited" in mine.fails(*PLUGIN, "predict", "photos", *source)
-
-
-# Faulty plug-ins
 
 
 BUFFER = 'self.register_buffer("means", torch.zeros(n_classes, sum(widths)))'

@@ -9,7 +9,6 @@ import inspect
 import sys
 import traceback
 from collections.abc import Callable, Iterator
-from functools import cache
 from importlib import import_module
 from pathlib import Path
 from types import ModuleType
@@ -33,6 +32,7 @@ class Registry:
     def __init__(self, what: str, *modules: str) -> None:
         self._what, self._modules = what, modules
         self.entries: dict[str, Any] = {}
+        self._code_ids: dict[str, str] = {}
 
     def register(self, *names: str) -> Callable[[Entry], Entry]:
         """A decorator that files its class or function under each of `names`."""
@@ -42,11 +42,11 @@ class Registry:
         def add(entry: Entry) -> Entry:
             if not (inspect.isclass(entry) or inspect.isfunction(entry)):
                 raise UserError(f"Only a class or a function can be registered as {names[0]}.")
-            _code_id(entry)  # now, as the file may be edited while a long command runs
+            code_id = _code_id(entry)  # now, as the file may be edited while a long command runs
             for name in names:
                 if not is_built_in(entry) and name in self:
                     self._require_replaceable(name, entry)
-                self.entries[name] = entry
+                self.entries[name], self._code_ids[name] = entry, code_id
             return entry
 
         return add
@@ -72,7 +72,7 @@ class Registry:
 
     def code_id(self, name: str) -> str:
         """A hash of the code of the entry `name`, if a plug-in defines it; otherwise empty."""
-        return _code_id(self[name])
+        return "" if is_built_in(self[name]) else self._code_ids[name]
 
     def require_unchanged(self, name: str, code_id: str, way_out: str) -> None:
         """Refuse weights that were made with other code, which would give wrong results silently.
@@ -105,7 +105,6 @@ def _file_of(entry: Callable[..., Any]) -> Path | None:
     return file.resolve() if file.suffix == ".py" and file.is_file() else None
 
 
-@cache
 def _code_id(entry: Callable[..., Any]) -> str:
     if is_built_in(entry):
         return ""
