@@ -1,31 +1,61 @@
-"""A linear probe that starts from SigLIP's zero-shot classifier."""
+"""A linear classifier that starts from the class names, and moves as far as the labels warrant.
+
+Its scores are a weighted sum of linear terms: SigLIP's zero-shot logits, and a discriminant of
+each input. The weights have a prior, and are fitted on out-of-fold scores (stacking). A class
+whose name does not describe its examples is scored by the discriminants alone.
+
+The constants were chosen on MiniPlaces' training images.
+"""
 
 from collections.abc import Sequence
+from typing import Any, Self
 
+import numpy as np
 import torch
 import torch.nn.functional as F
+from scipy.optimize import minimize
 from torch import Tensor, nn
 
 from pipeline.config.registry import register_head
-from pipeline.config.schema import HeadSettings
+from pipeline.config.schema import HeadSettings, Recipe
 from pipeline.heads.base import Features, Head
-from pipeline.heads.calibration import fit_temperature
+from pipeline.heads.discriminant import class_means, discriminant
 from pipeline.heads.table import FitData
+from pipeline.models.backbone import backbone_name
 from pipeline.models.siglip_text import logit_scale, prompt, text_vectors
+from pipeline.runtime.console import log
+from pipeline.runtime.errors import UserError
+
+FOLDS = 5
+STACKING_SCORES = 2_000_000  # rows times classes: plenty for a dozen weights, in little memory
+# The prior of each term's weight, as (mean, standard deviation). The means are what one example
+# a class gets, as nothing can then be held out.
+NAMES_PRIOR = (0.9, 0.3)
+CENTRING_PRIOR = (0.2, 0.3)
+OFFSET_PRIOR = (0.0, 2.0)
+NAMED_PRIOR = (1.5, 3.0)
+UNNAMED_PRIOR = (13.0, 5.0)
+# Of the examples of a well-named class, the share that the name is taken to miss altogether.
+MISSED_SHARE = 0.1
+# The prior of the share of usable names: mostly all are, or else none.
+SHARE_PRIOR = {0.995: 0.7, 0.9: 0.05, 0.7: 0.04, 0.5: 0.03, 0.3: 0.02, 0.1: 0.01, 0.005: 0.15}
+# On its own pictures a scene's name scores about 5 logits above this text, and "17" or "misc" 0.
+GENERIC_PROMPT, GENERIC_MARGIN = "a photo", 1.0
 
 
 @register_head("anchored")
-class AnchoredProbe(Head):
-    """Logistic regression whose weights are pulled towards the class names' text vectors.
+class AnchoredHead(Head):
+    """Zero-shot logits and the inputs' discriminants, summed into one linear layer.
 
     Args:
-        settings: the first of `inputs` is a SigLIP 2 net's `feature`.
+        settings: the first of `inputs` is a SigLIP 2 net's `feature`; any others may follow.
         widths: the length of each input.
         n_classes: the number of classes.
     """
 
     def __init__(self, settings: HeadSettings, widths: Sequence[int], n_classes: int) -> None:
         super().__init__(settings.inputs)
+        self.widths = list(widths)
         self.linear = nn.Linear(sum(widths), n_classes)
 
     def vectors(self, features: Features) -> Tensor:
@@ -37,22 +67,181 @@ class AnchoredProbe(Head):
 
     def fit(self, data: FitData) -> None:
         repository = data.recipe.nets[self.inputs[0].partition(".")[0]].arch
-        texts = logit_scale(repository) * text_vectors(repository, [*map(prompt, data.classes)])
+        vectors = text_vectors(repository, [GENERIC_PROMPT, *map(prompt, data.classes)])
+        texts = logit_scale(repository) * (vectors[1:] - vectors[0])
         x, labels = data.train.apply(self.vectors, self.inputs), torch.from_numpy(data.train.labels)
-        anchor = F.pad(texts, (0, x.shape[1] - texts.shape[1]))
-        anchor /= max(1, fit_temperature(x @ anchor.T, labels)[0])
-        mean, offsets = x.mean(0), x @ anchor.T
-        centred = F.pad(5 * (x - mean), (0, 1), value=1)
-        change = torch.zeros(len(anchor), centred.shape[1], requires_grad=True)
-        optimizer = torch.optim.LBFGS([change], max_iter=50, line_search_fn="strong_wolfe")
+        terms = Terms(x, labels, texts, self.widths)
+        # The run's folds keep near-duplicates together. Without them, a feature's value orders
+        # the rows, which at least keeps copies together.
+        groups = x[:, 0] if data.folds is None else torch.from_numpy(data.folds)
+        weights = stacking_weights(x, labels, texts, self.widths, even_folds(groups, labels))
+        weight, bias = terms.summed(weights)
+        self.linear.load_state_dict({"weight": weight, "bias": bias})
+        names, _, _, *others = (round(value, 2) for value in weights.tolist())
+        named = terms.named.tolist()
+        streams = others[0::2] if any(named) else others[1::2]
+        self.chosen = {
+            "weights": {"names": names if any(named) else 0.0}
+            | dict(zip(self.inputs, streams, strict=True)),
+            "ignored_names": [name for name, ok in zip(data.classes, named, strict=True) if not ok],
+        }
 
-        def loss() -> Tensor:
-            optimizer.zero_grad()
-            fit = F.cross_entropy(offsets + centred @ change.T, labels, reduction="sum")
-            total = fit + change.square().sum()
-            total.backward()
-            return total
+    @classmethod
+    def cross_fit(cls, settings: Any, data: FitData) -> tuple[Self, Tensor]:
+        """Each fold's head chooses its own weights, so the held-out scores do not flatter it."""
+        head, scores = super().cross_fit(settings, data)
+        if ignored := head.chosen["ignored_names"]:
+            log(
+                f"{len(ignored)} of {len(data.classes)} class names, such as {ignored[0]!r}, do "
+                "not describe their pictures: those classes are learnt from their labels alone."
+            )
+        return head, scores
 
-        optimizer.step(loss)
-        weight, bias = 5 * change.detach()[:, :-1], change.detach()[:, -1]
-        self.linear.load_state_dict({"weight": anchor + weight, "bias": bias - weight @ mean})
+    @classmethod
+    def shared_settings(cls, recipe: Recipe) -> dict[str, Any] | None:
+        """Nothing else shapes it. A first input with no text tower is refused before any work."""
+        for head in recipe.heads.values():
+            arch = recipe.nets[head.nets[0]].arch
+            if head.kind == "anchored" and backbone_name(arch) != "siglip":
+                raise UserError(
+                    f"an anchored head reads class names with its first input's net, and {arch} "
+                    "cannot: put a SigLIP 2 net's feature first, or use an svm head"
+                )
+        return None
+
+
+class Terms:
+    """The linear classifiers whose weighted sum is the head, fitted on some rows.
+
+    In order: the zero-shot logits; minus their mean, which corrects a name that draws too many
+    pictures or too few; an offset between named and unnamed classes; then each input's
+    discriminant, once for the named classes and once for the unnamed.
+
+    Args:
+        x: [rows, sum of widths].
+        labels: int64 [rows].
+        texts: the zero-shot classifier [classes, widths[0]].
+        widths: the length of each input.
+
+    Attributes:
+        named: bool [classes], from `usable_names`.
+    """
+
+    def __init__(self, x: Tensor, labels: Tensor, texts: Tensor, widths: Sequence[int]) -> None:
+        self._widths = list(widths)
+        blocks = x.split(self._widths, dim=1)
+        self.named = usable_names(blocks[0] @ texts.T, labels)
+        named = self.named.float()
+        texts = named[:, None] * (texts - named @ texts / named.sum().clamp(min=1))
+        # Less this level the logits are log likelihood ratios, as the discriminants' scores are.
+        logits = (blocks[0] @ texts.T)[self.named[labels]]
+        level = (logits.logsumexp(1) - np.log(len(texts))).mean().nan_to_num()
+        centre = class_means(blocks[0], labels, len(texts))[1]
+        nothing = torch.zeros_like(texts)
+        self._terms = [
+            (0, texts, -level * named),
+            (0, nothing, -texts @ centre),
+            (0, nothing, 1 - named),
+        ]
+        for index, block in enumerate(blocks):
+            weight, bias = discriminant(block, labels, len(texts))
+            self._terms += [(index, on[:, None] * weight, on * bias) for on in (named, 1 - named)]
+
+    def scores(self, x: Tensor) -> Tensor:
+        """Each term's scores [rows, classes, terms] of `x` [rows, sum of widths]."""
+        blocks = x.split(self._widths, dim=1)
+        return torch.stack([F.linear(blocks[index], *term) for index, *term in self._terms], 2)
+
+    def summed(self, weights: Tensor) -> tuple[Tensor, Tensor]:
+        """The matrix [classes, sum of widths] and bias [classes] of the sum under `weights`."""
+        matrix = torch.zeros(len(self.named), sum(self._widths))
+        blocks, total_bias = matrix.split(self._widths, dim=1), torch.zeros(len(self.named))
+        for factor, (index, weight, bias) in zip(weights, self._terms, strict=True):
+            blocks[index].add_(factor * weight)
+            total_bias += factor * bias
+        return matrix, total_bias
+
+
+def usable_names(logits: Tensor, labels: Tensor) -> Tensor:
+    """Whether each class's name describes its examples: bool [classes].
+
+    The text vectors never saw the rows, so this needs no folds. The classes share their
+    evidence: among names that fit, one bad example does not condemn a name, and among names
+    that do not, one lucky example does not save it. A class with no examples keeps its name.
+
+    Args:
+        logits: the zero-shot logits [rows, classes].
+        labels: int64 [rows].
+    """
+    n_classes = logits.shape[1]
+    counts = labels.bincount(minlength=n_classes)
+    own = torch.arange(len(labels)), labels
+    # A row supports its name if the name beats the other names, however popular each is, and
+    # also says more than the generic prompt. Each factor is about 1 when the row tells nothing.
+    centred = logits - class_means(logits, labels, n_classes)[1]
+    ratios = n_classes * centred.softmax(1)[own] * 2 * (logits[own] - GENERIC_MARGIN).sigmoid()
+    by_row = (MISSED_SHARE + (1 - MISSED_SHARE) * ratios).log()
+    evidence = torch.zeros(n_classes).index_add_(0, labels, by_row)
+    # The share of usable names is summed out.
+    shares, prior = torch.tensor(list(SHARE_PRIOR.items())).T
+    log_odds = evidence + shares.logit()[:, None]
+    log_likelihood = (F.softplus(log_odds) + (1 - shares[:, None]).log()).sum(1)
+    posterior = (log_likelihood + prior.log()).softmax(0) @ log_odds.sigmoid()
+    return (posterior > 0.5) | (counts == 0)
+
+
+def stacking_weights(
+    x: Tensor, labels: Tensor, texts: Tensor, widths: Sequence[int], folds: Tensor
+) -> Tensor:
+    """The most probable weight of each of the `Terms`, given the rows' out-of-fold scores.
+
+    `folds` is from `even_folds`. The other arguments are those of `Terms`.
+    """
+    # With few labels SigLIP's features are the better ones, so the others start lower.
+    starts = [1.0] + [0.5 / max(1, len(widths) - 1)] * (len(widths) - 1)
+    streams = [(s * mean, sd) for s in starts for mean, sd in (NAMED_PRIOR, UNNAMED_PRIOR)]
+    mean, deviation = torch.tensor([NAMES_PRIOR, CENTRING_PRIOR, OFFSET_PRIOR, *streams]).T
+    scores, targets = [], []
+    for fold in folds[folds >= 0].unique():
+        inside, outside = folds != fold, (folds == fold).nonzero()[:, 0]
+        outside = outside[:: 1 + len(labels) * len(texts) // STACKING_SCORES]
+        scores.append(Terms(x[inside], labels[inside], texts, widths).scores(x[outside]))
+        targets.append(labels[outside])
+    if not scores:
+        return mean
+    design, target = torch.cat(scores), torch.cat(targets)
+    # With the class sizes accounted for here, the weights need not favour the large classes.
+    log_sizes = labels.bincount(minlength=len(texts)).clamp(min=1).log()
+
+    def objective(steps: np.ndarray) -> tuple[float, np.ndarray]:
+        weights = mean + deviation * torch.from_numpy(steps).float()
+        logs = (design @ weights + log_sizes).log_softmax(1)
+        errors = logs.exp()
+        errors[torch.arange(len(target)), target] -= 1
+        slope = deviation * (errors.flatten() @ design.flatten(0, 1))
+        loss = F.nll_loss(logs, target, reduction="none").sum(dtype=torch.float64).item()
+        return loss + steps @ steps / 2, slope.numpy() + steps
+
+    bounds: list[tuple[float | None, None]] = [(low, None) for low in (-mean / deviation).tolist()]
+    bounds[2] = (None, None)  # only the offset may be negative
+    found = minimize(objective, np.zeros(len(mean)), jac=True, bounds=bounds, tol=1e-5)
+    return mean + deviation * torch.from_numpy(found.x).float()
+
+
+def even_folds(groups: Tensor, labels: Tensor) -> Tensor:
+    """A fold for each row, or -1 if its class has nothing else to learn from.
+
+    Unlike the run's folds, each takes an equal share of every class: with two examples a class,
+    a class that gave one up would otherwise compete with classes that kept both.
+
+    Args:
+        groups: [rows]. Rows of one class with equal values share a fold.
+        labels: int64 [rows].
+    """
+    folds = torch.full_like(labels, -1)
+    for label in labels.unique():
+        rows = labels == label
+        distinct, ranks = groups[rows].unique(return_inverse=True)
+        if len(distinct) > 1:
+            folds[rows] = ranks * FOLDS // len(distinct)
+    return folds
