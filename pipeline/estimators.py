@@ -6,7 +6,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from numbers import Integral, Real
+from numbers import Real
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -130,9 +130,10 @@ class LinearSVM(ClassifierMixin, BaseEstimator):
         return model_f_vectors(torch.tensor(x).split(widths, dim=1), self.scaling).numpy()
 
     def _seed(self) -> int:
-        if isinstance(self.random_state, Integral):
+        if isinstance(self.random_state, int | np.integer):
             return int(self.random_state)
-        return int(np.random.default_rng(self.random_state).integers(2**32))
+        # Not NumPy's global generator for None, which would leave the process changed.
+        return int((self.random_state or np.random.RandomState()).randint(2**31))
 
 
 class FeatureExtractor(TransformerMixin, BaseEstimator):
@@ -140,6 +141,7 @@ class FeatureExtractor(TransformerMixin, BaseEstimator):
 
     Features are cached by the image's content, so a search runs the net once on each image. The
     cache is shared by all the extractors of a process, and a pickle holds neither it nor the net.
+    Worker processes share it only through `memory`.
 
     Args:
         arch: a timm model, "googlenet", a SigLIP repository or a registered backbone.
@@ -184,7 +186,7 @@ class FeatureExtractor(TransformerMixin, BaseEstimator):
         net = net or list(recipe.nets)[-1]
         if net not in recipe.nets:
             raise InvalidInput(f"Run {opened.name} has no net {net}: {', '.join(recipe.nets)}.")
-        own = {
+        own: dict[str, Any] = {
             "weights": str(opened.net_path(net)),
             "views": recipe.views.model_dump(),
             "float32": recipe.precision == "float32",
@@ -257,7 +259,7 @@ class FeatureExtractor(TransformerMixin, BaseEstimator):
 def _as_list(images: Any) -> list[Any]:
     if isinstance(images, str | bytes) or not hasattr(images, "__iter__"):
         raise InvalidInput('Give the images as a list, such as ["photo.jpg"].')
-    shape = getattr(images, "shape", ())
+    shape: Sequence[int] = getattr(images, "shape", ())
     if len(shape) == 2 and shape[1] == 1:  # one column, as ColumnTransformer hands it over
         return list(np.asarray(images)[:, 0])
     if len(shape) in (2, 3):

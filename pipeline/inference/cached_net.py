@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import threading
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from functools import lru_cache
@@ -28,6 +29,7 @@ from pipeline.store.artefacts import digest
 from pipeline.store.run import DECODING_VERSION
 
 _memory = MemoryCache()
+_loading = threading.Lock()  # or each thread that needs a net would load its own
 
 
 class CachedNet:
@@ -80,7 +82,6 @@ class CachedNet:
 
         def compute(keys: list[str]) -> Iterator[Vectors]:
             if keys:
-                self._engine()  # before the workers start, or each would load the net
                 batches = batched(keys, batch_size_for(self._views, self._device))
                 for batch in streamed(load, self._run, batches, self._device):
                     yield from batch
@@ -104,7 +105,9 @@ class CachedNet:
         return hashlib.sha256(f"{self._id} {content}".encode()).hexdigest()[:32]
 
     def _engine(self) -> Engine:
-        return _load(self._id, self._arch, self._weights, self._views, self._dtype, self._device)
+        settings = (self._arch, self._weights, self._views, self._dtype, self._device)
+        with _loading:
+            return _load(self._id, *settings)
 
     def _run(self, images: list[np.ndarray]) -> list[Vectors]:
         means = {name: views.mean(1).numpy() for name, views in self._engine()(images).items()}

@@ -1,7 +1,8 @@
 """float32 matrix products as 1 x 1 convolutions, which oneDNN computes.
 
 torch gives plain products to MKL, which leaves AVX-512 unused on AMD processors and then has half
-of oneDNN's speed. With AVX2 alone MKL is the faster. Callers come here only if PAYS.
+of oneDNN's speed. With AVX2 alone the two are within 4% of each other on nets, and oneDNN takes up
+to three times as long on the SVM's wide products. Callers come here only if PAYS.
 """
 
 import torch
