@@ -90,7 +90,7 @@ def recall(folder: Path, count: int) -> None:
 
 @main.command()
 @folder_argument
-@click.option("--sheet", default="merges.jpg", help="Where to draw the merged pairs.")
+@click.option("--sheet", default="merges.png", help="Where to draw the merged pairs.")
 def merges(folder: Path, sheet: str) -> None:
     """The pairs of different files that are taken for one picture."""
     files, signatures = _read(folder)
