@@ -42,7 +42,7 @@ setup(
         "pydantic>=2.7",
         "requests>=2.32",
         "safetensors>=0.5",
-        "scikit-learn>=1.5",
+        "scikit-learn>=1.6",
         "scipy>=1.13",
         "sentencepiece>=0.2",
         "simplejpeg>=1.9",

@@ -7,6 +7,7 @@ items done and a note.
 import os
 import tempfile
 from pathlib import Path
+from types import SimpleNamespace
 
 from pipeline.cli import ENVIRONMENT
 
@@ -17,15 +18,15 @@ import torch
 
 from pipeline import Predictor
 from pipeline.config.loading import load_recipe
+from pipeline.inference import extraction
 from pipeline.inference.engine import Engine, batch_size_for
 from pipeline.inference.streams import streamed
 from pipeline.methods.nets import load_pretrained
 from pipeline.runtime.device import best_device, best_dtype, channels_last
 from pipeline.runtime.threads import keep_freed_memory
 from pipeline.steps.dataset import prepare_split
-from pipeline.steps.extract import extract_rows
 from pipeline.steps.svm import score_arrays
-from pipeline.store.features import ShardWriter
+from pipeline.store.features import write_shard
 from pipeline.training.loader import TrainLoader
 from pipeline.training.loop import Training, train
 from pipeline.training.losses import NetObjective
@@ -52,11 +53,13 @@ def extract(recipe_file, folder, job_size=LONG_JOB, *sets):
     recipe = load_recipe(recipe_file, sets=sets)
     split = prepare_split(folder, None, 1, recipe)
     engine, batch, note = _engine(recipe, int(job_size))
+    encoder = SimpleNamespace(views=recipe.views, engine=engine)
+    files, hashes = list(map(str, split.files(split.train))), split.train.hashes
 
     def work():
         with tempfile.TemporaryDirectory() as store:
-            writer = ShardWriter(Path(store), {})
-            extract_rows("net", engine, recipe.views, split, split.train, batch, writer)
+            for chunk in extraction.extract({"net": encoder}, files, hashes, batch, strict=False):
+                write_shard(Path(store), {}, hashes[chunk.rows], chunk.outputs["net"])
         return len(split.train), note
 
     return work

@@ -10,8 +10,8 @@ if TYPE_CHECKING:
     from pipeline.heads.base import Head as Head
     from pipeline.heads.table import FitData as FitData
     from pipeline.heads.trained import TrainedHead as TrainedHead
+    from pipeline.inference.answers import Prediction as Prediction
     from pipeline.inference.onnx_export import export_onnx as export_onnx
-    from pipeline.inference.predictor import Prediction as Prediction
     from pipeline.inference.predictor import Predictor as Predictor
     from pipeline.inference.zero_shot import zero_shot_predictor as zero_shot_predictor
     from pipeline.models.backbone import Backbone as Backbone
@@ -23,7 +23,7 @@ _HOMES = {
     "Backbone": "models.backbone",
     "FitData": "heads.table",
     "Head": "heads.base",
-    "Prediction": "inference.predictor",
+    "Prediction": "inference.answers",
     "Predictor": "inference.predictor",
     "TrainedHead": "heads.trained",
     "UserError": "runtime.errors",

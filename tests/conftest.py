@@ -52,6 +52,7 @@ def finished_runs(template, tmp_path_factory):
             with pytest.MonkeyPatch.context() as patch:
                 patch.chdir(folder)
                 patch.setenv("PIPELINE_WORKSPACE", str(folder / "workspace"))
+                patch.setenv("PIPELINE_CACHE", str(tmp_path_factory.mktemp("cache")))
                 Project(folder).ok("run", "--dataset", "photos", "--recipe", f"{recipe}.toml")
             # Once it has gone from where it was made, a copy finds the images beside itself.
             folders[recipe] = folder.rename(folder.with_name(f"{folder.name}-moved"))

@@ -256,6 +256,8 @@ def test_editing_the_head_refits_it_and_nothing_else(mine):
     assert "Fitting" not in mine.ok(*PLUGIN, "fuse").stderr
     edit("return self.scale *", "return -self.scale *")
     assert "fuse stale" in mine.ok(*PLUGIN, "status").stdout
+    for words in (("evaluate",), ("predict", "photos", "--model", "model.safetensors")):
+        assert "'nearest-mean' has been edited" in mine.fails(*PLUGIN, *words)
     result = mine.ok(*PLUGIN, *RUN)
     assert re.findall(r"Fitting (\S+)\.", result.stderr) == ["nearest"]
     assert "already fine-tuned" in result.stderr and "0 newly computed" in result.stderr
@@ -326,6 +328,11 @@ def test_a_faulty_backbone_is_explained_and_the_fine_tune_is_kept(mine, old, new
     edit(old, new)
     assert cause in mine.fails(*PLUGIN, *FINETUNE, "--force")
     assert Workspace().open("photos-split1-mine").is_ready
+
+
+def test_a_loss_must_be_a_scalar(mine):
+    edit(".sum(1).mean()", ".sum(1)")
+    assert "confidence-penalty must return a scalar" in mine.fails(*PLUGIN, *FINETUNE, "--force")
 
 
 def test_a_backbone_is_not_left_random_unasked(mine):

@@ -1,11 +1,13 @@
 """The `pipeline` command: parse, call a step, print. Heavy imports happen inside commands."""
 
+import logging
 import os
+import warnings
 from pathlib import Path
 
 import click
 
-from pipeline.cli import evaluate, predict, train
+from pipeline.cli import evaluate, predict, store, train
 from pipeline.cli.exits import Commands, stop_promptly
 from pipeline.runtime.threads import keep_freed_memory
 
@@ -43,7 +45,7 @@ def cli(plugins: tuple[Path, ...]) -> None:
         load_plugin(path)
 
 
-for command in (*train.COMMANDS, *evaluate.COMMANDS, *predict.COMMANDS):
+for command in (*train.COMMANDS, *evaluate.COMMANDS, *predict.COMMANDS, store.store):
     cli.add_command(command)
 
 
@@ -51,6 +53,8 @@ def main() -> None:
     """The console script: set the process up, then run `cli`."""
     for name, value in ENVIRONMENT.items():
         os.environ.setdefault(name, value)
+    warnings.filterwarnings("ignore", module=r"PIL\.")  # on odd metadata, naming no file
+    logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)  # it looks for CUDA
     keep_freed_memory()
     stop_promptly()
     cli(prog_name="pipeline")

@@ -7,23 +7,39 @@ from typing import Any
 
 import click
 
-from pipeline.cli.options import open_run, run_option
-from pipeline.cli.printing import aligned, comparison_lines, evaluation_lines
+from pipeline.cli.options import model_option, open_run, repairing, run_option
+from pipeline.cli.printing import aligned, comparison_lines, evaluation_lines, model_lines
 from pipeline.runtime.errors import UserError
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 
 
 @click.command()
+@model_option
+@click.option("--dataset", metavar="D", help="Labelled pictures to score --model on.")
+@click.option("--split", type=click.IntRange(1), default=1, help="A benchmark's split, from 1.")
+@click.option("--root", type=click.Path(path_type=Path), help="A local copy of the benchmark.")
 @json_option
 @run_option
-def evaluate(as_json: bool, run_name: str | None) -> None:
-    """Show the accuracy of the heads fitted so far, beside the paper's."""
-    run = open_run(run_name)
-    from pipeline.steps import evaluate as stage
+@repairing
+def evaluate(as_json: bool, run_name: str | None, **exported: Any) -> None:
+    """Show the accuracy of the heads fitted so far, beside the paper's.
 
-    summary = stage.evaluate(run)
-    click.echo(json.dumps(summary) if as_json else "\n".join(evaluation_lines(summary)))
+    With --model and --dataset, score an exported model on the dataset's test part, or on all of it
+    if it has none. Classes are matched by name.
+    """
+    if exported["model"] and exported["dataset"] and not run_name:
+        from pipeline.steps.evaluate_model import evaluate_model
+
+        summary, lines = evaluate_model(**exported), model_lines
+    elif exported["model"] or exported["dataset"] or exported["root"] or exported["split"] != 1:
+        raise click.UsageError("Give --model and --dataset together, and without --run.")
+    else:
+        run = open_run(run_name)
+        from pipeline.steps import evaluate as step
+
+        summary, lines = step.evaluate(run), evaluation_lines
+    click.echo(json.dumps(summary) if as_json else "\n".join(lines(summary)))
 
 
 @click.command()
@@ -31,14 +47,15 @@ def evaluate(as_json: bool, run_name: str | None) -> None:
 @click.argument("b")
 @json_option
 @run_option
+@repairing
 def compare(a: str, b: str, as_json: bool, run_name: str | None) -> None:
     """Test whether B is better than A, on the same test images.
 
     Each is a head of the current run, a run (for its default head), or RUN:HEAD.
     """
-    from pipeline.steps import compare as stage
+    from pipeline.steps import compare as step
 
-    result = stage.compare(a, b, run_name)
+    result = step.compare(a, b, run_name)
     click.echo(json.dumps(result) if as_json else "\n".join(comparison_lines(result)))
 
 
@@ -50,12 +67,13 @@ def compare(a: str, b: str, as_json: bool, run_name: str | None) -> None:
     help="If not in the run's folder.",
 )
 @run_option
+@repairing
 def report(out: Path | None, run_name: str | None) -> None:
     """Write a run's results as one HTML file that works offline."""
     run = open_run(run_name)
-    from pipeline.steps import report as stage
+    from pipeline.steps import report as step
 
-    click.echo(click.format_filename(stage.report(run, out)))
+    click.echo(click.format_filename(step.report(run, out)))
 
 
 def _numbers(_: click.Context, option: click.Parameter, text: str | None) -> list[int]:
@@ -86,6 +104,7 @@ def _numbers(_: click.Context, option: click.Parameter, text: str | None) -> lis
 @click.option(
     "--format", "form", type=click.Choice(["text", "markdown", "csv", "latex"]), default="text"
 )
+@repairing
 def reproduce(
     table: str | None, dry_run: bool, no_run: bool, force: bool, form: str, **overrides: Any
 ) -> None:
@@ -116,7 +135,7 @@ def reproduce(
 @run_option
 def status(run_name: str | None) -> None:
     """List the runs, what is done or stale, and the next command."""
-    from pipeline.steps import status as stage
+    from pipeline.steps import status as step
     from pipeline.store.workspace import Workspace
 
     workspace = Workspace()
@@ -124,11 +143,11 @@ def status(run_name: str | None) -> None:
         (workspace.open(run_name).name, None) if run_name else workspace.current()
     )
     if next_command:
-        click.echo(f"The last finetune, of run {chosen}, was refused or did not finish.")
+        click.echo(f"The last finetune, of run {chosen}, did not finish.")
         chosen = None
     for run in workspace.runs():
         try:
-            found = stage.status(run, check_images=run.name == chosen)
+            found = step.status(run, check_images=run.name == chosen)
         except UserError as error:
             if run.name == chosen:
                 raise

@@ -1,6 +1,8 @@
 """Options that several commands share."""
 
 from collections.abc import Callable
+from functools import wraps
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -13,10 +15,26 @@ run_option = click.option(
     "--run", "--run-name", "run_name", metavar="NAME", help="A run other than the current."
 )
 head_option = click.option("--head", metavar="NAME", help="A head other than the run's default.")
+model_option = click.option(
+    "--model", type=click.Path(path_type=Path), help="An exported .safetensors, in place of a run."
+)
+float32_option = click.option("--float32", is_flag=True, help="Do without mixed precision.")
+
+
+def repairing(command: Callable[..., None]) -> Callable[..., None]:
+    """Let `command` remake the damaged files that it meets, where they can be recomputed."""
+
+    @wraps(command)
+    def repaired(**options: Any) -> None:
+        from pipeline.steps.repair import with_repairs
+
+        with_repairs(lambda: command(**options))
+
+    return repaired
 
 
 def request_options(dataset: str | None = None) -> Callable:
-    """The options of `finetune`."""
+    """The options of `finetune`. `dataset` is the default, if there is one."""
     default: dict[str, Any] = {"default": dataset} if dataset else {"required": True}
     options = [
         click.option(
@@ -45,6 +63,7 @@ def request_options(dataset: str | None = None) -> Callable:
 
 
 def open_run(name: str | None) -> "Run":
+    """The run `name`, or else the current one. Its name goes to stderr."""
     from pipeline.runtime.console import log
     from pipeline.store.workspace import Workspace
 

@@ -6,20 +6,28 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from pipeline.cli.options import head_option, open_run, run_option
+from pipeline.cli.options import (
+    float32_option,
+    head_option,
+    model_option,
+    open_run,
+    repairing,
+    run_option,
+)
 from pipeline.runtime.console import log
 
 if TYPE_CHECKING:
     from pipeline.inference.predictor import Predictor
     from pipeline.store.run import Run
 
-model_option = click.option(
-    "--model", type=click.Path(path_type=Path), help="An exported .safetensors, in place of a run."
-)
+ONE_MODEL = "Give only one of --model, --labels and a run's --run or --head."
 labels_option = click.option(
-    "--labels", metavar="A,B,C|FILE", help="Tag by these labels, with SigLIP and no training."
+    "--labels", metavar="A,B,C|FILE", help="Tag by these labels, with SigLIP 2 and no training."
 )
 paths_argument = click.argument("paths", nargs=-1, required=True, type=click.Path(path_type=Path))
+no_store_option = click.option(
+    "--no-store", is_flag=True, help="Use the stored features, and add nothing to the store."
+)
 
 
 def _labels(text: str) -> list[str]:
@@ -45,39 +53,62 @@ def _open_model_run(name: str | None) -> "Run":
     return run
 
 
-def _predictor(
-    model: Path | None,
-    labels: str | None,
-    run_name: str | None,
-    head: str | None,
-    float32: bool = False,
-) -> tuple["Predictor", dict[str, str]]:
-    """The model that the options name and, for the Places categories, indoor or outdoor."""
+def _trained(
+    model: Path | None, run_name: str | None, head: str | None, float32: bool
+) -> "Predictor | None":
+    """The exported model or the run that the options name, or else the current run, if any."""
     from pipeline.store.workspace import Workspace
 
-    sources = [model is not None, labels is not None, bool(run_name or head)]
-    if sum(sources) > 1:
-        raise click.UsageError("Give only one of --model, --labels and a run's --run or --head.")
+    if model and (run_name or head):
+        raise click.UsageError(ONE_MODEL)
     run = None
-    if run_name or head or (not any(sources) and Workspace().current()[0]):
+    if run_name or head or (not model and Workspace().current()[0]):
         run = _open_model_run(run_name)
         log(f"Head: {run.require_head(head)}")
 
     from pipeline.inference.predictor import Predictor
 
     if model:
-        return Predictor.load(model, float32), {}
-    if run:
-        return Predictor.from_run(run, head, float32), {}
+        return Predictor.load(model, float32)
+    return Predictor.from_run(run, head, float32) if run else None
+
+
+def _predictor(
+    model: Path | None,
+    labels: str | None,
+    run_name: str | None,
+    head: str | None,
+    float32: bool = False,
+    closed_set: bool = False,
+) -> tuple["Predictor", dict[str, str]]:
+    """The model that the options name and, for the Places categories, indoor or outdoor."""
+    if labels is not None and (model or run_name or head):
+        raise click.UsageError(ONE_MODEL)
+    if labels is None and (trained := _trained(model, run_name, head, float32)):
+        return trained, {}
 
     from pipeline.data.datasets.places import places_categories
     from pipeline.inference.zero_shot import zero_shot_predictor
 
     if labels is not None:
-        return zero_shot_predictor(_labels(labels), float32), {}
+        return zero_shot_predictor(_labels(labels), float32, closed_set), {}
     log("No run, --model or --labels: tagging with the 365 Places categories.")
     settings = places_categories()
-    return zero_shot_predictor(list(settings), float32), settings
+    return zero_shot_predictor(list(settings), float32, closed_set), settings
+
+
+def extract_photos(paths: tuple[Path, ...], float32: bool, **source: Any) -> None:
+    """Store the features that `predict` would need for `paths`, given the same `source`."""
+    _require_present(paths)
+    trained = _trained(float32=float32, **source)
+    from pipeline.inference.pretrained import pretrained_encoder
+    from pipeline.inference.zero_shot import SIGLIP, VIEWS
+    from pipeline.steps import photo_features
+
+    encoders = (
+        trained.encoders if trained else {"siglip": pretrained_encoder(SIGLIP, VIEWS, float32)}
+    )
+    click.echo(photo_features.extract_photos(encoders, paths))
 
 
 def _require_suffix(path: Path | None, *suffixes: str) -> None:
@@ -95,7 +126,9 @@ def _require_present(paths: tuple[Path, ...]) -> None:
 @paths_argument
 @model_option
 @labels_option
-@click.option("--out", type=click.Path(path_type=Path), help="FILE.csv or FILE.jsonl; resumable.")
+@click.option(
+    "--out", type=click.Path(path_type=Path), help="FILE.csv or FILE.jsonl, and not stdout."
+)
 @head_option
 @click.option("--top-k", type=click.IntRange(1), default=1, help="List this many classes.")
 @click.option(
@@ -103,18 +136,57 @@ def _require_present(paths: tuple[Path, ...]) -> None:
     type=click.FloatRange(0, 1, min_open=True, max_open=True),
     help='Answer "unknown" where needed for this share of the other answers to be right.',
 )
-@click.option("--float32", is_flag=True, help="Do without mixed precision.")
+@click.option("--closed-set", is_flag=True, help='With --labels, never answer "unknown".')
+@click.option("--xmp", is_flag=True, help="Write each tag to a sidecar, such as photo.jpg.xmp.")
+@click.option(
+    "--sort-into",
+    metavar="DIR",
+    type=click.Path(path_type=Path),
+    help="Make a folder of links for each class.",
+)
+@no_store_option
+@float32_option
 @run_option
-def predict(
-    paths: tuple[Path, ...], out: Path | None, top_k: int, precision: float | None, **source: Any
-) -> None:
-    """Label image files, folder trees, and lists of them (.txt, .csv)."""
-    _require_suffix(out, ".csv", ".jsonl")
-    _require_present(paths)
-    predictor, settings = _predictor(**source)
-    from pipeline.steps import predict as stage
+@repairing
+def predict(paths: tuple[Path, ...], no_store: bool, **options: Any) -> None:
+    """Label image files, folder trees, and lists of them (.txt, .csv).
 
-    stage.predict(predictor, paths, out, top_k, precision, settings)
+    Each picture goes through the nets once. Its features are stored, so that tagging it again,
+    also with other labels or a new head on the same nets, takes almost no time.
+    """
+    outputs = {key: options.pop(key) for key in ("out", "top_k", "precision", "xmp", "sort_into")}
+    _require_suffix(outputs["out"], ".csv", ".jsonl")
+    _require_present(paths)
+    if options["closed_set"] and outputs["precision"]:
+        raise click.UsageError('--precision needs the answer "unknown": leave --closed-set out.')
+    from pipeline.store.cache import read_only_cache
+
+    with read_only_cache(no_store):
+        predictor, settings = _predictor(**options)
+        from pipeline.steps import predict as step
+
+        step.predict(predictor, paths, step.Options(**outputs, settings=settings))
+
+
+@click.command()
+@paths_argument
+@click.option("--text", metavar="PHRASE", help='What to look for, such as "red barn".')
+@click.option("--like", type=click.Path(path_type=Path), help="A picture to look for.")
+@click.option("--top", type=click.IntRange(1), default=20, show_default=True, help="Rows to list.")
+@click.option("--out", type=click.Path(path_type=Path), help="FILE.csv, and not stdout.")
+@no_store_option
+@float32_option
+def search(paths: tuple[Path, ...], no_store: bool, **options: Any) -> None:
+    """List the pictures that are most like a phrase or an example."""
+    if bool((options["text"] or "").strip()) == bool(options["like"]):
+        raise click.UsageError("Give either --text PHRASE or --like PICTURE.")
+    _require_suffix(options["out"], ".csv")
+    _require_present(paths)
+    from pipeline.steps import search as step
+    from pipeline.store.cache import read_only_cache
+
+    with read_only_cache(no_store):
+        step.search(paths, **options)
 
 
 @click.command()
@@ -127,6 +199,7 @@ def predict(
 @labels_option
 @head_option
 @run_option
+@repairing
 def cam(paths: tuple[Path, ...], out: Path, label: str | None, **source: Any) -> None:
     """Draw class activation maps over pictures."""
     _require_present(paths)
@@ -146,16 +219,17 @@ def cam(paths: tuple[Path, ...], out: Path, label: str | None, **source: Any) ->
 @click.argument("file", type=click.Path(path_type=Path))
 @head_option
 @run_option
+@repairing
 def export(file: Path, head: str | None, run_name: str | None) -> None:
     """Write the model as one FILE.safetensors or FILE.onnx."""
     _require_suffix(file, ".safetensors", ".onnx")
     run = _open_model_run(run_name)
     head = run.require_head(head)
     from pipeline.inference.predictor import Predictor
-    from pipeline.steps import export as stage
+    from pipeline.steps import export as step
 
-    stage.export(Predictor.from_run(run, head), file)
+    step.export(Predictor.from_run(run, head), file)
     click.echo(f"{file}: head {head}, {file.stat().st_size / 1e6:.1f} MB")
 
 
-COMMANDS = [predict, cam, export]
+COMMANDS = [predict, search, cam, export]

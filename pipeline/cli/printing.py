@@ -5,12 +5,14 @@ from typing import Any
 
 
 def aligned(rows: Sequence[Sequence[str]]) -> Iterator[str]:
+    """The table `rows`, with its columns lined up."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         yield "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip()
 
 
 def fitted_line(name: str, info: dict[str, Any]) -> str:
+    """One line on the fitted head `name`, from its description `info`."""
     spec, held_out = info["spec"], info["held_out"]
     facts = [f"{sum(info['widths']):,} wide", f"{info['n_classes']} classes"]
     if spec["kind"] == "svm":
@@ -23,6 +25,7 @@ def fitted_line(name: str, info: dict[str, Any]) -> str:
 
 
 def evaluation_lines(summary: dict[str, Any]) -> Iterator[str]:
+    """The `summary` of `evaluate`."""
     yield (
         f"{summary['dataset']}, {summary['protocol']}: {summary['n_train']} training and "
         f"{summary['n_test']} test images, {summary['n_classes']} classes"
@@ -39,12 +42,33 @@ def evaluation_lines(summary: dict[str, Any]) -> Iterator[str]:
     if summary["not_fitted"]:
         yield f"Not fitted yet: {', '.join(summary['not_fitted'])}. See: pipeline status"
     if summary["n_test_also_in_train"]:
-        yield f"{summary['n_test_also_in_train']} test image(s) are identical to a training image."
+        yield (
+            f"{summary['n_test_also_in_train']} test image(s) are copies or near-copies of a "
+            "training image, which flatters these figures."
+        )
+    if not summary["near_duplicates_checked"]:
+        yield "Near-copies were not looked for when this run's split was made."
     if summary["unreadable"]:
         yield f"{len(summary['unreadable'])} file(s) or folder(s) are left out; --json lists them."
     if summary["departures"]:
         yield "Differs from the paper:"
         yield from (f"  {departure}" for departure in summary["departures"])
+
+
+def model_lines(summary: dict[str, Any]) -> Iterator[str]:
+    """The `summary` of `evaluate --model`."""
+    yield (
+        f"{summary['dataset']}, {summary['protocol']}: {summary['n_test']} images, "
+        f"{summary['n_classes']} classes"
+    )
+    top1, *others = (f"{summary[key]:.2f}" for key in ("top1", "top5", "mean_class"))
+    row = [summary["model"], top1, _interval(summary["top1_interval"]), *others]
+    yield from aligned([["model", "top-1", "95% interval", "top-5", "mean class"], row])
+    if unknown := summary["not_in_model"]:
+        classes = ", ".join(f"{name} ({count})" for name, count in unknown.items())
+        yield f"Not scored, as the model has no such class: {classes}."
+    if summary["unreadable"]:
+        yield f"{len(summary['unreadable'])} file(s) or folder(s) are left out; --json lists them."
 
 
 def _head_row(name: str, head: dict[str, Any], default: str) -> list[str]:
@@ -66,6 +90,7 @@ def _interval(ends: Sequence[float], form: str = ".1f") -> str:
 
 
 def comparison_lines(result: dict[str, Any]) -> Iterator[str]:
+    """The `result` of `compare`."""
     rows = [
         [letter, f"{s['run']}:{s['head']}", f"{s['top1']:.2f}", _interval(s["top1_interval"])]
         for letter, s in (("A", result["a"]), ("B", result["b"]))

@@ -3,13 +3,22 @@
 import json
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from pipeline.cli.options import open_run, request_options, run_option
+from pipeline.cli.options import (
+    float32_option,
+    head_option,
+    model_option,
+    open_run,
+    repairing,
+    request_options,
+    run_option,
+)
+from pipeline.cli.predict import extract_photos
 from pipeline.cli.printing import evaluation_lines, fitted_line
 from pipeline.runtime.console import is_main_process, log
 
@@ -30,16 +39,15 @@ def _finetuned(
     workspace = Workspace()
     run = run_of(request, workspace)
     log(f"Run: {run.name}")
-    if is_main_process():  # before the slow imports, in which a kill may fall
-        workspace.begin(run, request.command() + (" --force" if force else ""))
+    command = request.command() + (" --force" if force else "")
+    with ExitStack() as processes:
+        # Entered before the slow imports, in which a kill may fall.
+        with workspace.making(run, command) if is_main_process() else nullcontext():
+            from pipeline.steps.finetune import finetune
+            from pipeline.training.distributed import process_group
 
-    from pipeline.steps.finetune import finetune
-    from pipeline.training.distributed import process_group
-
-    with process_group() as dist:
-        finetune(run, request, force, dist)
-        if dist.is_main:
-            workspace.finish(run)
+            dist = processes.enter_context(process_group())
+            finetune(run, request, force, dist)
         yield run, dist
     if dist.is_main:
         run.end_forcing()
@@ -53,6 +61,7 @@ def _finetune_and_name_nets(**options: Any) -> None:
 
 @click.command()
 @request_options()
+@repairing
 def finetune(**options: Any) -> None:
     """Fine-tune a recipe's nets on a dataset, as the current run."""
     _finetune_and_name_nets(**options)
@@ -60,15 +69,30 @@ def finetune(**options: Any) -> None:
 
 @click.command()
 @request_options(dataset="places365")
+@repairing
 def pretrain(recipe: str | None, **options: Any) -> None:
     """Train a PlacesNet on Places365. The result loads as --weights."""
     _finetune_and_name_nets(recipe=recipe or "placesnet", **options)
 
 
 @click.command("extract-features")
+@click.argument("paths", nargs=-1, type=click.Path(path_type=Path))
+@model_option
+@head_option
+@float32_option
 @run_option
-def extract_features(run_name: str | None) -> None:
-    """Write each net's features and logits to HDF5."""
+@repairing
+def extract_features(paths: tuple[Path, ...], run_name: str | None, **source: Any) -> None:
+    """Write each net's features and logits to HDF5.
+
+    With PATHS, store the features of those photos for `predict`: with the nets of --model or of
+    the run, or else with SigLIP 2, which also serves --labels and `search`.
+    """
+    if paths:
+        extract_photos(paths, run_name=run_name, **source)
+        return
+    if any(source.values()):
+        raise click.UsageError("--model, --head and --float32 are for photos: give their PATHS.")
     run = open_run(run_name)
     from pipeline.steps import extract
     from pipeline.training.distributed import process_group
@@ -82,15 +106,20 @@ def extract_features(run_name: str | None) -> None:
 @click.command()
 @click.option("--bias", type=float, help="LIBLINEAR's -B; below 0 for none.")
 @click.option("--cost", type=click.FloatRange(0, min_open=True), help="LIBLINEAR's C.")
-@click.option("--solver", type=click.Choice(["liblinear", "gram"]))
+@click.option("--solver", type=click.Choice(["liblinear", "gram"]), help="Both reach one optimum.")
 @click.option(
     "--features",
     type=click.Path(exists=True, dir_okay=False, path_type=Path),
     help="An .npz of x_train, y_train, x_test and y_test, in place of a run.",
 )
 @run_option
+@repairing
 def svm(features: Path | None, run_name: str | None, **options: Any) -> None:
-    """Fit the linear SVMs (Model-F). Options left out come from the recipe."""
+    """Fit the linear SVMs on the stored features.
+
+    G-MS2F's is Model-F: one SVM on the joined features of the net's three stages. Options left out
+    come from the recipe.
+    """
     from pipeline.steps.svm import fit_svms, score_arrays
 
     given = {key: value for key, value in options.items() if value is not None}
@@ -105,12 +134,17 @@ def svm(features: Path | None, run_name: str | None, **options: Any) -> None:
 @click.command()
 @click.option("--head", "heads", multiple=True, metavar="NAME", help="Only these heads.")
 @run_option
+@repairing
 def fuse(heads: tuple[str, ...], run_name: str | None) -> None:
-    """Fit the product rule (Model-S) and FOSNet's fusions."""
-    run = open_run(run_name)
-    from pipeline.steps import fuse as stage
+    """Fit the heads that are not SVMs.
 
-    _print_fitted(stage.fuse(run, heads), "fusion")
+    A head is a classifier on the stored features. Among these are FOSNet's fusions and G-MS2F's
+    Model-S, which multiplies the probabilities of the net's three stages.
+    """
+    run = open_run(run_name)
+    from pipeline.steps import fuse as step
+
+    _print_fitted(step.fuse(run, heads), "fusion")
 
 
 def _print_fitted(heads: dict[str, dict], kind: str) -> None:
@@ -122,8 +156,9 @@ def _print_fitted(heads: dict[str, dict], kind: str) -> None:
 
 @click.command("run")
 @request_options()
+@repairing
 def run_all(**options: Any) -> None:
-    """Every stage in turn, from images to accuracy and a report."""
+    """Every step in turn, from images to accuracy and a report."""
     with _finetuned(**options) as (run, dist):
         from pipeline.steps.evaluate import evaluate
         from pipeline.steps.report import report

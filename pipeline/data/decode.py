@@ -170,7 +170,7 @@ def _decode(file: BinaryIO, suffix: str, jpeg: _JpegOptions) -> Image.Image:
 
 
 def _decode_with_pillow(file: BinaryIO) -> Image.Image:
-    image = _read_header(file)
+    image = read_header(file)
     _require_within_limit(*image.size)
     if image.format == "TIFF":  # its reader applies Pillow's limit unless the memory is there
         tags = image.getexif()
@@ -179,7 +179,8 @@ def _decode_with_pillow(file: BinaryIO) -> Image.Image:
     return image
 
 
-def _read_header(file: BinaryIO) -> Image.Image:
+def read_header(file: BinaryIO) -> Image.Image:
+    """The image in `file` with its metadata, before any pixel is decoded."""
     Image.init()
     file.seek(0)
     head = file.read(formats.SIGNATURE_BYTES)

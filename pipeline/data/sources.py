@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 from pipeline.data.assembly import benchmark_split, user_split
@@ -17,7 +18,7 @@ from pipeline.data.readers.folders import list_folder, part_folders, unwrap
 from pipeline.data.readers.listing import Listing
 from pipeline.data.readers.manifest import has_split_column, list_manifest
 from pipeline.data.readers.tables import TABLE_SUFFIXES
-from pipeline.data.split import Samples, Split
+from pipeline.data.split import NO_SAMPLES, Samples, Split
 from pipeline.runtime.errors import UserError
 
 SAMPLE = "sample"
@@ -58,11 +59,27 @@ def load_split(
         return with_groups(split, known)
     if dataset == SAMPLE:
         return with_groups(benchmark_split(list_sample(), SAMPLE, number), known)
-    if dataset.startswith(HUB):
-        listing = hub.list_hub(dataset.removeprefix(HUB))
-    else:
-        listing = _list_local(_local_source(dataset))
-    return user_split(listing, dataset_name(dataset), number, known)
+    return user_split(_list_own(dataset), dataset_name(dataset), number, known)
+
+
+@_explaining_refusals()
+def list_test_images(dataset: str, root: Path | None = None, number: int = 1) -> Listing:
+    """A listing whose only part is "test": that of `dataset`, or all of it if it has none.
+
+    Nothing is trained, so one class is enough. `root` and `number` are as for `load_split`.
+    """
+    if root is not None or number != 1 or dataset in (*BENCHMARKS, SAMPLE):
+        if dataset not in BENCHMARKS and number != 1:
+            raise UserError(f"--split is for a benchmark. Leave it out for {dataset}.")
+        split = load_split(dataset, root, number, NO_SAMPLES)
+        names = [split.classes[label] for label in split.test.labels]
+        entries = list(zip(split.test.paths, names, strict=True))
+        return Listing(split.root, {"test": entries}, f"the test part, {split.protocol}")
+    listing = _list_own(dataset)
+    if held_out := listing.parts.get("test") or listing.parts.get("val"):
+        return replace(listing, parts={"test": held_out}, protocol="its test part")
+    everything = [entry for entries in listing.parts.values() for entry in entries]
+    return replace(listing, parts={"test": everything}, protocol="every labelled picture")
 
 
 def dataset_name(dataset: str) -> str:
@@ -140,7 +157,10 @@ def _local_source(dataset: str) -> Path:
     return path
 
 
-def _list_local(source: Path) -> Listing:
+def _list_own(dataset: str) -> Listing:
+    if dataset.startswith(HUB):
+        return hub.list_hub(dataset.removeprefix(HUB))
+    source = _local_source(dataset)
     if source.is_file():
         return list_manifest(source)
     return list_caffe_folder(source) if list_files(source) else list_folder(source)

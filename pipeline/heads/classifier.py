@@ -262,6 +262,7 @@ def _small_classes(data: FitData) -> dict[str, int]:
 
 def restore_classifier(state: Mapping[str, Tensor], info: Info) -> Classifier:
     """The classifier whose `state_dict()` and `info` these are."""
+    HEADS.require_unchanged(info["spec"]["kind"], info.get("plugin", ""), "run `pipeline fuse`")
     cls, settings = resolve_head(HeadSpec(**info["spec"]))
     with seeded(0):  # the layers' random starting values must not advance the caller's generator
         try:

@@ -14,6 +14,7 @@ from pipeline.heads.base import Features, Head
 from pipeline.heads.calibration import fit_temperature
 from pipeline.heads.table import FitData
 from pipeline.runtime.console import log
+from pipeline.runtime.device import seeded
 from pipeline.svm import fit_one_vs_rest, out_of_fold_margins, require_memory
 
 Costs = Annotated[tuple[Positive, ...], Field(min_length=1), BeforeValidator(one_or_several)]
@@ -39,7 +40,8 @@ class SVMHead(Head):
     def __init__(self, settings: Any, widths: Sequence[int], n_classes: int) -> None:
         super().__init__(settings.inputs)
         self.settings = settings
-        self.margins = nn.Linear(sum(widths), n_classes)
+        with seeded(0):  # its random starting values must not advance the caller's generator
+            self.margins = nn.Linear(sum(widths), n_classes)
 
     def vectors(self, features: Features) -> Tensor:
         """What the SVM sees: [batch, sum of the widths]."""

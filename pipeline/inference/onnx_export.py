@@ -12,6 +12,7 @@ import torch
 
 from pipeline.inference.predictor import Predictor
 from pipeline.runtime.errors import UserError
+from pipeline.store import checksums
 from pipeline.store.artefacts import header
 from pipeline.store.atomic import write_bytes
 from pipeline.store.exports import claim_for_export
@@ -44,7 +45,8 @@ def export_onnx(predictor: Predictor, path: str | Path) -> None:
     for node in program.model.graph.all_nodes():
         node.metadata_props.clear()  # stack traces, which name folders of this machine
     program.model.metadata_props.update(header("onnx") | _description(predictor))
-    write_bytes(Path(path), program.model_proto.SerializeToString())
+    program.model.metadata_props["checksum"] = checksums.PLACEHOLDER
+    write_bytes(Path(path), checksums.seal(program.model_proto.SerializeToString()))
 
 
 @contextmanager

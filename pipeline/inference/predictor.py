@@ -2,9 +2,10 @@
 
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
-from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
+from itertools import chain
 from pathlib import Path
+from typing import IO
 
 import numpy as np
 import torch
@@ -15,12 +16,15 @@ from pipeline.config.schema import DType, Views
 from pipeline.data.decode import UnreadableImage
 from pipeline.data.loading import batched
 from pipeline.data.transforms import read_resized
-from pipeline.heads.base import Head
+from pipeline.heads.base import Features, Head
 from pipeline.heads.classifier import Classifier, load_classifier, restore_classifier
-from pipeline.inference.engine import Engine, MultiCrop, batch_size_for
+from pipeline.inference.answers import JOB_SAMPLE, Accepts, Answers, Prediction, score
+from pipeline.inference.engine import MultiCrop, batch_size_for
+from pipeline.inference.extraction import Encoder, StoredImages, store_images
 from pipeline.inference.streams import streamed
 from pipeline.methods.nets import load_net, restore_net
 from pipeline.models.base import Net
+from pipeline.runtime.console import log
 from pipeline.runtime.device import best_device, best_dtype
 from pipeline.runtime.errors import UserError
 from pipeline.store.artefacts import read_tensors, save_tensors, strip_prefix
@@ -28,20 +32,22 @@ from pipeline.store.exports import claim_for_export
 from pipeline.store.run import Run
 from pipeline.store.workspace import Workspace
 
-UNKNOWN = "unknown"
-Picture = str | os.PathLike | Image.Image
-
-
-@dataclass(frozen=True)
-class Prediction:
-    label: str | None = None  # None if the picture could not be read
-    confidence: float | None = None  # of the best class, also where the label is "unknown"
-    top: tuple[tuple[str, float], ...] = ()  # the best classes with their scores
-    familiar: bool | None = None  # None if the model has no means to tell
-    error: str | None = None
+Picture = str | os.PathLike | bytes | IO[bytes] | Image.Image | np.ndarray
+# For each picture of a batch, why it could not be read or None; and the others' features.
+_Encoded = tuple[list[str | None], Features]
 
 
 class Predictor(nn.Module):
+    """A whole model. Get one from `load`, `from_run` or `pipeline.zero_shot_predictor`.
+
+    Args:
+        nets: the nets, by the names under which `classifier` reads their outputs.
+        classifier: a head with its calibration.
+        views: the crops that the nets see.
+        classes: the class names, in the order of the scores.
+        float32: do without mixed precision.
+    """
+
     def __init__(
         self,
         nets: Mapping[str, Net],
@@ -55,11 +61,12 @@ class Predictor(nn.Module):
         self.multi_crops = nn.ModuleList(MultiCrop(net, views) for net in nets.values())
         self.classifier, self.views, self.classes = classifier, views, tuple(classes)
         self.float32, self.device = float32, best_device()
+        self._run: Run | None = None
         self.eval()
 
     @classmethod
     def load(cls, path: str | os.PathLike, float32: bool = False) -> "Predictor":
-        """A model that `pipeline export` or `save` wrote. It needs no network and no run."""
+        """The model that `pipeline export` or `save` wrote to `path`. It needs no network."""
         if not Path(path).is_file():
             raise UserError(f"There is no model file {path}.")
         if Path(path).suffix.lower() == ".onnx":
@@ -77,7 +84,7 @@ class Predictor(nn.Module):
     def from_run(
         cls, run: str | Run | None = None, head: str | None = None, float32: bool = False
     ) -> "Predictor":
-        """A head of a run in the workspace: by default the current run's default head."""
+        """The `head` of a `run` in the workspace: by default the current run's default head."""
         from pipeline.data.split import read_classes
 
         run = run if isinstance(run, Run) else Workspace().open(run)
@@ -85,13 +92,16 @@ class Predictor(nn.Module):
         classifier = load_classifier(run.head_path(head))
         nets = {name: load_net(run.net_path(name)) for name in run.recipe.heads[head].nets}
         float32 = float32 or run.recipe.precision == "float32"
-        return cls(nets, classifier, run.recipe.views, read_classes(run.split_path), float32)
+        predictor = cls(nets, classifier, run.recipe.views, read_classes(run.split_path), float32)
+        predictor._run = run
+        return predictor
 
     def with_head(self, head: Head) -> "Predictor":
-        """The same nets under a head of your own, uncalibrated."""
+        """The same nets under a `head` of your own, uncalibrated."""
         return Predictor(self.nets, Classifier(head), self.views, self.classes, self.float32)
 
     def save(self, path: str | os.PathLike) -> None:
+        """Write the model to the safetensors file `path`, for `load`."""
         if "spec" not in self.classifier.info:
             raise UserError("Only a recipe's heads can be loaded again: export this one to ONNX.")
         claim_for_export(Path(path), "model")
@@ -108,6 +118,7 @@ class Predictor(nn.Module):
         save_tensors(Path(path), "model", state, info)
 
     def features(self, images: Tensor) -> dict[str, Tensor]:
+        """uint8 `images` [n, side, side, 3] to float32 [n, views, dim] by "net.output"."""
         return {
             f"{name}.{output}": value
             for name, multi_crop in zip(self.nets, self.multi_crops, strict=True)
@@ -115,83 +126,162 @@ class Predictor(nn.Module):
         }
 
     def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
-        """uint8 [n, side, side, 3] to probabilities and familiarity, plainly and in float32."""
+        """uint8 `images` [n, side, side, 3] to probabilities [n, classes] and familiar [n]."""
         return self.classifier(self.features(images))
 
     @property
     def dtype(self) -> DType:
+        """The number format that `predict` computes in."""
         return "float32" if self.float32 else best_dtype(self.device)
 
     @cached_property
-    def engines(self) -> dict[str, Engine]:
-        settings = (self.views, self.dtype, self.device)
-        return {name: Engine(net, *settings) for name, net in self.nets.items()}
+    def encoders(self) -> dict[str, Encoder]:
+        """The nets on the fast path, by name."""
+        encoders = {}
+        for name in self.nets:
+            encoders[name] = Encoder(partial(self.nets.__getitem__, name), self.views, self.dtype)
+            if self._run and self._run.record.precision == self.dtype:
+                encoders[name].run_folders = (self._run.features_folder(name),)
+        return encoders
 
     def expect(self, n_images: int) -> None:
-        """Announce a job's size, so that the nets are compiled if that pays."""
-        for engine in self.engines.values():
-            if engine.should_compile(n_images):
-                engine.compile(batch_size_for(self.views, self.device))
+        """Announce a job of `n_images`, so that the nets are compiled if that pays."""
+        for encoder in self.encoders.values():
+            encoder.expect(n_images)
 
     def predict(
-        self, images: Picture | Iterable[Picture], top_k: int = 1, precision: float | None = None
+        self,
+        images: Picture | Iterable[Picture],
+        top_k: int = 1,
+        precision: float | None = None,
+        store: bool = False,
     ) -> list[Prediction]:
-        """One prediction a picture, in order. With `precision`, doubtful ones are "unknown"."""
-        return [row for batch in self.predict_batches(images, top_k, precision) for row in batch]
+        """One prediction a picture, in order.
+
+        Args:
+            images: paths, encoded bytes, open binary files, Pillow images, or uint8 arrays
+                [height, width, 3] in RGB; or one of these.
+            top_k: how many of the best classes to list.
+            precision: answer "unknown" where needed for this share of the other answers to be
+                right. The thresholds are chosen for these images.
+            store: use the shared feature store, and add to it. The images must be paths.
+        """
+        self.check_options(top_k, precision)
+        if store:
+            files = list(_several(images))
+            if not all(isinstance(file, str | os.PathLike) for file in files):
+                raise UserError("The feature store takes paths: leave store=True out.")
+            stored = store_images(self.encoders, [os.fsdecode(file) for file in files])  # type: ignore[arg-type]
+            return list(self.predict_stored(stored, top_k, precision))
+        if precision:
+            return self._predict_job(list(_several(images)), top_k, precision)
+        return [row for batch in self.predict_batches(images, top_k) for row in batch]
 
     def predict_batches(
         self, images: Picture | Iterable[Picture], top_k: int = 1, precision: float | None = None
     ) -> Iterator[list[Prediction]]:
-        """As `predict`, lazily and in flat memory."""
+        """As `predict`, lazily and in flat memory, as a list a batch.
+
+        It cannot see the whole job, so `precision` holds only for `images` like the labelled ones.
+        """
+        self.check_options(top_k, precision)
+        threshold = self.classifier.threshold_for(precision).confidence if precision else None
+
+        def accepts(features: Features) -> Tensor:
+            probabilities, familiar = self.classifier(features)
+            return familiar & (probabilities.amax(1) >= (threshold or 0))
+
+        rule = accepts if precision else None
+        return (self._answer(batch, top_k, rule) for batch in self._encode(_several(images)))
+
+    def predict_stored(
+        self, stored: StoredImages, top_k: int = 1, precision: float | None = None
+    ) -> Iterator[Prediction]:
+        """One prediction for each file of `stored`, in order. No net is run."""
+        table, names, accepts = stored.table, self.classifier.inputs, None
+        if precision and len(table):
+            # Hashes are random, so the smallest make a fair sample that no file name affects.
+            distinct = np.unique(stored.hashes, return_index=True)[1]
+            sample = stored.rows[distinct][stored.rows[distinct] >= 0][:JOB_SAMPLE]
+            rule = self.classifier.rule_for(precision, table.read(names, sample))
+            log(rule.message)
+            accepts = rule.accepts
+        chunks = (table.read(names, rows) for rows in table.chunks())
+        answers = Answers.joined([score(self.classifier, c, top_k, accepts) for c in chunks])
+        return (
+            answers.prediction(row, self.classes)
+            if row >= 0
+            else Prediction(error=stored.errors[n])
+            for n, row in enumerate(stored.rows.tolist())
+        )
+
+    def check_options(self, top_k: int, precision: float | None) -> None:
+        """Refuse a `top_k` or `precision` that no job could meet, before any work is done."""
         if top_k < 1 or not (precision is None or 0 < precision < 1):
             raise UserError("top_k must be 1 or more, and precision between 0 and 1, such as 0.9.")
-        if isinstance(images, Picture):
-            images = [images]
-        threshold = self.classifier.threshold_for(precision).confidence if precision else None
-        engines, size = self.engines, batch_size_for(self.views, self.device)
+        if precision:
+            self.classifier.check_precision(precision)
 
-        def answer(loaded: list[np.ndarray | str]) -> list[Prediction]:
-            images = [canvas for canvas in loaded if not isinstance(canvas, str)]
-            answers = iter(self._answer(engines, images, top_k, threshold) if images else ())
-            return [Prediction(error=x) if isinstance(x, str) else next(answers) for x in loaded]
+    def _predict_job(self, images: list[Picture], top_k: int, precision: float) -> list[Prediction]:
+        """A random sample goes first, and its features are held until the rule is chosen."""
+        order = np.random.default_rng(0).permutation(len(images)).tolist()
+        sample = list(self._encode([images[n] for n in order[:JOB_SAMPLE]]))
+        accepts = None
+        if readable := [features for _, features in sample if features]:
+            job = {name: torch.cat([batch[name] for batch in readable]) for name in readable[0]}
+            accepts = self.classifier.rule_for(precision, job).accepts
+        batches = chain(sample, self._encode([images[n] for n in order[JOB_SAMPLE:]]))
+        shuffled = [row for batch in batches for row in self._answer(batch, top_k, accepts)]
+        return [shuffled[place] for place in np.argsort(order)]
+
+    def _encode(self, images: Iterable[Picture]) -> Iterator[_Encoded]:
+        engines = {name: encoder.engine for name, encoder in self.encoders.items()}
+        size, wanted = batch_size_for(self.views, self.device), self.classifier.inputs
+
+        def encode(loaded: list[np.ndarray | str]) -> _Encoded:
+            resized = [image for image in loaded if not isinstance(image, str)]
+            features = {
+                f"{name}.{output}": value
+                for name, engine in engines.items()
+                for output, value in (engine(resized) if resized else {}).items()
+                if f"{name}.{output}" in wanted
+            }
+            return [image if isinstance(image, str) else None for image in loaded], features
 
         if isinstance(images, Sized) and 0 < len(images) <= size:  # a lone batch gets every core
-            return iter([answer(list(map(self._read, images)))])
-        return streamed(self._read, answer, batched(images, size), self.device)
+            return iter([encode(list(map(self._read, images)))])
+        return streamed(self._read, encode, batched(images, size), self.device)
 
     def _read(self, image: Picture) -> np.ndarray | str:
-        if not isinstance(image, Picture):
-            raise UserError(f"A picture is a path or a Pillow image, not {type(image).__name__}.")
-        try:
-            return read_resized(
-                image if isinstance(image, Image.Image) else Path(image), self.views
+        if not _is_picture(image):
+            raise UserError(
+                "A picture is a path, bytes, an open file, a Pillow image or a NumPy array, "
+                f"not {type(image).__name__}."
             )
+        try:
+            return read_resized(image, self.views)
         except UnreadableImage as error:
             return error.reason
 
-    @torch.no_grad()
-    def _answer(
-        self,
-        engines: dict[str, Engine],
-        images: list[np.ndarray],
-        top_k: int,
-        threshold: float | None,
-    ) -> list[Prediction]:
-        features = {
-            f"{name}.{output}": value
-            for name, engine in engines.items()
-            for output, value in engine(images).items()
-        }
-        predictions = []
-        for scores, familiar in zip(*self.classifier(features), strict=True):
-            if not scores.isfinite().all():
-                predictions.append(Prediction(error="the model's scores are not finite"))
-                continue
-            best = scores.argsort(descending=True, stable=True)[:top_k].tolist()
-            top = tuple((self.classes[index], scores[index].item()) for index in best)
-            label, confidence = top[0]
-            if threshold is not None and (confidence < threshold or not familiar):
-                label = UNKNOWN
-            judged = bool(familiar) if self.classifier.familiarity else None
-            predictions.append(Prediction(label, confidence, top, judged))
-        return predictions
+    def _answer(self, batch: _Encoded, top_k: int, accepts: Accepts | None) -> list[Prediction]:
+        errors, features = batch
+        answers = Answers.joined(
+            [score(self.classifier, features, top_k, accepts)] if features else []
+        )
+        rows = iter(range(len(errors)))
+        return [
+            Prediction(error=error) if error else answers.prediction(next(rows), self.classes)
+            for error in errors
+        ]
+
+
+def _is_picture(image: object) -> bool:
+    kinds = str | os.PathLike | bytes | Image.Image | np.ndarray
+    return isinstance(image, kinds) or hasattr(image, "read")
+
+
+def _several(images: Picture | Iterable[Picture]) -> Iterable[Picture]:
+    """An array is several pictures if it has four axes, or holds paths."""
+    if isinstance(images, np.ndarray) and (images.ndim == 4 or images.dtype.kind in "OU"):
+        return list(images)
+    return images if isinstance(images, Iterable) and not _is_picture(images) else [images]  # type: ignore[list-item, return-value]

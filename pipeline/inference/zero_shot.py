@@ -16,7 +16,8 @@ from torch import Tensor
 from pipeline.config.schema import NetSpec, Views
 from pipeline.heads.base import Features, Head
 from pipeline.heads.classifier import Classifier
-from pipeline.inference.predictor import UNKNOWN, Predictor
+from pipeline.inference.answers import UNKNOWN
+from pipeline.inference.predictor import Predictor
 from pipeline.methods.nets import load_pretrained
 from pipeline.models.siglip_text import logit_scale, prompt, text_vectors
 from pipeline.models.weights import find_weights

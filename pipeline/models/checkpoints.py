@@ -58,7 +58,7 @@ def own_info(path: Path) -> Info | None:
             is_own = (file.metadata() or {}).get("format", "").startswith("scene-pipeline")
     except SafetensorError:
         raise UserError(f"{path} is cut short, or is not a safetensors file.") from None
-    return read_info(path, "net") if is_own else None
+    return read_info(path, "net", verified=True) if is_own else None
 
 
 def _read_torch(path: Path) -> Checkpoint:

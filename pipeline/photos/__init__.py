@@ -1,1 +1,1 @@
-"""Bulk prediction: from paths to one row a file, resumably."""
+"""Unlabelled photos: finding them, searching them, and writing out their tags."""

@@ -9,7 +9,7 @@ from PIL import ExifTags, Image, IptcImagePlugin
 from PIL.JpegImagePlugin import JpegImageFile
 
 from pipeline.data import formats
-from pipeline.data.decode import _read_header
+from pipeline.data.decode import read_header
 from pipeline.photos.keywords import Keyword, keyword_of, merged, users_keywords
 from pipeline.photos.xmp_packet import BadPacket, Packet
 
@@ -32,9 +32,9 @@ def embedded_keywords(photo: str) -> list[Keyword]:
             elif formats.is_tiff(head):  # by its tags, as Pillow cannot open most RAW files
                 (tags := Image.Exif()).load_from_fp(file)
                 xmp = tags.get(ExifTags.Base.XMLPacket)
-                image = _read_header(file)
+                image = read_header(file)
             else:
-                image = JpegImageFile(file) if head.startswith(b"\xff\xd8") else _read_header(file)
+                image = JpegImageFile(file) if head.startswith(b"\xff\xd8") else read_header(file)
                 xmp = image.info.get("xmp")
             if image:
                 from_iptc = _iptc_keywords(image)

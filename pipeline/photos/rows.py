@@ -4,27 +4,36 @@ import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from pipeline.inference.predictor import Prediction
-from pipeline.store.spreadsheets import csv_line
+from pipeline.inference.answers import Prediction
+from pipeline.store.spreadsheets import csv_line, path_cell
 
 
 @dataclass(frozen=True)
 class RowFormat:
+    """The columns of one output.
+
+    Attributes:
+        as_json: JSON Lines, and not CSV.
+        calibrated: whether the model's scores are probabilities.
+        ranks: how many of the best classes get columns of their own.
+        settings: "indoor" or "outdoor" by label, for the Places categories.
+    """
+
     as_json: bool
     calibrated: bool
-    ranks: int  # how many of the best classes get columns of their own
-    settings: Mapping[str, str]  # label: "indoor" or "outdoor", for the Places categories
+    ranks: int
+    settings: Mapping[str, str]
 
     def header(self) -> bytes:
+        """The first line, if the format has one."""
         return b"" if self.as_json else csv_line(self._cells("", Prediction())).encode()
 
     def line(self, path: str, prediction: Prediction) -> bytes:
-        cells = self._cells(path, prediction)
-        text = (
-            json.dumps(cells, ensure_ascii=False) + "\n"
-            if self.as_json
-            else csv_line(cells.values())
-        )
+        """The line for the file `path` and its `prediction`."""
+        if not self.as_json:
+            text = csv_line(self._cells(path_cell(path), prediction).values())
+        else:
+            text = json.dumps(self._cells(path, prediction), ensure_ascii=False) + "\n"
         return text.encode(errors="backslashreplace")  # a file's name need not be UTF-8
 
     def _cells(self, path: str, prediction: Prediction) -> dict[str, object]:

@@ -7,7 +7,8 @@ from pathlib import Path
 import numpy as np
 
 from pipeline.config.schema import Recipe
-from pipeline.data.split import Samples, Split, read_split
+from pipeline.data.split import Samples, Split, read_split, save_split
+from pipeline.runtime.console import log
 from pipeline.runtime.errors import UserError
 from pipeline.store.run import Run
 
@@ -77,12 +78,46 @@ def current_split(run: Run, needs_images: bool = False) -> Split:
             f"The dataset is no longer at {own_copy}. Name its new place, and the run goes on: "
             f"{run.command('finetune')}"
         )
-    split = unchanged_split(run, *_local_source(run), run.record.request.split, run.recipe)
+    try:
+        split = unchanged_split(run, *_local_source(run), run.record.request.split, run.recipe)
+    except UserError:
+        if (split := _version_1_split(run)) is None:
+            raise
+    split = split or _version_1_split(run)
     if split is None:
         raise UserError(
             f"The dataset has changed since run {run.name} began. Run: {run.command('finetune')}"
         )
     return split
+
+
+def _version_1_split(run: Run) -> Split | None:
+    """The stored split, if it has no groups and all its files are unchanged.
+
+    Version 1 listed folders by other rules, so a dataset that nobody touched may now give other
+    rows, or be refused.
+    """
+    from pipeline.store.hashes import hashes_or_errors
+
+    split = stored_split(run)
+    rows = split.all_rows
+    if split.has_near_groups or hashes_or_errors(rows.paths, split.root) != list(
+        rows.hashes.astype(str)
+    ):
+        return None
+    log(f"The dataset now gives other rows than run {run.name} has. Its own rows are used.")
+    return split
+
+
+def restore_split(run: Run) -> None:
+    """Write the split of `run` again from its dataset, if that gives the very same rows."""
+    split = prepare_split(*_local_source(run), run.record.request.split, run.recipe)
+    if split.fingerprint() != run.record.fingerprint:
+        raise UserError(
+            f"{run.split_path} is damaged, and the dataset now gives other rows: delete "
+            f"{run.folder}, and run: {run.command('finetune')}"
+        )
+    save_split(run.split_path, split)
 
 
 def stamp(split: Split, source: str) -> str:

@@ -11,11 +11,13 @@ from pipeline.store.run import Run
 
 
 def evaluate(run: Run) -> Info:
+    """What `evaluate --json` prints for `run`."""
     run.require_features()
     return summarise(Results(run, current_split(run)))
 
 
 def summarise(results: Results) -> Info:
+    """The figures of every fitted head in `results`, and the facts of its split."""
     run, split = results.run, results.split
     run.require_features()
     infos = {name: run.head_info(name) for name in run.fitted_heads()}
@@ -46,6 +48,7 @@ def summarise(results: Results) -> Info:
         "n_validation": len(split.val),
         "n_test": len(split.test),
         "n_test_also_in_train": len(shared_with_test(split)),
+        "near_duplicates_checked": split.has_near_groups,
         "unreadable": dict(split.unreadable),
         "default_head": run.default_head(),
         "heads": heads,

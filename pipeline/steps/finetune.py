@@ -1,10 +1,12 @@
 """`pipeline finetune`: fix the split, and make every net of the recipe ready."""
 
 import shutil
+from contextlib import nullcontext
 
 from pipeline.data.split import Split
-from pipeline.methods.nets import save_net
+from pipeline.methods.nets import save_net, weights_id
 from pipeline.runtime.console import log
+from pipeline.runtime.errors import UserError
 from pipeline.steps.dataset import stored_split
 from pipeline.steps.locks import net_lock, run_lock
 from pipeline.steps.planning import plan_run
@@ -30,7 +32,7 @@ def finetune(
     """
     earlier = run if run.record_path.exists() and not force else None
     recipe = dist.run_on_main(lambda: recipe_of(request, earlier))
-    with run_lock(run, dist):
+    with run_lock(run, dist), run.undone_if_refused() if dist.is_main else nullcontext():
         dist.run_on_main(lambda: plan_run(run, request, recipe, force))
         run.reload()
         split = stored_split(run)
@@ -43,6 +45,18 @@ def finetune(
             finetune_jointly(run, split, dist)
         dist.run_on_main(lambda: _finish(run))
         run.reload()
+
+
+def restore_frozen_net(run: Run, name: str) -> None:
+    """Write the file of the frozen net `name` again, from the weights that `run` began with."""
+    with net_lock(run, name, SINGLE_PROCESS):
+        net, _ = finetune_net(run, name, stored_split(run), SINGLE_PROCESS)
+        if run.record.nets[name].id not in ("", weights_id(net)):
+            raise UserError(
+                f"{run.net_path(name)} is damaged, and its weights have changed since: remove it, "
+                f"and run: {run.command('finetune')}"
+            )
+        save_net(run.net_path(name), net, {"key": run.record.nets[name].key})
 
 
 def _make_ready(run: Run, name: str, split: Split, force: bool, dist: DistContext) -> None:

@@ -24,7 +24,8 @@ def replacing(path: Path) -> Iterator[Path]:
         scratch.unlink(missing_ok=True)
 
 
-def write_bytes(path: Path, data: bytes) -> None:
+def write_bytes(path: Path, data: bytes | bytearray | memoryview) -> None:
+    """Make `data` the content of `path`."""
     with replacing(path) as scratch:
         scratch.write_bytes(data)
 

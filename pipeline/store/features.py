@@ -1,98 +1,163 @@
-"""One net's outputs, as a folder of HDF5 shards whose rows are keyed by image content."""
+"""One net's outputs, as HDF5 shards whose rows are keyed by image content."""
 
 import hashlib
-import time
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import IO
 
 import numpy as np
 
-from pipeline.store.artefacts import Info, creating_hdf5, open_hdf5
+from pipeline.runtime.console import log
+from pipeline.store.artefacts import DamagedFile, Info, creating_hdf5, open_hdf5
 
+SHARDS = "[!.]*.h5"
 SHARD_BYTES = 64 << 20
-# The most work that a kill can cost. The wait starts short and doubles up to a minute.
-FIRST_WAIT_SECONDS, LONGEST_WAIT_SECONDS = 4.0, 60.0
+Arrays = Mapping[str, np.ndarray]  # output: float32 [rows, views, dim]
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Shard:
-    path: Path
+    file: Path | IO[bytes]
     info: Info
     hashes: np.ndarray
     arrays: dict[str, tuple[int, tuple[int, ...]]]  # output: (offset in the file, shape)
+    is_verified: bool = False
+    is_damaged: bool = False
 
     @classmethod
     def open(cls, path: Path) -> "_Shard":
-        with open_hdf5(path, "features") as (file, info):
+        with open_hdf5(path, "features", whole=False) as (file, info):
             arrays = {name: (d.id.get_offset(), d.shape) for name, d in file["outputs"].items()}
             return cls(path, info, file["hash"][:], arrays)
 
     def read(self, output: str, rows: np.ndarray) -> np.ndarray:
         """The datasets are contiguous, and mapping them reads scattered rows far faster."""
         offset, shape = self.arrays[output]
-        return np.memmap(self.path, "<f4", "r", offset, shape)[rows]
+        return np.memmap(self.file, "<f4", "r", offset, shape)[rows]
 
 
 class FeatureStore:
-    """The shards that a folder holds at the time of opening."""
+    """The shards that `folders` hold at the time of opening, and those that are added later.
 
-    def __init__(self, folder: Path) -> None:
-        self._shards = [_Shard.open(path) for path in sorted(folder.glob("[!.]*.h5"))]
-        self._starts = np.cumsum([0, *(len(shard.hashes) for shard in self._shards)])
-        hashes = np.concatenate([np.empty(0, "S32"), *(shard.hashes for shard in self._shards)])
-        self._sorted, self._places = np.unique(hashes, return_index=True)
+    A shard's checksum is verified when one of its rows is first wanted. A damaged shard is set
+    aside, so that its rows count as missing and are computed again.
+    """
+
+    def __init__(self, *folders: Path) -> None:
+        self._shards: list[_Shard] = []
+        self._scratch: IO[bytes] | None = None
+        self._index: tuple[np.ndarray, np.ndarray] | None = None
+        self._starts = [0]
+        for path in (path for folder in folders for path in sorted(folder.glob(SHARDS))):
+            try:
+                self._append(_Shard.open(path))
+            except DamagedFile:
+                _set_aside(path)
+            except FileNotFoundError:  # a link to a run that has been deleted
+                continue
+
+    def _append(self, shard: _Shard) -> None:
+        self._shards.append(shard)
+        self._starts.append(self._starts[-1] + len(shard.hashes))
+        self._index = None
+
+    def add_shard(self, path: Path) -> None:
+        """Take in the shard that was just written to `path`."""
+        self._append(_Shard.open(path))
+
+    def add_for_now(self, hashes: np.ndarray, outputs: Arrays) -> None:
+        """Hold the `outputs` of the images `hashes` in a nameless file, which ends with us."""
+        self._scratch = self._scratch or tempfile.TemporaryFile()  # noqa: SIM115
+        arrays = {}
+        for name, values in outputs.items():
+            arrays[name] = (self._scratch.seek(0, 2), values.shape)
+            self._scratch.write(values.astype("<f4").tobytes())
+        self._scratch.flush()
+        self._append(_Shard(self._scratch, {}, hashes, arrays, is_verified=True))
 
     @property
     def infos(self) -> list[Info]:
+        """Each shard's description."""
         return [shard.info for shard in self._shards]
+
+    @property
+    def hashes(self) -> np.ndarray:
+        """The images that have a row, sorted."""
+        return self._sorted()[0]
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
         """(views, dim) of each output."""
         return {name: shape[1:] for name, (_, shape) in self._shards[0].arrays.items()}
 
+    def _sorted(self) -> tuple[np.ndarray, np.ndarray]:
+        if self._index is None:
+            columns = [np.empty(0, "S32"), *(shard.hashes for shard in self._shards)]
+            sound = np.array([not shard.is_damaged for shard in self._shards], dtype=bool)
+            places = np.flatnonzero(np.repeat(sound, np.diff(self._starts)))
+            hashes, firsts = np.unique(np.concatenate(columns)[places], return_index=True)
+            self._index = hashes, places[firsts]
+        return self._index
+
     def locate(self, hashes: np.ndarray) -> np.ndarray:
-        """The place of each image for `read`, or -1 where it has no row."""
-        if not self._shards:
+        """The place of each of the images `hashes` for `read`, or -1 where it has no row."""
+        known, known_places = self._sorted()
+        if not len(known):
             return np.full(len(hashes), -1)
-        nearest = np.searchsorted(self._sorted, hashes).clip(max=len(self._sorted) - 1)
-        return np.where(self._sorted[nearest] == hashes, self._places[nearest], -1)
+        nearest = np.searchsorted(known, hashes).clip(max=len(known) - 1)
+        places = np.where(known[nearest] == hashes, known_places[nearest], -1)
+        for owner in np.unique(self._owners(places[places >= 0])):
+            self._verify(self._shards[owner])
+        return places if self._index else self.locate(hashes)
+
+    def _verify(self, shard: _Shard) -> None:
+        if not shard.is_verified and isinstance(shard.file, Path):
+            try:
+                with open_hdf5(shard.file, "features"):
+                    shard.is_verified = True
+            except DamagedFile:
+                shard.is_damaged, self._index = True, None
+                _set_aside(shard.file)
+
+    def _owners(self, places: np.ndarray) -> np.ndarray:
+        return np.searchsorted(self._starts, places, side="right") - 1
 
     def read(self, output: str, places: np.ndarray) -> np.ndarray:
-        """float32 [len(places), views, dim]."""
+        """float32 [len(places), views, dim] of `output`, at `places` that `locate` gave."""
         result = np.empty((len(places), *self.shapes[output]), np.float32)
-        owners = np.searchsorted(self._starts, places, side="right") - 1
+        owners = self._owners(places)
         for owner in np.unique(owners):
             wanted = owners == owner
             result[wanted] = self._shards[owner].read(output, places[wanted] - self._starts[owner])
         return result
 
+    def rows_of(self, hashes: np.ndarray) -> Iterator[tuple[np.ndarray, Arrays]]:
+        """The stored images among `hashes`, with all their outputs, a shard's worth at a time."""
+        places = self.locate(hashes)
+        present = np.argsort(places)[(places < 0).sum() :]
+        if len(present):
+            step = max(1, SHARD_BYTES // sum(4 * int(np.prod(s)) for s in self.shapes.values()))
+            for rows in np.split(present, range(step, len(present), step)):
+                yield hashes[rows], {name: self.read(name, places[rows]) for name in self.shapes}
 
-class ShardWriter:
-    """Gathers rows and writes them as whole files, so that no file is ever half done."""
 
-    def __init__(self, folder: Path, info: Info) -> None:
-        self._folder, self._info = folder, info
-        self._hashes: list[np.ndarray] = []
-        self._batches: list[dict[str, np.ndarray]] = []
-        self._bytes, self._wait, self._since = 0, FIRST_WAIT_SECONDS, time.monotonic()
+def _set_aside(path: Path) -> None:
+    log(f"{path} is damaged. Its features are computed again when they are needed.")
+    with suppress(OSError):  # where nothing can be written, it is passed over each time
+        path.replace(path.with_name(f".{path.name}.damaged"))
 
-    def add(self, hashes: np.ndarray, outputs: dict[str, np.ndarray]) -> None:
-        self._hashes.append(hashes)
-        self._batches.append(outputs)
-        self._bytes += sum(array.nbytes for array in outputs.values())
 
-    @property
-    def is_due(self) -> bool:
-        return self._bytes >= SHARD_BYTES or time.monotonic() - self._since >= self._wait
-
-    def flush(self) -> None:
-        hashes = np.concatenate(self._hashes)
-        name = hashlib.sha256(hashes.tobytes()).hexdigest()[:16]
-        with creating_hdf5(self._folder / f"{name}.h5", "features", self._info) as file:
-            file["hash"] = hashes
-            for output in self._batches[0]:
-                rows = np.concatenate([batch[output] for batch in self._batches], dtype="<f4")
-                file[f"outputs/{output}"] = rows
-        self._hashes, self._batches, self._bytes = [], [], 0
-        self._wait, self._since = min(2 * self._wait, LONGEST_WAIT_SECONDS), time.monotonic()
+def write_shard(folder: Path, info: Info, hashes: np.ndarray, outputs: Arrays) -> Path:
+    """Write the `outputs` of the images `hashes` as one shard in `folder`, described by `info`."""
+    path = folder / f"{hashlib.sha256(hashes.tobytes()).hexdigest()[:16]}.h5"
+    with creating_hdf5(path, "features", info) as file:
+        # All are made before any is filled, which puts their headers at the start of the file.
+        arrays = {"hash": hashes} | {f"outputs/{n}": a for n, a in outputs.items()}
+        for name, values in arrays.items():
+            file.create_dataset(name, values.shape, values.dtype)
+        for name, values in arrays.items():
+            file[name][...] = values
+    return path

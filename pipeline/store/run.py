@@ -12,19 +12,34 @@ from typing import Any, Literal
 
 from pydantic import ValidationError
 
-from pipeline.config.schema import Recipe
+from pipeline.config.schema import DType, Recipe, Views
 from pipeline.runtime.errors import UserError
 from pipeline.store.artefacts import Info, digest, read_info, read_json, save_json
-from pipeline.store.atomic import sweep
+from pipeline.store.atomic import sweep, write_bytes
 from pipeline.store.migrations import head_from_version_1, run_from_version_1
 from pipeline.store.record import Record
 
 State = Literal["done", "stale", "missing"]
-# Part of every feature's key. Raise it whenever a file would give another canvas.
+# Part of every feature's key. Raise it whenever a file would give other pixels.
 DECODING_VERSION = 1
 
 
+def features_key(net_id: str, views: Views, dtype: DType) -> str:
+    """Names the features of the net `net_id` under these `views` and this `dtype`."""
+    return digest(net_id, views.stated(), DECODING_VERSION, dtype)
+
+
+class MissingFeatures(UserError):
+    """Some images of `run` have lost their features."""
+
+    def __init__(self, run: "Run") -> None:
+        super().__init__(f"Some features are gone. Run: {run.command('extract-features')}")
+        self.run = run
+
+
 class Run:
+    """The run `name` in the folder `workspace`. It need not exist yet."""
+
     def __init__(self, workspace: Path, name: str) -> None:
         if not re.fullmatch(r"\w[\w.+-]{0,199}", name):
             raise UserError(f"{name!r} cannot name a run: use letters, digits and . _ + - only.")
@@ -38,6 +53,7 @@ class Run:
 
     @cached_property
     def record(self) -> Record:
+        """What `run.json` holds."""
         try:
             stored = read_json(self.record_path, "run")
             return Record.model_validate(run_from_version_1(stored))
@@ -46,16 +62,20 @@ class Run:
 
     @property
     def recipe(self) -> Recipe:
+        """The recipe that `finetune` last saw."""
         return self.record.recipe
 
     def save(self, record: Record) -> None:
+        """Make `record` the run's own."""
         save_json(self.record_path, "run", record.model_dump(mode="json"))
         self.record = record
 
     def update(self, **changes: Any) -> None:
+        """Save the record with these `changes` to its fields."""
         self.save(self.record.model_copy(update=changes))
 
     def reload(self) -> None:
+        """Read the record again when it is next needed."""
         self.__dict__.pop("record", None)
 
     @contextmanager
@@ -69,7 +89,34 @@ class Run:
             self.reload()
             yield
 
+    @contextmanager
+    def undone_if_refused(self) -> Iterator[None]:
+        """Put the record and split back if the block raises a UserError before any work is stored.
+
+        The caller holds the run's lock.
+        """
+
+        def work() -> set[Path]:
+            return set(self.folder.glob("*/**/*.*"))
+
+        plans = self.record_path, self.split_path
+        before, work_before = {p: p.read_bytes() for p in plans if p.exists()}, work()
+        try:
+            yield
+        except UserError:
+            if work() == work_before:
+                for path in plans:
+                    if path not in before:
+                        path.unlink(missing_ok=True)
+                    elif not path.exists() or path.read_bytes() != before[path]:
+                        write_bytes(path, before[path])
+                if not before and not work_before:
+                    shutil.rmtree(self.folder)
+                self.reload()
+            raise
+
     def command(self, verb: str) -> str:
+        """The command line that does the step `verb` on this run."""
         if verb == "finetune":
             return self.record.request.command()
         return f"pipeline {verb} --run {shlex.quote(self.name)}"
@@ -86,15 +133,18 @@ class Run:
     # Nets
 
     def net_folder(self, net: str) -> Path:
+        """The folder of `net`: in the run if it is fine-tuned, else shared by the workspace."""
         if self.recipe.is_tuned(net):
             return self.folder / "nets" / net
         arch = re.sub(r"[^\w.-]", "_", self.recipe.nets[net].arch)
         return self.workspace / "frozen" / f"{arch}-{self.record.nets[net].key}"
 
     def net_path(self, net: str) -> Path:
+        """The weights file of `net`."""
         return self.net_folder(net) / "net.safetensors"
 
     def net_state(self, net: str) -> State:
+        """Whether `net` is stored as the record describes it."""
         return _state(self.net_path(net), "net", self.record.nets[net].key)
 
     def find_cached_run(self, nets: list[str]) -> Path | None:
@@ -103,10 +153,13 @@ class Run:
         for folder in sorted(self.workspace.glob("runs/*/")):
             with suppress(UserError):  # another run's damage is no reason to stop this one
                 if all(_state(folder / path, "net", key) == "done" for path, key in keys.items()):
+                    for path in keys:
+                        read_info(folder / path, "net", verified=True)
                     return folder
         return None
 
     def discard_training(self) -> None:
+        """Delete the snapshots, fine-tuned nets and heads."""
         for folder in (self.unfinished_folder, self.folder / "heads", self.folder / "nets"):
             if folder.exists():
                 shutil.rmtree(folder)
@@ -119,9 +172,11 @@ class Run:
 
     @property
     def is_ready(self) -> bool:
+        """Whether `finetune` has finished."""
         return self.record.ready and all(self.net_path(net).exists() for net in self.recipe.nets)
 
     def require_nets(self) -> None:
+        """Refuse to go on unless `finetune` has finished."""
         if not self.is_ready:
             raise UserError(
                 f"Run {self.name} is not fine-tuned yet. Run: {self.command('finetune')}"
@@ -130,24 +185,28 @@ class Run:
     # Features
 
     def features_key(self, net: str) -> str:
-        views = self.recipe.views.stated()
-        return digest(self.record.nets[net].id, views, DECODING_VERSION, self.record.precision)
+        """A hash of everything that shapes the features of `net`."""
+        return features_key(self.record.nets[net].id, self.recipe.views, self.record.precision)
 
     def features_folder(self, net: str) -> Path:
+        """Where the shards of `net` lie."""
         return self.net_folder(net) / f"features-{self.features_key(net)}"
 
     @property
     def extraction_key(self) -> str:
+        """A hash of the split and of every net's features key."""
         return digest(self.record.fingerprint, [self.features_key(n) for n in self.recipe.nets])
 
     @property
     def features_state(self) -> State:
+        """Whether `extract-features` has finished for this split and these nets."""
         present = all(self.features_folder(net).is_dir() for net in self.recipe.nets)
         if self.record.extracted == self.extraction_key and present:
             return "done"
         return "stale" if self.record.extracted and present else "missing"
 
     def require_features(self) -> None:
+        """Refuse to go on unless `extract-features` has finished."""
         self.require_nets()
         if (state := self.features_state) != "done":
             raise UserError(f"The features are {state}. Run: {self.command('extract-features')}")
@@ -155,6 +214,7 @@ class Run:
     # Heads
 
     def head_path(self, head: str) -> Path:
+        """The file of `head`."""
         return self.folder / "heads" / f"{head}.safetensors"
 
     def head_key(self, head: str) -> str:
@@ -165,20 +225,23 @@ class Run:
         return digest(stated.settings, stated.shared_settings, parents, rows)
 
     def head_state(self, head: str) -> State:
+        """Whether `head` is fitted as the record describes it."""
         return _state(self.head_path(head), "head", self.head_key(head))
 
     def head_info(self, head: str) -> Info:
         """The description in the file of `head`."""
-        return head_from_version_1(read_info(self.head_path(head), "head"))
+        return head_from_version_1(read_info(self.head_path(head), "head", verified=True))
 
     def head_step(self, head: str) -> str:
         """The command that fits `head`."""
         return self.record.heads[head].step
 
     def heads_of(self, verb: str) -> list[str]:
+        """The heads that the command `verb` fits."""
         return [head for head in self.recipe.heads if self.head_step(head) == verb]
 
     def fitted_heads(self) -> list[str]:
+        """The heads that are up to date."""
         return [head for head in self.recipe.heads if self.head_state(head) == "done"]
 
     def default_head(self) -> str:
@@ -192,6 +255,7 @@ class Run:
         return min(candidates, key=losses.__getitem__, default=self.recipe.candidates[0])
 
     def require_head(self, head: str | None) -> str:
+        """The name of `head`, or of the default head, once it is certain to be fitted."""
         self.require_nets()
         name = head or self.default_head()
         if name not in self.recipe.heads:
@@ -205,4 +269,7 @@ class Run:
 def _state(path: Path, kind: str, key: str) -> State:
     if not path.exists():
         return "missing"
-    return "done" if read_info(path, kind)["key"] == key else "stale"
+    if read_info(path, kind).get("key") == key:
+        return "done"
+    read_info(path, kind, verified=True)  # damage to the key must not pass for an edit
+    return "stale"

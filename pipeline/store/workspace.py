@@ -2,7 +2,8 @@
 
 import errno
 import json
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 
 from pipeline.runtime import locations
@@ -12,27 +13,47 @@ from pipeline.store.run import Run
 
 
 class Workspace:
+    """The runs in `folder`: by default ./features, or PIPELINE_WORKSPACE."""
+
     def __init__(self, folder: Path | None = None) -> None:
         self.folder = folder or locations.workspace()
         self._pointer = self.folder / "current.json"
 
     def run(self, name: str) -> Run:
+        """The run `name`, which need not exist."""
         return Run(self.folder, name)
 
     def runs(self) -> list[Run]:
+        """Every run, by name."""
         return [self.run(path.parent.name) for path in sorted(self.folder.glob("runs/*/run.json"))]
 
-    def begin(self, run: Run, command: str) -> None:
-        """Called before a fine-tune, so that a crash never leaves the older run current."""
+    @contextmanager
+    def making(self, run: Run, command: str) -> Iterator[None]:
+        """Make `run` the current one, marked as unfinished until the block ends.
+
+        So a crash never leaves the run before it current. A refusal that leaves `run` as it was
+        is undone. `command` is the line that goes on with it.
+        """
+        before, record, is_new = self.current(), _content(run.record_path), not self.folder.exists()
         with run.locked() if run.folder.exists() else nullcontext():  # one in use is left alone
-            self._point_to(run, command)
-
-    def finish(self, run: Run) -> None:
+            self._point_to(run.name, command)
+        try:
+            yield
+        except UserError:
+            if self.current() == (run.name, command) and _content(run.record_path) == record:
+                self._point_to(*before)
+                for folder in (self.folder / "runs", self.folder) if is_new else ():
+                    with suppress(OSError):  # only if it is empty
+                        folder.rmdir()
+            raise
         if self.current()[0] == run.name:  # a run that was begun meanwhile stays the current one
-            self._point_to(run, None)
+            self._point_to(run.name, None)
 
-    def _point_to(self, run: Run, unfinished: str | None) -> None:
-        pointer = {"run": run.name, "unfinished": unfinished}
+    def _point_to(self, name: str | None, unfinished: str | None) -> None:
+        if name is None:
+            self._pointer.unlink()
+            return
+        pointer = {"run": name, "unfinished": unfinished}
         try:
             save_json(self._pointer, "current", pointer)
         except OSError as error:
@@ -53,8 +74,8 @@ class Workspace:
             name, unfinished = self.current()
             if unfinished:
                 raise UserError(
-                    f"The last finetune, of run {name}, was refused or did not finish. To use what "
-                    f"a run holds, name it with --run; or mend and repeat: {unfinished}"
+                    f"The last finetune, of run {name}, did not finish. To use what a run holds, "
+                    f"name it with --run; or repeat: {unfinished}"
                 )
         if name is None:
             raise UserError(f"There is no run in {self.folder}. Run: pipeline run --dataset sample")
@@ -62,3 +83,7 @@ class Workspace:
         if not run.record_path.exists():
             raise UserError(f"There is no run {name} in {self.folder}. See: pipeline status")
         return run
+
+
+def _content(path: Path) -> bytes | None:
+    return path.read_bytes() if path.exists() else None

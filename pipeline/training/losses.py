@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from pipeline.config.registry import LOSSES, register_loss
 from pipeline.config.schema import NetSpec
+from pipeline.runtime.errors import UserError
 
 Metrics = dict[str, Tensor]  # scalars. "loss" is minimised and the rest are only logged
 
@@ -56,6 +57,9 @@ def net_metrics(
     """
     terms = spec.loss_terms(smoothing)
     values = {name: LOSSES[name](outputs, labels, **term.options) for name, term in terms.items()}
+    for name, value in values.items():
+        if not isinstance(value, Tensor) or value.ndim:
+            raise UserError(f"The loss {name} must return a scalar tensor: take its .mean().")
     total = torch.stack([terms[name].weight * value for name, value in values.items()]).sum()
     return values | classification(_logits(outputs)[-1], labels, smoothing) | {"loss": total}
 

@@ -10,6 +10,7 @@ import onnxruntime
 import pytest
 import torch
 from PIL import Image
+from support import TINTS, draw_picture
 
 from pipeline import Head, Predictor, UserError, export_onnx, load_features, zero_shot_predictor
 from pipeline.config.schema import Views
@@ -96,7 +97,8 @@ def test_slips_in_python_calls_are_named(finished):
     finished("tiny-frozen")
     predict = Predictor.from_run().predict
     slips = {
-        "not ndarray": lambda: predict([np.zeros((9, 9, 3), "u1")]),
+        "not int": lambda: predict([3]),
+        "takes paths": lambda: predict([b"bytes"], store=True),
         "between 0 and 1": lambda: predict([], precision=90),
         "1 or more": lambda: predict([], top_k=0),
         "as a list": lambda: zero_shot_predictor("cat,dog"),
@@ -105,6 +107,49 @@ def test_slips_in_python_calls_are_named(finished):
         with pytest.raises(UserError, match=cause):
             slip()
     assert list(load_features(names="vit.feature").arrays) == ["vit.feature"]
+
+
+def test_a_picture_may_come_in_any_form(finished):
+    finished("tiny-frozen")
+    predict, path = Predictor.from_run().predict, Path("photos/test/beach/16.jpg")
+    Image.open(path).save(path := path.with_suffix(".png"))
+    array, (expected,) = np.asarray(Image.open(path)), predict(path)
+    assert expected.label == "beach"
+    with path.open("rb") as file:
+        for form in (str(path), path.read_bytes(), file, Image.open(path), array, array[None]):
+            assert predict(form) == [expected]
+    mixed = predict([b"<html>", array, np.array([path])[0]])
+    assert [each.label for each in mixed] == [None, "beach", "beach"] and mixed[0].error
+
+
+def test_python_and_the_command_choose_the_same_thresholds(finished):
+    project = finished("tiny-frozen")
+    files = [draw_picture(Path(f"red/{n}.jpg"), (250, 10, 10), n) for n in range(6)]
+    files += [Path("gone.jpg"), *sorted(Path("photos/test").rglob("*.jpg"))]
+    labels = [each.label or "" for each in Predictor.from_run().predict(files, precision=0.8)]
+    assert labels == [row["label"] for row in project.predict(*files, "--precision", 0.8)]
+    assert labels[:7] == ["unknown"] * 6 + [""] and "beach" in labels
+
+
+def test_an_exported_model_is_scored_on_new_pictures_by_class_name(finished):
+    project = finished("tiny-frozen")
+    project.ok("export", "model.safetensors")
+    own, model = project.evaluate(), ("--model", "model.safetensors", "--dataset")
+    figures = project.evaluate(*model, "photos")
+    assert figures["n_test"] == 18
+    assert figures["log_loss"] == pytest.approx(
+        own["heads"][own["default_head"]]["log_loss"], abs=1e-4
+    )
+    for n, tint in enumerate(["forest"] * 3 + ["beach"]):
+        draw_picture(Path(f"new/Forest/{n}.jpg"), TINTS[tint], [9, n])
+    draw_picture(Path("new/desert/0.jpg"), (240, 90, 20), 1)
+    Path("new/Forest/broken.jpg").write_text("<html>")
+    figures = project.evaluate(*model, "new")
+    assert (figures["top1"], figures["n_test"], figures["not_in_model"]) == (75, 4, {"desert": 1})
+    assert "no such class: desert (1)" in project.ok("evaluate", *model, "new").stdout
+    shutil.rmtree("new/Forest")
+    assert "no picture of the model's classes" in project.fails("evaluate", *model, "new")
+    assert "together" in project.fails("evaluate", "--dataset", "new")
 
 
 def test_export_replaces_only_an_earlier_export(finished):

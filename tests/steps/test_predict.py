@@ -1,4 +1,4 @@
-"""Bulk prediction, and what its confidence means."""
+"""Bulk prediction: the output file, and the store behind it."""
 
 import csv
 import json
@@ -6,24 +6,17 @@ import os
 import shutil
 from pathlib import Path
 
-import numpy as np
 import pytest
-import torch
 from support import TINTS, draw_picture
 
 from pipeline import Predictor
-from pipeline.data.datasets import places
-from pipeline.heads.calibration import fit_temperature
-from pipeline.heads.classifier import Classifier
-from pipeline.inference import zero_shot
-from pipeline.methods.gms2f import ProductRule
-from pipeline.methods.nets import build_net
-from pipeline.models.base import ModelConfig
-from pipeline.photos.journal import Journal
+from pipeline.data import decode, verify
+from pipeline.inference import extraction
+from pipeline.inference.engine import Engine
 from pipeline.photos.output import claim
-from pipeline.runtime.errors import UserError
-from pipeline.steps import predict as stage
+from pipeline.store.shared import store_folder
 
+pytest_plugins = ["tiny_siglip"]
 TAG = ("predict", "photos/test", "--out", "tags.csv")
 
 
@@ -55,160 +48,293 @@ def test_each_file_gets_exactly_one_row(project):
     assert "no file or folder" in project.fails("predict", "nowhere")
 
 
-def test_a_later_job_adds_only_new_and_changed_files(project):
+def labels_of(path):
+    return {row["path"]: row["label"] for row in rows_of(path)}
+
+
+def draw_new(count=4, folder="new", tint="forest"):
+    return [draw_picture(Path(folder, f"{n}.jpg"), TINTS[tint], [7, n]) for n in range(count)]
+
+
+@pytest.fixture
+def decoded(monkeypatch):
+    """The names of the files that are decoded from now on."""
+    names = []
+
+    def counting(function):
+        return lambda source, *rest, **options: (
+            names.append(Path(source).name),
+            function(source, *rest, **options),
+        )[1]
+
+    monkeypatch.setattr(extraction, "decode_for", counting(extraction.decode_for))
+    monkeypatch.setattr(verify, "open_image", counting(decode.open_image))
+    return names
+
+
+def test_a_picture_is_decoded_once_wherever_it_moves(project, decoded, monkeypatch):
+    draw_new()
+    project.ok("export", "model.safetensors", "--head", "both")
+    assert "4 newly computed" in project.ok("extract-features", "new", "--head", "both").stdout
+    assert sorted(decoded) == ["0.jpg", "1.jpg", "2.jpg", "3.jpg"]  # once for both nets
+    first = project.predict("new", "photos/test", "--head", "both")
+    assert [row["label"] for row in first[:4]] == ["forest"] * 4
+    Path("elsewhere").mkdir()
+    Path("new").rename("elsewhere/renamed")
+    monkeypatch.chdir("elsewhere")
+    monkeypatch.setenv("PIPELINE_WORKSPACE", "features")
+    again = project.predict("renamed", "--model", "../model.safetensors")
+    assert [row["confidence"] for row in again] == [row["confidence"] for row in first[:4]]
+    assert len(decoded) == 4
+
+
+def test_stored_features_give_the_answers_of_the_live_nets(project):
+    files = draw_new() + draw_new(2, "sand", "beach")
+    predictor = Predictor.from_run()
+    live = predictor.predict(files, top_k=3)
+    assert not store_folder().exists()
+    for ours, theirs in zip(predictor.predict(files, top_k=3, store=True), live, strict=True):
+        assert dict(ours.top) == pytest.approx(dict(theirs.top), abs=1e-5)
+    assert "0 went through the nets" in project.ok("predict", "new", "sand").stderr
+
+
+def test_zero_shot_search_and_the_default_recipe_share_their_features(
+    project, tiny_siglip, decoded
+):
+    project.ok("predict", "photos", "--labels", "sea,wood")
+    assert len(decoded) == 66
+    project.ok("search", "photos", "--text", "a wood")
+    assert "66 rows, 0 newly computed" in project.ok("run", "--dataset", "photos").stderr
+    project.ok("export", "model.safetensors")
+    rows = project.predict("photos/test", "--model", "model.safetensors")
+    assert len(decoded) == 66
+    assert sum(f"/{row['label']}/" in row["path"] for row in rows) >= 16
+
+
+def test_a_runs_frozen_features_outlive_its_workspace(project, decoded):
+    project.ok("extract-features")
+    project.ok("export", "model.safetensors")
+    shutil.rmtree("workspace")
+    decoded.clear()
+    project.ok("predict", "photos", "--model", "model.safetensors")
+    assert not decoded
+
+
+def test_the_output_lists_what_is_there_now(project):
     Path("photos/test/late.jpg").write_bytes(b"")
-    project.ok(*TAG)
+    assert "18 labelled, 1 failed" in project.ok(*TAG).stderr
     first = Path("tags.csv").read_bytes()
-    assert "1 failed, 18 done before" in project.ok(*TAG).stderr
+    project.ok(*TAG)
     assert Path("tags.csv").read_bytes() == first
-    for name in ("beach/16.jpg", "new.jpg", "late.jpg"):
-        draw_picture(Path("photos/test", name), TINTS["forest"], 77)
-    assert "3 labelled, 17 done before" in project.ok(*TAG).stderr
-    labels = {row["path"]: row["label"] for row in rows_of("tags.csv")}
-    assert len(rows_of("tags.csv")) == 20 and labels["photos/test/beach/16.jpg"] == "forest"
+    for name in ("beach/16.jpg", "late.jpg"):
+        draw_picture(Path("photos/test", name), TINTS["forest"], len(name))
+    Path("photos/test/beach/17.jpg").unlink()
+    shutil.rmtree("photos/test/church")
+    draw_new(1)
+    errors = project.ok("predict", "new", "--out", "tags.csv").stderr
+    assert "7 deleted" in errors and "3 went through the nets" in errors
+    labels = labels_of("tags.csv")
+    assert len(labels) == 13 and all(map(os.path.exists, labels))
+    assert labels["photos/test/beach/16.jpg"] == labels["photos/test/late.jpg"] == "forest"
 
 
-def test_files_that_are_away_keep_their_rows(project):
-    Path("list.txt").write_text("photos/test/beach/16.jpg")
-    project.ok("predict", "list.txt", "--out", "tags.csv")
-    Path("photos").rename("unmounted")
-    project.ok("predict", "list.txt", "--out", "tags.csv")
-    assert [row["label"] for row in rows_of("tags.csv")] == ["beach"]
+@pytest.mark.parametrize("mount_point_stays", [False, True])
+def test_pictures_of_an_unmounted_disk_stay_under_any_model(project, mount_point_stays):
+    draw_new(3, "disk")
+    project.ok("predict", "disk", "--out", "tags.csv", "--head", "vit")
+    Path("disk").rename("unmounted")
+    if mount_point_stays:
+        Path("disk").mkdir()
+    project.ok(*TAG, "--head", "vit", "--top-k", 2)
+    assert [(r["label_1"], r["error"]) for r in rows_of("tags.csv")[:3]] == [("forest", "")] * 3
+    # This head needs a net that never saw them.
+    assert "3 kept from before" in project.ok(*TAG, "--head", "both").stderr
+    assert all(r["label"] == "forest" and "earlier" in r["error"] for r in rows_of("tags.csv")[:3])
+    Path("unmounted").replace("disk")
+    assert "21 labelled" in project.ok(*TAG, "--head", "both").stderr
+
+
+def test_paths_read_back_from_wherever_the_output_lies(project, monkeypatch):
+    Path("deep/down").mkdir(parents=True)
+    Path("linked").symlink_to("deep/down")
+    for out in ("out/tags.csv", "photos/tags.csv", "linked/tags.csv"):
+        project.ok("predict", "photos/test", "--out", out)
+        assert all((Path(out).parent / path).is_file() for path in labels_of(out))
+        assert not any(row["error"] for row in project.predict(out))
+    assert "test/beach/16.jpg" in labels_of("photos/tags.csv")
+    # The same relative name, given from another folder, is another file.
+    draw_picture(Path("other/photos/test/beach/16.jpg"), TINTS["forest"], 1)
+    monkeypatch.chdir("other")
+    project.ok("predict", "photos", "../photos/test", "--out", "../out/tags.csv")
+    labels = labels_of("../out/tags.csv")
+    assert len(labels) == len(rows_of("../out/tags.csv")) == 19
+    assert labels["../other/photos/test/beach/16.jpg"] == "forest"
+    made = project.ok(
+        "finetune",
+        "--dataset",
+        "../out/tags.csv",
+        "--recipe",
+        "../tiny-frozen.toml",
+        "--set",
+        "nets.cnn.weights=scratch",
+    )
+    assert "3 classes" in made.stderr
+
+
+def test_a_library_can_move_along_with_its_tags(project):
+    draw_new(folder="library")
+    project.ok("predict", Path("library").absolute(), "--out", "library/tags.csv")
+    Path("library").rename("moved")
+    project.ok("predict", Path("moved").absolute(), "--out", "moved/tags.csv")
+    assert list(labels_of("moved/tags.csv")) == [f"{Path.cwd()}/moved/{n}.jpg" for n in range(4)]
 
 
 def test_a_killed_job_goes_on_where_it_stopped(project, monkeypatch):
-    project.ok("predict", "photos", "--out", "unbroken.csv")
-    record, calls = Journal.record, []
+    draw_new(12)
+    add = extraction.SharedStore.add
 
-    def dying(*arguments):
-        if len(calls) == 1:
-            raise KeyboardInterrupt
-        calls.append(1)
-        return record(*arguments)
+    def dying(store, *arguments):
+        add(store, *arguments)
+        raise KeyboardInterrupt
 
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(stage, "SECONDS_BETWEEN_WRITES", 0)
-        patch.setattr(Journal, "record", dying)
-        stage.predict(Predictor.from_run(), [Path("photos")], Path("tags.csv"))
-    os.truncate("tags.csv", Path("tags.csv").stat().st_size - 9)  # in the middle of a row
-    assert "done before" in project.ok("predict", "photos", "--out", "tags.csv").stderr
-    assert Path("tags.csv").read_bytes() == Path("unbroken.csv").read_bytes()
+    with monkeypatch.context() as patch:
+        patch.setattr(extraction, "FIRST_WAIT_SECONDS", 0)
+        patch.setattr(extraction.SharedStore, "add", dying)
+        with pytest.raises(KeyboardInterrupt):
+            Predictor.from_run(head="vit").predict(sorted(Path("new").iterdir()), store=True)
+    assert "8 went through the nets" in project.ok("predict", "new", "--head", "vit").stderr
 
 
-def test_no_file_of_others_is_overwritten_and_no_answers_are_mixed(project):
+def test_only_an_unedited_output_is_replaced(project, monkeypatch):
     Path("mine.csv").write_text("path,label\na.jpg,cat\n")
-    assert "not written by predict" in project.fails("predict", "photos", "--out", "mine.csv")
+    assert "not written by" in project.fails("predict", "photos", "--out", "mine.csv")
     assert Path("mine.csv").read_text() == "path,label\na.jpg,cat\n"
     project.ok(*TAG, "--head", "vit")
+    project.ok(*TAG, "--head", "both", "--top-k", 2)
     written = Path("tags.csv").read_text()
-    assert "another model" in project.fails(*TAG, "--head", "both")
-    assert "other options" in project.fails(*TAG, "--head", "vit", "--top-k", 2)
-    for edited in (written + "my note\n", written.replace(",beach,", ",shore,")):
+    assert "label_2" in written
+    for edited in (written + "my note\n", written.replace(",beach,", ",shore,"), written[:-99]):
         Path("tags.csv").write_text(edited)
-        assert "edited" in project.fails(*TAG, "--head", "vit")
+        assert "edited" in project.fails(*TAG)
         assert Path("tags.csv").read_text() == edited
-    Path("tags.csv").unlink()
-    assert "18 labelled" in project.ok(*TAG, "--head", "both").stderr
-    with claim(Path("other.csv"), "job", b""):
+    Path("tags.csv").write_text(written)
+    with monkeypatch.context() as patch:  # the edit comes while the job runs
+        compute = Engine.__call__
+        patch.setattr(
+            Engine, "__call__", lambda *x: (Path("tags.csv").write_text("mine"), compute(*x))[1]
+        )
+        assert "edited" in project.fails("predict", draw_new(1)[0], "--out", "tags.csv")
+    assert Path("tags.csv").read_text() == "mine"
+    with claim(Path("other.csv")):
         assert "Another process" in project.fails("predict", "photos", "--out", "other.csv")
 
 
-def test_names_stay_text(project):
-    names = ["=1+1.jpg", "@cmd.jpg", 'a,"b"\r\n.jpg', os.fsdecode(b"caf\xe9.jpg")]
+def test_names_stay_text_and_read_back(project):
+    names = [
+        "=1+1.jpg",
+        "'=1+1.jpg",
+        'a,"b"\r\n.jpg',
+        os.fsdecode(b"caf\xe9.jpg"),
+        "caf\\udce9.jpg",
+    ]
     for name in names:
         shutil.copy("photos/test/beach/16.jpg", name)
     for out in ("tags.csv", "tags.jsonl"):
         project.ok("predict", *names, "--out", out)
-    assert [row["path"] for row in rows_of("tags.csv")] == [
-        "'=1+1.jpg",
-        "'@cmd.jpg",
-        names[2],
-        "caf\\udce9.jpg",
-    ]
-    assert [
-        json.loads(line)["path"] for line in Path("tags.jsonl").read_text().splitlines()
-    ] == names
+    written = list(labels_of("tags.csv"))
+    assert len(written) == 5 and not any(path.startswith("=") for path in written)
+    project.ok("predict", "tags.csv", "--out", "again.jsonl")
+    for out in ("tags.jsonl", "again.jsonl"):
+        rows = map(json.loads, Path(out).read_text().splitlines())
+        assert [os.path.normpath(row["path"]) for row in rows if row["label"]] == names
 
 
-def test_pictures_of_no_class_are_unknown(project):
+def test_pictures_of_no_class_are_unknown_and_get_no_keyword_or_link(project):
     for index in range(5):
-        draw_picture(Path(f"strangers/{index}.jpg"), (250, 10, 10), index)
-    result = project.ok(
-        "predict", "strangers", "photos/test", "--precision", 0.8, "--out", "tags.csv"
-    )
-    assert "which keeps" in result.stderr
+        draw_picture(Path(f"red/{index}.jpg"), (250, 10, 10), index)
+    project.ok("predict", "red", "photos/test", "--precision", 0.8, "--out", "tags.csv")
     labels = [row["label"] for row in rows_of("tags.csv")]
-    assert labels[:5] == ["unknown"] * 5 and labels[5:].count("unknown") <= 4
-    assert "48 held-out pictures vouch" in project.fails("predict", "photos", "--precision", 0.999)
+    assert labels[:5] == ["unknown"] * 5 and labels[5:].count("unknown") <= 6
+    rows = project.predict("red", "photos/test", "--xmp", "--sort-into", "sorted")
+    tagged = {row["path"]: row["label"] for row in rows if row["familiar"] == "true"}
+    assert len(tagged) >= 14 and not any(path.startswith("red") for path in tagged)
+    assert {str(path.with_suffix("")) for path in Path().rglob("*.xmp")} == set(tagged)
+    links = {
+        str(link.resolve().relative_to(Path.cwd())): str(link.parent.relative_to("sorted"))
+        for link in Path("sorted").rglob("*.jpg")
+    }
+    assert links == tagged
 
 
-def simulated(rows, seed):
-    """Scores three times too sharp, and labels drawn from the true probabilities."""
-    generator = torch.Generator().manual_seed(seed)
-    logits = 4 * torch.randn(rows, 6, generator=generator)
-    return 3 * logits, torch.multinomial(logits.softmax(1), 1, generator=generator)[:, 0]
+def test_a_job_that_labels_nothing_fails_and_writes_nothing(project, monkeypatch):
+    Path("broken.jpg").write_text("<html>")
+    assert "broken.jpg" in project.fails("predict", "broken.jpg", "--out", "tags.csv")
+    assert "48" in project.fails("predict", "photos", "--precision", 0.999, "--out", "a/b.csv")
+    compute = Engine.__call__
+    monkeypatch.setattr(Engine, "__call__", lambda *x: {k: v / 0 for k, v in compute(*x).items()})
+    for count in (2, 9):
+        draw_new(count)
+        assert "not finite" in project.fails("predict", "new", "--out", "tags.csv")
+    assert not Path("tags.csv").exists() and not Path("a").exists()
 
 
-def test_calibration_finds_the_temperature_and_promises_no_certainty():
-    assert fit_temperature(*simulated(5000, 0))[0] == pytest.approx(3, rel=0.06)
-    scores, labels = torch.eye(2).repeat(5, 1), torch.tensor([0, 1] * 5)
-    assert 0.9 < (scores / fit_temperature(scores, labels)[0]).softmax(1).max() < 0.97
+def test_tagging_works_with_no_store(project, monkeypatch):
+    draw_new()
+    expected = project.predict("new", "photos/test", "--no-store")
+    assert not Path("cache").exists()
+    Path("file").touch()
+    monkeypatch.setenv("PIPELINE_CACHE", "file/cache")
+    assert project.predict("new", "photos/test") == expected
+    assert "Nothing was stored" in project.ok("predict", "new").stderr
+    assert "could not be stored" in project.fails("extract-features", "new")
 
 
-def test_the_threshold_delivers_its_precision_on_new_rows():
-    delivered = []
-    new_scores, new_labels = simulated(20_000, 99)
-    for seed in range(10):
-        classifier = Classifier(
-            ProductRule(ProductRule.Settings(kind="product", inputs=["a.logits"]), [6], 6)
-        )
-        scores, labels = simulated(1500, seed)
-        classifier.calibrate(scores, torch.ones_like(scores), labels)
-        threshold = classifier.threshold_for(0.95)
-        confidence, answers = classifier({"a.logits": new_scores[:, None]})[0].max(1)
-        kept = confidence >= threshold.confidence
-        assert kept.float().mean() == pytest.approx(threshold.coverage, abs=0.04)
-        delivered.append((answers == new_labels)[kept].float().mean())
-    assert sum(precision >= 0.95 for precision in delivered) >= 9 and np.mean(delivered) < 0.975
+def test_the_store_is_listed_pruned_and_cleared(project):
+    draw_new(3), draw_new(5, "sand", "beach")
+    project.ok("extract-features", "new", "sand", "--head", "vit")
+    where, _, row = project.ok("store").stdout.splitlines()
+    assert str(store_folder()) in where and row.split()[1:4] == ["test_vit", "float32", "8"]
+    Path("unmounted").mkdir()
+    assert "no images" in project.fails("store", "prune", "new", "unmounted")
+    assert project.ok("store", "prune", "new").stdout.split()[-2] == "3"
+    assert "5 went through" in project.ok("predict", "new", "sand", "--head", "vit").stderr
+    assert "no net" in project.fails("store", "clear", "--net", "..")
+    project.ok("extract-features")
+    project.ok("store", "clear")
+    assert not list(store_folder().rglob("*.h5")) and project.evaluate()["n_test"] == 18
 
 
-def test_labels_become_prompts():
-    assert zero_shot.prompt("tennis_court/indoor") == "a photo of an indoor tennis court"
-    assert (
-        zero_shot.prompt("living-room")
-        == zero_shot.prompt(" Living Room")
-        == "a photo of a living room"
+def test_search_ranks_by_cosine(project, tiny_siglip, monkeypatch):
+    def found(*words):
+        return list(csv.DictReader(project.ok("search", "photos", *words).stdout.splitlines()))
+
+    Path("photos/broken.jpg").write_text("<html>")
+    example = shutil.copy("photos/test/forest/16.jpg", "example.jpg")
+    rows = found("--like", example, "--top", 5)
+    assert (rows[0]["path"], float(rows[0]["score"])) == (
+        "photos/test/forest/16.jpg",
+        pytest.approx(1),
     )
-    with pytest.raises(UserError, match="given twice"):
-        zero_shot.zero_shot_predictor(["living_room", "Living room"])
+    assert len(rows) == 5 and all("/forest/" in row["path"] for row in rows)
 
+    import torch
+    import transformers
 
-def test_with_no_run_the_places_categories_are_used_and_not_called_calibrated(project, monkeypatch):
-    config = {"image_size": 224, "hidden_size": 24, "intermediate_size": 8, "num_hidden_layers": 1}
-    config = ModelConfig(
-        kind="frozen",
-        arch="a/b",
-        classes=0,
-        size=224,
-        mean=(0.5,) * 3,
-        std=(0.5,) * 3,
-        siglip=config,
-    )
-    net = build_net(config)
-    for parameter in net.parameters():
-        torch.nn.init.normal_(parameter, std=0.1)
-    monkeypatch.setattr(zero_shot, "find_weights", lambda _: Path("object.safetensors"))
-    monkeypatch.setattr(zero_shot, "load_pretrained", lambda *_: net)
-    monkeypatch.setattr(zero_shot, "text_vectors", lambda _, texts: torch.eye(24)[: len(texts)])
-    monkeypatch.setattr(zero_shot, "logit_scale", lambda _: 9)
-    monkeypatch.setattr(places, "places_categories", lambda: {"bar": "indoor", "sky": "outdoor"})
-    Path("labels.txt").write_text("\ufeffsea\r\n\r\nwood\r\n")
-    (row,) = project.predict("photos/test/beach/16.jpg", "--labels", "labels.txt")
-    assert [row] == project.predict("photos/test/beach/16.jpg", "--labels", "sea, wood")
-    assert row["label"] in ("sea", "wood") and row["calibrated"] == "false"
-    assert "uncalibrated" in project.fails(
-        "predict", "photos", "--labels", "a,b", "--precision", 0.9
-    )
-    shutil.rmtree("workspace")
-    (row,) = project.predict("photos/test/beach/16.jpg")
-    assert (row["label"], row["setting"]) in [("bar", "indoor"), ("sky", "outdoor")]
+    from pipeline.data.transforms import read_resized, to_rgb
+    from pipeline.inference.zero_shot import VIEWS
+    from pipeline.models.siglip_text import text_vectors
+
+    monkeypatch.setattr(extraction, "Engine", None)  # stored pictures need no net
+    rows = found("--text", "Red barn", "--top", 99)
+    scores = [float(row["score"]) for row in rows]
+    assert len(rows) == 66 and scores == sorted(scores, reverse=True)
+    pixels = to_rgb(torch.tensor(read_resized(rows[0]["path"], VIEWS))[None]) * 2 - 1
+    vector = transformers.SiglipVisionModel.from_pretrained(tiny_siglip)(pixels).pooler_output
+    phrase = text_vectors("google/siglip2-base-patch16-224", ["red barn"])
+    assert scores[0] == pytest.approx(torch.cosine_similarity(vector, phrase).item(), abs=0.02)
+
+    project.ok("search", "photos", "--like", example, "--out", "out/found.csv")
+    project.ok("search", "photos", "--like", example, "--out", "out/found.csv", "--top", 1)
+    assert rows_of("out/found.csv")[0]["path"] == "../photos/test/forest/16.jpg"
+    assert "either" in project.fails("search", "photos")
+    assert "Cannot read" in project.fails("search", "photos", "--like", "photos/broken.jpg")

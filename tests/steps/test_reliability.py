@@ -14,10 +14,11 @@ from safetensors.torch import load_file, save_file
 from support import TINTS, draw_picture
 
 from pipeline.data.transforms import read_resized
-from pipeline.steps import extract
+from pipeline.inference import extraction
+from pipeline.inference.engine import Engine
+from pipeline.steps import extract, finetune
 from pipeline.store import features
 from pipeline.store.artefacts import FORMAT_VERSIONS
-from pipeline.store.workspace import Workspace
 
 STAGES = ("--dataset", "photos", "--recipe", "tiny-stages.toml")
 FROZEN = ("--dataset", "photos", "--recipe", "tiny-frozen.toml")
@@ -67,7 +68,7 @@ def test_a_finished_fine_tune_goes_only_with_force(finished):
     nets, before = project.run.record.nets, contents("workspace/runs")
     CHANGES["replaced"]()
     assert "--force" in project.fails("finetune", *STAGES)
-    name = Workspace().current()[0]
+    name = project.run.name
     unfit = ("--force", "--name", name, "--weights", "object.safetensors")
     assert "does not fit" in project.fails("finetune", *STAGES, *unfit)
     assert contents("workspace/runs") == before
@@ -106,15 +107,39 @@ def test_a_copied_project_watches_its_own_dataset(project, tmp_path_factory, mon
     assert "4 classes" in project.ok("finetune", *FROZEN).stderr
 
 
-def test_after_a_failed_finetune_the_run_before_is_not_used(finished):
+def test_after_a_broken_off_finetune_the_run_before_is_not_used(finished, monkeypatch):
     project = finished("tiny-frozen")
     earlier = project.run.name
-    project.fails("finetune", *STAGES, "--weights", "missing.pth")
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(finetune, "plan_run", lambda *_: 1 / 0)
+        project.ok("finetune", *STAGES)
     for words in (["extract-features"], ["evaluate"], ["predict", "photos"], ["export", "a.onnx"]):
-        assert "--weights missing.pth" in project.fails(*words)
+        assert "tiny-stages.toml" in project.fails(*words)
     listing = project.ok("status").stdout
-    assert "did not finish" in listing and listing.endswith("--weights missing.pth\n")
+    assert "did not finish" in listing and listing.endswith("tiny-stages.toml\n")
     assert project.evaluate("--run", earlier)["n_test"] == 18
+
+
+def test_a_refused_command_changes_nothing(finished, monkeypatch):
+    project = finished("tiny-frozen")
+    before, name = contents("workspace"), project.run.name
+    refused = [
+        ("run", "--dataset", "photos/test/beach", *FROZEN[2:]),
+        ("run", "--dataset", "nowhere", *FROZEN[2:]),
+        ("finetune", *STAGES, "--set", "no.such=1"),
+        ("finetune", *STAGES, "--weights", "missing.pth"),
+        ("finetune", *STAGES, "--weights", "object.safetensors"),
+        ("finetune", *STAGES, "--weights", "object.safetensors", "--name", name),
+        ("finetune", *FROZEN, "--set", "nets.vit.weights=object.safetensors"),
+    ]
+    for words in refused:
+        project.fails(*words)
+        assert contents("workspace") == before, words
+    assert [path.name for path in Path("workspace/runs").iterdir()] == [name]
+    assert len(project.predict("photos/test")) == 18
+    monkeypatch.setenv("PIPELINE_WORKSPACE", "fresh")
+    project.fails(*refused[0])
+    assert not Path("fresh").exists()
 
 
 def test_a_damaged_run_does_not_stop_the_others(finished):
@@ -172,32 +197,21 @@ def test_an_image_with_two_labels_is_named(project):
 
 def test_extraction_resumes_and_refuses_what_is_not_finite(project, monkeypatch):
     project.ok("finetune", *FROZEN)
-    compute = extract.Engine.__call__
+    compute = Engine.__call__
     ninth = read_resized(Path("photos/train/beach/08.jpg"), project.run.recipe.views)
 
     def spoilt(engine, images):
-        factor = torch.nan if any((canvas == ninth).all() for canvas in images) else 1
+        factor = torch.nan if any((image == ninth).all() for image in images) else 1
         return {name: value * factor for name, value in compute(engine, images).items()}
 
     with monkeypatch.context() as patch:
-        patch.setattr(features, "FIRST_WAIT_SECONDS", 0)
+        patch.setattr(extraction, "FIRST_WAIT_SECONDS", 0)
         patch.setattr(extract, "batch_size_for", lambda *_: 2)
-        patch.setattr(extract.Engine, "__call__", spoilt)
-        assert "is not finite for train/beach/08.jpg" in project.fails("extract-features")
+        patch.setattr(Engine, "__call__", spoilt)
+        assert "train/beach/08.jpg: vit." in project.fails("extract-features")
     assert "vit: 66 rows, 58 newly" in project.ok("extract-features").stderr
     infos = features.FeatureStore(project.run.features_folder("vit")).infos
     assert {info["choices"]["batch_size"] for info in infos} == {2}
-
-
-def test_a_lost_or_damaged_shard_is_never_read_as_zeros(finished):
-    project = finished("tiny-frozen")
-    expected, shard = project.evaluate(), next(project.run.features_folder("vit").glob("*.h5"))
-    shard.write_bytes(shard.read_bytes()[:5000])
-    assert "damaged" in project.fails("evaluate")
-    shard.unlink()
-    assert "pipeline extract-features" in project.fails("evaluate")
-    project.ok("extract-features")
-    assert project.evaluate()["heads"]["vit"]["top1"] == expected["heads"]["vit"]["top1"]
 
 
 def test_an_unreadable_image_is_left_out_and_listed(project):
@@ -214,7 +228,7 @@ def test_a_newer_format_is_refused_by_name(finished, monkeypatch):
     readers = dict.fromkeys(("run", "features", "head"), ("evaluate",))
     readers["net"] = readers["split"] = ("export", "model.safetensors")
     readers["model"] = ("predict", "photos", "--model", "model.safetensors")
-    readers["journal"] = ("predict", "photos/test", "--out", "tags.csv")
+    readers["output"] = ("predict", "photos/test", "--out", "tags.csv")
     for kind, words in readers.items():
         version = FORMAT_VERSIONS[kind]
         with monkeypatch.context() as patch:

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import shutil
 import tarfile
 from pathlib import Path
 
@@ -13,9 +14,11 @@ from support import Project
 from pipeline.config.schema import Views
 from pipeline.data.transforms import read_resized
 
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+
 
 @pytest.fixture(
-    params=sorted((Path(__file__).parents[1] / "fixtures").glob("stored-*.tar.xz")),
+    params=sorted(FIXTURES.glob("stored-*.tar.xz")),
     ids=lambda p: p.name,
 )
 def project(request, tmp_path, monkeypatch):
@@ -54,3 +57,28 @@ def test_unfinished_work_goes_on(project):
     assert "Resuming scene at step 4" in resumed.stderr
     project.ok("predict", "photos", "--model", "model.safetensors", "--out", "tags.csv")
     assert len(Path("tags.csv").read_text().splitlines()) == 1 + 18
+
+
+def test_a_half_written_output_is_completed_and_an_edited_one_is_kept(project):
+    tag, whole = (
+        ("predict", "photos/test", "--run", "finished", "--out", "tags.csv"),
+        Path("tags.csv").read_text(),
+    )
+    Path("tags.csv").write_text(whole.replace(",beach,", ",shore,"))
+    assert "edited" in project.fails(*tag)
+    Path("tags.csv").write_text(whole[:-80] if Path(".tags.csv.journal").exists() else whole)
+    project.ok(*tag)
+    rows = [line.split(",")[:2] for line in Path("tags.csv").read_text().splitlines()]
+    assert rows == [line.split(",")[:2] for line in whole.splitlines()]
+
+
+def test_a_run_of_version_1_outlives_new_rules_for_listing(tmp_path, monkeypatch):
+    with tarfile.open(FIXTURES / "stored-1.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    monkeypatch.chdir(tmp_path)
+    project = Project(tmp_path)
+    expected = project.evaluate("--run", "finished")
+    shutil.copytree("photos/train/forest", "photos/train/beach/2023")  # refused today
+    assert project.evaluate("--run", "finished") == expected
+    shutil.copy("photos/train/beach/00.jpg", "photos/test/beach/04.jpg")
+    project.fails("evaluate", "--run", "finished")

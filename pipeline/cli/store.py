@@ -1,0 +1,61 @@
+"""The commands that look after the shared feature store."""
+
+from pathlib import Path
+
+import click
+
+from pipeline.cli.printing import aligned
+from pipeline.runtime.errors import UserError
+
+net_option = click.option(
+    "--net", "keys", multiple=True, metavar="KEY", help="Only this row of `pipeline store`."
+)
+
+
+@click.group(invoke_without_command=True)
+@click.pass_context
+def store(context: click.Context) -> None:
+    """Say where photos' features are stored, and how much room they take."""
+    if context.invoked_subcommand is None:
+        _list()
+
+
+@store.command()
+@click.argument("paths", nargs=-1, required=True, type=click.Path(exists=True, path_type=Path))
+@net_option
+def prune(paths: tuple[Path, ...], keys: tuple[str, ...]) -> None:
+    """Keep the features of the pictures under PATHS, and delete the others."""
+    from pipeline.photos.inputs import expand
+    from pipeline.store.hashes import content_hashes
+
+    # Each must hold pictures and all must be readable: an unmounted disk would lose its features.
+    files = [Path(file) for path in paths for file in expand([path])]
+    _keep_only(keys, content_hashes(files))
+
+
+@store.command()
+@net_option
+def clear(keys: tuple[str, ...]) -> None:
+    """Delete the stored features. Runs keep their own."""
+    _keep_only(keys, [])
+
+
+def _keep_only(keys: tuple[str, ...], hashes: list[str]) -> None:
+    from pipeline.store import shared
+
+    if unknown := set(keys) - {entry.key for entry in shared.store_entries()}:
+        raise UserError(f"The store has no net {unknown.pop()}. See: pipeline store")
+    shared.prune(keys, hashes)
+    _list()
+
+
+def _list() -> None:
+    from pipeline.store.shared import store_entries, store_size
+
+    rows = [
+        (entry.key, entry.arch, entry.dtype, f"{entry.images:,}", f"{entry.size / 1e6:,.1f}")
+        for entry in store_entries()
+    ]
+    click.echo(f"Feature store: {store_size()}")
+    if rows:
+        click.echo("\n".join(aligned([("key", "net", "dtype", "pictures", "MB"), *rows])))

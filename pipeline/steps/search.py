@@ -1,0 +1,51 @@
+"""`pipeline search`: the pictures that are most like a phrase or an example."""
+
+import sys
+from collections.abc import Sequence
+from contextlib import nullcontext
+from pathlib import Path
+
+from pipeline.inference.extraction import store_images
+from pipeline.inference.pretrained import pretrained_encoder
+from pipeline.inference.zero_shot import SIGLIP, VIEWS
+from pipeline.photos.inputs import expand
+from pipeline.photos.output import OutputPaths, claim
+from pipeline.photos.search import NET, best_matches, picture_query, text_query
+from pipeline.steps.photo_features import report_unreadable
+from pipeline.store.spreadsheets import csv_line, path_cell
+
+
+def search(
+    paths: Sequence[Path],
+    text: str | None,
+    like: Path | None,
+    top: int = 20,
+    out: Path | None = None,
+    float32: bool = False,
+) -> None:
+    """Write the rows `path,score`, best first.
+
+    Args:
+        paths: image files, folders and lists.
+        text: the phrase to look for; or else
+        like: the picture to look for.
+        top: how many rows to write.
+        out: a CSV file, in place of stdout.
+        float32: do without mixed precision.
+    """
+    files = expand(paths)
+    encoder = pretrained_encoder(SIGLIP, VIEWS, float32)
+    query = text_query(text) if text else picture_query(encoder, str(like))
+    with claim(out) if out else nullcontext() as output:
+        if output and output.entries:
+            output.refuse()  # it holds tags
+        stored = store_images({NET: encoder}, files)
+        report_unreadable(stored, files)
+        written = OutputPaths(out or Path()).written
+        matches = best_matches(stored, files, query, top)
+        rows = [("path", "score"), *((path_cell(written(f)), round(s, 6)) for f, s in matches)]
+        lines = [csv_line(row).encode() for row in rows]
+        if output:
+            output.write(lines, [], {})
+        else:
+            sys.stdout.buffer.writelines(lines)

@@ -1,0 +1,142 @@
+"""The feature store that every command shares: a folder of shards for each net, in the cache.
+
+A run keeps its features in its own folder, so that a workspace can be moved. The shared store
+links to those shards, and a run copies from it the rows that it needs.
+"""
+
+import os
+import shutil
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from pipeline.runtime import locations
+from pipeline.runtime.console import log
+from pipeline.store.artefacts import Info
+from pipeline.store.atomic import sweep
+from pipeline.store.cache import may_write
+from pipeline.store.features import SHARDS, Arrays, FeatureStore, write_shard
+from pipeline.store.locks import wait_lock
+
+
+def store_folder() -> Path:
+    """Where the shared store lies."""
+    return locations.cache() / "features"
+
+
+def store_size() -> str:
+    """The store's place and size, as a phrase."""
+    return f"{store_folder()} ({sum(map(_size, _net_folders())) / 1e6:,.0f} MB)"
+
+
+class SharedStore(FeatureStore):
+    """One net's features in the shared store.
+
+    Args:
+        key: the `features_key` of the net, its views and its dtype.
+        others: more folders to read, which hold features of the same key.
+
+    Attributes:
+        is_kept: whether what is added outlasts the process.
+    """
+
+    def __init__(self, key: str, *others: Path) -> None:
+        self.folder = store_folder() / key
+        self.is_kept = may_write()
+        super().__init__(self.folder, *others)
+
+    def add(self, info: Info, hashes: np.ndarray, outputs: Arrays) -> None:
+        """Add the `outputs` of the images `hashes`: for good if the store can be written."""
+        if self.is_kept:
+            try:
+                with _changing(self.folder):
+                    return self.add_shard(write_shard(self.folder, info, hashes, outputs))
+            except OSError as error:
+                log(
+                    f"Cannot write {self.folder}: {error.strerror}. Going on without storing; "
+                    "to keep features, set PIPELINE_CACHE to another folder."
+                )
+                self.is_kept = False
+        return self.add_for_now(hashes, outputs)
+
+
+@contextmanager
+def _changing(folder: Path) -> Iterator[None]:
+    folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)  # features tell what photos show
+    with wait_lock(folder.parent / ".lock", "changing the feature store"):
+        folder.mkdir(exist_ok=True)
+        sweep(folder)
+        yield
+
+
+def share(run_folder: Path, key: str, lasting: bool) -> None:
+    """Link the shards in `run_folder` into the store of `key`, if that can be written.
+
+    `lasting` ones get hard links where possible, and so outlive their workspace. The others free
+    their space when their run is deleted.
+    """
+    folder = store_folder() / key
+    with suppress(OSError), _changing(folder):
+        for shard in run_folder.glob(SHARDS):
+            link = folder / shard.name
+            if link.exists():
+                continue
+            link.unlink(missing_ok=True)  # it led to a run that has moved
+            if lasting:
+                with suppress(OSError):
+                    link.hardlink_to(shard)
+            if not link.exists():
+                link.symlink_to(shard.absolute())
+
+
+@dataclass(frozen=True)
+class StoreEntry:
+    """What the store holds for one net: its `key`, architecture, dtype, images and bytes."""
+
+    key: str
+    arch: str
+    dtype: str
+    images: int
+    size: int
+
+
+def store_entries() -> list[StoreEntry]:
+    """One entry for each net that has features in the store."""
+    entries = []
+    for folder in _net_folders():
+        if (store := FeatureStore(folder)).infos:
+            arch = max(info.get("arch", "") for info in store.infos)
+            dtype = store.infos[0]["precision"]
+            entries.append(StoreEntry(folder.name, arch, dtype, len(store.hashes), _size(folder)))
+    return entries
+
+
+def prune(keys: Sequence[str], keep: Sequence[str]) -> None:
+    """Keep only the rows of the content hashes `keep`, in the nets `keys` or else in all."""
+    for folder in _net_folders():
+        if keys and folder.name not in keys:
+            continue
+        with _changing(folder):
+            # The new shards are written first, so that a kill loses no row that is to stay.
+            old, store = set(folder.iterdir()), FeatureStore(folder)
+            for hashes, outputs in store.rows_of(np.unique(np.array(keep, "S32"))):
+                old.discard(write_shard(folder, store.infos[0], hashes, outputs))
+            for path in old:
+                path.unlink(missing_ok=True)
+            if not any(folder.glob(SHARDS)):
+                shutil.rmtree(folder)
+
+
+def _net_folders() -> list[Path]:
+    return sorted(store_folder().glob("[!.]*/"))
+
+
+def _size(folder: Path) -> int:
+    size = 0
+    with suppress(OSError):  # another process may be changing it
+        for entry in os.scandir(folder):
+            size += entry.stat(follow_symlinks=False).st_size
+    return size
