@@ -4,10 +4,11 @@ Its scores are a weighted sum of linear terms: SigLIP's zero-shot logits, and a 
 each input. The weights have a prior, and are fitted on out-of-fold scores (stacking). A class
 whose name does not describe its examples is scored by the discriminants alone.
 
-The constants were chosen on MiniPlaces' training images.
+The constants were chosen on training images of MiniPlaces and SUN397.
 """
 
 from collections.abc import Sequence
+from itertools import compress
 from typing import Any, Self
 
 import numpy as np
@@ -29,14 +30,14 @@ from pipeline.runtime.errors import UserError
 FOLDS = 5
 STACKING_SCORES = 2_000_000  # rows times classes: plenty for a dozen weights, in little memory
 # The prior of each term's weight, as (mean, standard deviation). The means are what one example
-# a class gets, as nothing can then be held out.
+# a class gets, as nothing can then be held out. The last two are for a discriminant.
 NAMES_PRIOR = (0.9, 0.3)
 CENTRING_PRIOR = (0.2, 0.3)
 OFFSET_PRIOR = (0.0, 2.0)
-NAMED_PRIOR = (1.5, 3.0)
+NAMED_PRIOR = (2.0, 3.0)
 UNNAMED_PRIOR = (13.0, 5.0)
 # Of the examples of a well-named class, the share that the name is taken to miss altogether.
-MISSED_SHARE = 0.1
+MISSED_SHARE = 0.02
 # The prior of the share of usable names: mostly all are, or else none.
 SHARE_PRIOR = {0.995: 0.7, 0.9: 0.05, 0.7: 0.04, 0.5: 0.03, 0.3: 0.02, 0.1: 0.01, 0.005: 0.15}
 # On its own pictures a scene's name scores about 5 logits above this text, and "17" or "misc" 0.
@@ -77,14 +78,9 @@ class AnchoredHead(Head):
         weights = stacking_weights(x, labels, texts, self.widths, even_folds(groups, labels))
         weight, bias = terms.summed(weights)
         self.linear.load_state_dict({"weight": weight, "bias": bias})
-        names, _, _, *others = (round(value, 2) for value in weights.tolist())
-        named = terms.named.tolist()
-        streams = others[0::2] if any(named) else others[1::2]
-        self.chosen = {
-            "weights": {"names": names if any(named) else 0.0}
-            | dict(zip(self.inputs, streams, strict=True)),
-            "ignored_names": [name for name, ok in zip(data.classes, named, strict=True) if not ok],
-        }
+        reported = zip(["names", *self.inputs], terms.mean_weights(weights), strict=True)
+        self.chosen["weights"] = {name: round(value, 2) for name, value in reported}
+        self.chosen["ignored_names"] = list(compress(data.classes, ~terms.named))
 
     @classmethod
     def cross_fit(cls, settings: Any, data: FitData) -> tuple[Self, Tensor]:
@@ -143,9 +139,14 @@ class Terms:
             (0, nothing, -texts @ centre),
             (0, nothing, 1 - named),
         ]
+        # Only examples can tell a named class from an unnamed one. So the fewer classes are named,
+        # the more their discriminants take the weight of the unnamed.
+        self._by_name = by_name = named * named.mean() ** 2
         for index, block in enumerate(blocks):
             weight, bias = discriminant(block, labels, len(texts))
-            self._terms += [(index, on[:, None] * weight, on * bias) for on in (named, 1 - named)]
+            self._terms += [
+                (index, on[:, None] * weight, on * bias) for on in (by_name, 1 - by_name)
+            ]
 
     def scores(self, x: Tensor) -> Tensor:
         """Each term's scores [rows, classes, terms] of `x` [rows, sum of widths]."""
@@ -160,6 +161,12 @@ class Terms:
             blocks[index].add_(factor * weight)
             total_bias += factor * bias
         return matrix, total_bias
+
+    def mean_weights(self, weights: Tensor) -> list[float]:
+        """What the terms' `weights` give the names and then each input, on the average class."""
+        by_name = self._by_name.mean()
+        streams = by_name * weights[3::2] + (1 - by_name) * weights[4::2]
+        return [(weights[0] * self.named.float().mean()).item(), *streams.tolist()]
 
 
 def usable_names(logits: Tensor, labels: Tensor) -> Tensor:
