@@ -4,6 +4,7 @@ The weights "trial-weights" come from the address and checksum in TRIAL_WEIGHTS.
 """
 
 import os
+import sys
 
 from pipeline.cli import ENVIRONMENT, cli
 from pipeline.cli.exits import stop_promptly
@@ -12,14 +13,14 @@ from pipeline.cli.exits import stop_promptly
 def main() -> None:
     os.environ.update(ENVIRONMENT)
     stop_promptly()
+    from pipeline.inference import extraction
     from pipeline.models import weights
-    from pipeline.steps import predict
-    from pipeline.store import features
     from pipeline.training import checkpoints
 
-    checkpoints.SECONDS_BETWEEN = predict.SECONDS_BETWEEN_WRITES = 0.2
-    features.FIRST_WAIT_SECONDS = features.LONGEST_WAIT_SECONDS = 0.2
+    checkpoints.SECONDS_BETWEEN = 0.2
+    extraction.FIRST_WAIT_SECONDS = extraction.LONGEST_WAIT_SECONDS = 0.2
     weights.CATALOGUE["trial-weights"] = weights.Release(*os.environ["TRIAL_WEIGHTS"].split())
+    print("Beginning.", file=sys.stderr, flush=True)
     cli(prog_name="pipeline")
 
 

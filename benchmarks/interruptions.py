@@ -1,4 +1,4 @@
-"""Kill each stage at random moments, run it again, and compare with an unbroken run."""
+"""Kill each step at random moments, run it again, and compare with an unbroken run."""
 
 import hashlib
 import os
@@ -16,10 +16,12 @@ from pathlib import Path
 import click
 import h5py
 import timm
+from PIL import Image, ImageOps
 from safetensors.numpy import load_file
 from safetensors.torch import save
 
 from pipeline.data.sources import load_split
+from tests.tiny_siglip import REPOSITORY, write_repository
 
 RECIPE = """
 extends = "fosnet-cpu"
@@ -31,13 +33,17 @@ heads.concat-svm = { solver = "liblinear" }
 """
 FINETUNE = ["finetune", "--dataset", "../photos", "--recipe", "../recipe.toml"]
 # Each starts from where the one before it ended, but for the download, which starts with no cache.
-STAGES = {
+STEPS = {
     "download": [*FINETUNE, "--set", "solver.max_iter=1"],
     "finetune": FINETUNE,
     "extraction": ["extract-features"],
     "svm": ["svm"],
     "fusion": ["fuse"],
-    "prediction": ["predict", "../photos", "--out", "tags.csv"],
+    "photos": ["extract-features", "new/half"],
+    "prediction": ["predict", "new", "--out", "tags.csv", "--xmp", "--sort-into", "sorted"],
+    "search": ["search", "new", "--text", "a red barn", "--out", "found.csv"],
+    "audit": ["audit", "--dataset", "../photos", "--out", "audit.csv"],
+    "pruning": ["store", "prune", "new/half"],
     "export": ["export", "model.safetensors"],
 }
 
@@ -62,11 +68,12 @@ def serve_slowly(content: bytes) -> str:
     return f"http://127.0.0.1:{server.server_port}/weights.safetensors"
 
 
-def start(stage: str, folder: Path) -> subprocess.Popen:
-    """Returns once the command has named its run, which is when its work begins."""
+def start(step: str, folder: Path) -> subprocess.Popen:
+    """Returns once the slow imports are done, which is when the work begins."""
     places = {"PIPELINE_WORKSPACE": "workspace", "PIPELINE_CACHE": "cache"}
+    places["HF_HUB_CACHE"] = str(folder.with_name("hub"))
     process = subprocess.Popen(
-        [sys.executable, "-m", "benchmarks.impatient", *STAGES[stage]],
+        [sys.executable, "-m", "benchmarks.impatient", *STEPS[step]],
         cwd=folder,
         env=os.environ | places | {"PYTHONPATH": str(Path(__file__).parents[1])},
         stdout=subprocess.DEVNULL,
@@ -78,11 +85,11 @@ def start(stage: str, folder: Path) -> subprocess.Popen:
     return process
 
 
-def complete(stage: str, folder: Path) -> float:
-    process, began = start(stage, folder), time.monotonic()
+def complete(step: str, folder: Path) -> float:
+    process, began = start(step, folder), time.monotonic()
     errors = process.communicate()[1]
     if process.returncode:
-        raise click.ClickException(f"{stage} failed: {errors}")
+        raise click.ClickException(f"{step} failed: {errors}")
     return time.monotonic() - began
 
 
@@ -95,19 +102,21 @@ def outcome(folder: Path) -> dict:
             found[name] = {
                 k: hashlib.sha256(v.tobytes()).digest() for k, v in load_file(path).items()
             }
-        elif path.parent.name.startswith("features-") and path.suffix == ".h5":
+        elif path.is_symlink():
+            found[name] = path.readlink()
+        elif path.suffix == ".h5" and path.name != "split.h5":
             with h5py.File(path) as shard:
                 for output, rows in shard["outputs"].items():
                     for key, row in zip(shard["hash"][:], rows[:], strict=True):
                         found.setdefault((name.parent, output, key), []).append(row.tobytes())
-        elif path.suffix in (".csv", ".tmp", ".bytes"):
+        elif path.suffix in (".csv", ".xmp", ".tmp", ".bytes"):
             found[name] = path.read_bytes()
     return found
 
 
-def interrupt(stage: str, folder: Path, after: float, how: signal.Signals) -> float | None:
+def interrupt(step: str, folder: Path, after: float, how: signal.Signals) -> float | None:
     """The seconds that it took to stop, or None if it had already finished."""
-    process = start(stage, folder)
+    process = start(step, folder)
     time.sleep(after)
     sent = time.monotonic()
     if process.poll() is None:
@@ -115,49 +124,65 @@ def interrupt(stage: str, folder: Path, after: float, how: signal.Signals) -> fl
         (os.killpg if how == signal.SIGINT else os.kill)(process.pid, how)
     errors = process.communicate()[1]  # waits for children too, as they hold the pipe
     if "Traceback" in errors:
-        raise click.ClickException(f"{stage} ended with a traceback: {errors}")
+        raise click.ClickException(f"{step} ended with a traceback: {errors}")
     return time.monotonic() - sent if process.returncode else None
 
 
-def run_trials(stage: str, base: Path, trials: int, rng: random.Random) -> bool:
+def run_trials(step: str, base: Path, trials: int, rng: random.Random) -> bool:
     folder, before, after = base / "project", base / "before", base / "after"
-    shutil.copytree(folder, before)
-    duration, expected = complete(stage, folder), outcome(folder)
+    shutil.copytree(folder, before, symlinks=True)
+    duration, expected = complete(step, folder), outcome(folder)
     folder.rename(after)
     same, stops = 0, []
     while len(stops) < trials:
-        shutil.copytree(before, folder)
+        shutil.copytree(before, folder, symlinks=True)
         how = (signal.SIGKILL, signal.SIGINT)[len(stops) % 2]
         moment = rng.uniform(0, duration)
-        if (seconds := interrupt(stage, folder, moment, how)) is None:
+        if (seconds := interrupt(step, folder, moment, how)) is None:
             duration = moment
         else:
-            complete(stage, folder)
+            complete(step, folder)
             same += outcome(folder) == expected
             stops.append(seconds)
         shutil.rmtree(folder)
-    print(f"| {stage} | {trials} | {same} | {max(stops):.2f} |", flush=True)
-    (before if stage == "download" else after).rename(folder)
-    shutil.rmtree(after if stage == "download" else before)
+    print(f"| {step} | {trials} | {same} | {max(stops):.2f} |", flush=True)
+    (before if step == "download" else after).rename(folder)
+    shutil.rmtree(after if step == "download" else before)
     return same == trials
 
 
+def prepare(base: Path) -> None:
+    """The labelled sample, its mirror images as new photos, and a tiny SigLIP in a hub cache."""
+    shutil.copytree(load_split("sample").root, base / "photos")
+    (base / "recipe.toml").write_text(RECIPE)
+    for n, file in enumerate(sorted(base.glob("photos/**/*.jpg"))):
+        target = base / "project/new" / ("half" if n % 2 else "rest") / f"{n}.jpg"
+        target.parent.mkdir(parents=True, exist_ok=True)
+        ImageOps.mirror(Image.open(file)).save(target)
+    cached = base / "hub" / f"models--{REPOSITORY.replace('/', '--')}"
+    write_repository(cached / "snapshots" / ("0" * 40))
+    (cached / "refs").mkdir()
+    (cached / "refs/main").write_text("0" * 40)
+
+
 @click.command(help=__doc__)
-@click.option("--trials", type=click.IntRange(len(STAGES)), default=50)
+@click.option("--trials", type=click.IntRange(1), default=6, help="For each step.")
+@click.option("--step", "steps", multiple=True, type=click.Choice(STEPS), help="Only these.")
 @click.option("--seed", default=0)
-def main(trials: int, seed: int) -> None:
+def main(trials: int, steps: tuple[str, ...], seed: int) -> None:
     weights = save(timm.create_model("test_resnet").state_dict())
     checksum = f"sha256:{hashlib.sha256(weights).hexdigest()}"
     os.environ["TRIAL_WEIGHTS"] = f"{serve_slowly(weights)} {checksum}"
     rng = random.Random(seed)
     with tempfile.TemporaryDirectory() as scratch:
-        base = Path(scratch)
-        shutil.copytree(load_split("sample").root, base / "photos")
-        (base / "recipe.toml").write_text(RECIPE)
-        (base / "project").mkdir()
-        print("| Stage | Trials | Same result | Slowest stop, s |\n| --- | --- | --- | --- |")
-        shares = [len(range(index, trials, len(STAGES))) for index in range(len(STAGES))]
-        passed = [run_trials(s, base, n, rng) for s, n in zip(STAGES, shares, strict=True)]
+        prepare(base := Path(scratch))
+        print("| Step | Trials | Same result | Slowest stop, s |\n| --- | --- | --- | --- |")
+        passed = []
+        for step in STEPS:
+            if step in (steps or STEPS):
+                passed.append(run_trials(step, base, trials, rng))
+            elif step != "download":
+                complete(step, base / "project")
     sys.exit(not all(passed))
 
 

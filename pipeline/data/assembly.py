@@ -80,7 +80,7 @@ def _assemble(
     parts = {part: [e for e in rows if e[0] in hashes] for part, rows in listing.parts.items()}
     training = UNDIVIDED if UNDIVIDED in parts else "train"
     names = {name for _, name in parts.get(training, [])}
-    _check_classes(dataset, names, parts, left_out)
+    _check_classes(dataset, names, parts, left_out, listing.notes)
     classes = tuple(name for name in listing.class_order or sorted(names) if name in names)
     train, val, test = (
         _rows(parts.get(part, []), classes, hashes) for part in (training, "val", "test")
@@ -114,10 +114,16 @@ def _rows(entries: Sequence[Entry], classes: Sequence[str], hashes: Mapping[str,
 
 
 def _check_classes(
-    dataset: str, names: set[str], parts: Mapping[str, list[Entry]], left_out: Mapping[str, str]
+    dataset: str,
+    names: set[str],
+    parts: Mapping[str, list[Entry]],
+    left_out: Mapping[str, str],
+    notes: Sequence[str],
 ) -> None:
     losses = examples([f"{path} ({reason})" for path, reason in left_out.items()])
-    note = f" Left out: {losses}." if left_out else ""
+    note = "".join(f" {sentence}" for sentence in notes)
+    if left_out:
+        note += f" Left out: {losses}."
     if len(names) < 2:
         found = f"only for {next(iter(names))!r}" if names else "for none"
         raise UserError(

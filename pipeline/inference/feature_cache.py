@@ -11,11 +11,11 @@ from pathlib import Path
 
 import numpy as np
 import safetensors.numpy
+import torch
 from filelock import FileLock, Timeout
-from safetensors import SafetensorError
 
 from pipeline.runtime.console import log
-from pipeline.store.atomic import write_bytes
+from pipeline.store.artefacts import DamagedFile, read_tensors, save_tensors
 from pipeline.store.hashes import SETTLING_NS
 
 MEMORY_BYTES = 1 << 30
@@ -78,7 +78,8 @@ class FolderCache:
             with FileLock(self._folder / part / ".lock", timeout=timeout):
                 missing = self._take_stored(wanted, take)  # another process may have been first
                 for key, vectors in zip(missing, compute(missing), strict=True):
-                    write_bytes(self._path(key), safetensors.numpy.save(vectors))
+                    tensors = {name: torch.tensor(vector) for name, vector in vectors.items()}
+                    save_tensors(self._path(key), "vectors", tensors, {})
                     take(key, vectors)
 
         # Keys are hexadecimal, and their first digit divides them into 16 parts with a lock each.
@@ -98,11 +99,14 @@ class FolderCache:
         missing = []
         for key in keys:
             try:
-                vectors = safetensors.numpy.load(self._path(key).read_bytes())
-            except (FileNotFoundError, SafetensorError):
+                tensors = read_tensors(self._path(key), "vectors")[0]
+            except FileNotFoundError:
+                missing.append(key)
+            except DamagedFile as error:
+                log(f"{error.path} is damaged: computing it again.")
                 missing.append(key)
             else:
-                take(key, vectors)
+                take(key, {name: tensor.numpy().copy() for name, tensor in tensors.items()})
         return missing
 
     def _path(self, key: str) -> Path:

@@ -29,6 +29,7 @@ FORMAT_VERSIONS = {
     "head": 2,
     "model": 2,
     "onnx": 2,
+    "vectors": 2,
     "output": 1,
     "journal": 1,  # no longer written
     "links": 1,

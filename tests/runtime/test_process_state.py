@@ -26,7 +26,7 @@ def test_fine_tuning_extracting_fusing_and_evaluating(project):
     brief = ("--set=solver.max_iter=2", "--set=views.count=1")
     with process_left_as_found():
         project.ok("finetune", "--dataset", "photos", "--recipe", "tiny-stages.toml", *brief)
-        for step in ("extract-features", "fuse", "evaluate"):
+        for step in ("extract-features", "svm", "fuse", "evaluate"):
             project.ok(step)
 
 
