@@ -24,10 +24,14 @@ _WAYS_OUT = {
 
 
 class Commands(click.Group):
+    """The group of commands. A user's mistake ends any of them in one line."""
+
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return list(self.commands)  # in the order of use
+        """Their names, in the order of use."""
+        return list(self.commands)
 
     def invoke(self, ctx: click.Context) -> Any:
+        """Run the command that `ctx` names."""
         try:
             return super().invoke(ctx)
         except click.UsageError as error:

@@ -65,6 +65,7 @@ class Compiled:
         self._function: Callable[..., Any] | None = None
 
     def __call__(self, *arguments: Any) -> Any:
+        """The function's result for `arguments`. The first call compiles it."""
         if self._function is None:
             with _compiling:
                 if self._function is None:  # another thread may have compiled it meanwhile

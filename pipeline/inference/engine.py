@@ -89,6 +89,7 @@ class MultiCrop(nn.Module):
         self.windows = Windows(views.resize, views.crop) if views.dense else None
 
     def forward(self, images: Tensor) -> Outputs:
+        """uint8 `images` [n, side, side, 3] to float32 [n, views, dim] by output."""
         outputs = self.net(to_rgb(cut_views(images, self.views)), self.windows)
         return {
             name: value.float().unflatten(0, (-1, self.views.count))

@@ -10,6 +10,7 @@ from pipeline.training.distributed import DistContext
 
 
 def run_lock(run: Run, dist: DistContext) -> AbstractContextManager:
+    """The lock on `run`, which the main process of `dist` holds for all."""
     return run.locked() if dist.is_main else nullcontext()
 
 

@@ -20,4 +20,5 @@ def recipe_of(request: Request, earlier: Run | None = None) -> Recipe:
 
 
 def run_of(request: Request, workspace: Workspace) -> Run:
+    """The run that `request` names in `workspace`. It need not exist yet."""
     return workspace.run(request.run_name(dataset_name(request.dataset)))

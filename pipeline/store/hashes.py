@@ -23,6 +23,7 @@ SETTLING_NS = 2 * 10**9
 
 
 def content_hash(path: Path) -> str:
+    """As `content_hashes`, for the one file `path`."""
     return content_hashes([path])[0]
 
 

@@ -22,6 +22,7 @@ class Request(Settings):
     name: str | None = None
 
     def command(self, verb: str = "finetune") -> str:
+        """The command line that gives this request to the command `verb`."""
         words = ["pipeline", verb]
         for key, value in self.stated("sets").items():
             words += [f"--{key}", str(value)]
@@ -46,6 +47,8 @@ class Request(Settings):
 
 
 class NetRecord(Settings):
+    """How one of a run's nets began, and the hashes that tell whether it is up to date."""
+
     key: str  # of everything that shapes the net
     id: str = ""  # of the finished weights
     weights: str  # where it started: a catalogue name, a hub repository or a file's name

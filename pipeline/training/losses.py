@@ -72,4 +72,5 @@ class NetObjective(nn.Module):
         self.net, self.spec, self.smoothing = net, spec, smoothing
 
     def forward(self, rgb: Tensor, labels: Tensor) -> Metrics:
+        """The losses and accuracy of `rgb` [n, 3, crop, crop] with `labels` [n]."""
         return net_metrics(self.net(rgb), labels, self.spec, self.smoothing)
