@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from pipeline.config.registry import HEADS
@@ -14,17 +15,17 @@ from pipeline.heads.base import Features, Head, resolve_head
 from pipeline.heads.calibration import fit_temperature, precision_bounds
 from pipeline.heads.ood import OODScore, embedding_inputs, fit_ood_score
 from pipeline.heads.precision import Answers, JobModel, describe, lowest_chance
-from pipeline.heads.table import FitData
+from pipeline.heads.table import FeatureTable, FitData
 from pipeline.runtime.device import seeded
 from pipeline.runtime.errors import UserError
 from pipeline.store.artefacts import Info, read_tensors, strip_prefix
 
 UNFAMILIAR_SHARE = 0.05  # of held-out pictures of the known classes
 MOST_NAMED = 3  # classes in one message
-HELD_OUT_BUFFERS = (
-    *("held_out_confidence", "held_out_correct"),
-    *("held_out_answer", "held_out_resemblance"),
-)
+# What `rule_for` compares a job with. Release 0.1 stored none of it.
+SAMPLE_BUFFERS = ("sample_rows", "sample_answer", "sample_resemblance", "sample_embedding")
+HELD_OUT_BUFFERS = ("held_out_confidence", "held_out_correct", "embedding_basis", *SAMPLE_BUFFERS)
+SAMPLE_ROWS, EMBEDDING_WIDTH = 3000, 64
 
 
 @dataclass(frozen=True)
@@ -70,8 +71,11 @@ class Classifier(nn.Module):
     familiarity_floor: Tensor
     held_out_confidence: Tensor  # 0 for a row that looked unfamiliar
     held_out_correct: Tensor
-    held_out_answer: Tensor  # this and the next are empty in models of release 0.1
-    held_out_resemblance: Tensor
+    sample_rows: Tensor  # which of the held-out rows the next three describe
+    sample_answer: Tensor
+    sample_resemblance: Tensor
+    sample_embedding: Tensor  # int8 [rows, EMBEDDING_WIDTH]
+    embedding_basis: Tensor  # [the features' width, EMBEDDING_WIDTH]
 
     def __init__(self, head: Head, familiarity: Head | None = None) -> None:
         super().__init__()
@@ -125,9 +129,22 @@ class Classifier(nn.Module):
         self.familiarity_floor = resemblance.quantile(UNFAMILIAR_SHARE, interpolation="lower")
         self.held_out_confidence = confidence * (resemblance >= self.familiarity_floor)
         self.held_out_correct = answers == labels
-        self.held_out_answer, self.held_out_resemblance = answers.int(), resemblance
+        rows = torch.randperm(len(labels), generator=torch.Generator().manual_seed(0))[:SAMPLE_ROWS]
+        self.sample_rows, self.sample_answer = rows.int(), answers[rows].int()
+        self.sample_resemblance = resemblance[rows]
         top1 = 100 * self.held_out_correct.double().mean().item()
         return {"rows": len(labels), "top1": top1, "log_loss": log_loss}
+
+    def embed_sample(self, held_out: FeatureTable) -> None:
+        """After `calibrate`: keep the leading principal components of some `held_out` rows."""
+        assert isinstance(self.familiarity, OODScore)
+        sample = held_out.take(self.sample_rows.numpy())
+        vectors = sample.apply(self.familiarity.directions, self.familiarity.inputs).nan_to_num()
+        width = min(EMBEDDING_WIDTH, *vectors.shape)
+        with seeded(0):
+            self.embedding_basis = torch.svd_lowrank(vectors, width, niter=4)[2]
+        embedding = F.normalize(vectors @ self.embedding_basis, p=torch.inf, dim=1)
+        self.sample_embedding = (127 * embedding).round().to(torch.int8)
 
     def check_precision(self, precision: float) -> None:
         """Raise a UserError unless the held-out rows support `precision`, whatever the job."""
@@ -163,8 +180,7 @@ class Classifier(nn.Module):
             job: [pictures, views, dim] by name, for the job or a random sample of it.
         """
         threshold, sample = self.threshold_for(precision).confidence, self._answers(job)
-        correct = self.held_out_correct.numpy()
-        model = JobModel(self._held_out_answers(), correct, sample, self.info["n_classes"])
+        model = JobModel(*self._held_out_answers(), sample, self.info["n_classes"])
         cut = lowest_chance(model.chance_right(sample)[sample.confidence >= threshold], precision)
 
         def kept(answers: Answers) -> np.ndarray:
@@ -173,7 +189,7 @@ class Classifier(nn.Module):
         message = describe(precision, sample, kept(sample), model)
         if small := self.info.get("small_classes"):
             message += f" This does not cover {_named(small)}, of which none was held out."
-        if not len(self.held_out_resemblance):
+        if not len(self.sample_rows):
             message += " This model is from release 0.1; that of a new run estimates better."
         return Rule(lambda features: torch.from_numpy(kept(self._answers(features))), message)
 
@@ -185,19 +201,26 @@ class Classifier(nn.Module):
     def _answers(self, features: Features) -> Answers:
         confidence, classes = self.log_probabilities(features).exp().max(1)
         resemblance = self._resemblance(features, classes)
-        # Scores that are not finite count as unfamiliar.
-        confidence = (confidence * (resemblance >= self.familiarity_floor)).nan_to_num()
-        if not len(self.held_out_resemblance):  # there is nothing to compare it with
-            resemblance = torch.zeros_like(resemblance)
-        return Answers(classes.numpy(), confidence.numpy(), resemblance.nan_to_num().numpy())
+        confidence = confidence * (resemblance >= self.familiarity_floor)
+        if len(self.sample_rows):
+            assert isinstance(self.familiarity, OODScore)
+            embedding = F.normalize(self.familiarity.directions(features) @ self.embedding_basis)
+        else:  # there is nothing to compare these two with
+            resemblance, embedding = torch.zeros_like(resemblance), torch.zeros(len(classes), 0)
+        # A picture whose scores are not finite counts as unfamiliar.
+        columns = classes, confidence, resemblance, embedding
+        return Answers(*(column.nan_to_num().numpy() for column in columns))
 
-    def _held_out_answers(self) -> Answers:
-        confidence = self.held_out_confidence.numpy()
-        if len(self.held_out_answer):
-            classes, resemblance = self.held_out_answer, self.held_out_resemblance
-            return Answers(classes.numpy(), confidence, resemblance.numpy())
+    def _held_out_answers(self) -> tuple[Answers, np.ndarray]:
+        """The answers for held-out rows, and whether each is right."""
+        confidence, correct = self.held_out_confidence.numpy(), self.held_out_correct.numpy()
+        if len(rows := self.sample_rows.numpy()):
+            classes, resemblance = self.sample_answer.numpy(), self.sample_resemblance.numpy()
+            embedding = F.normalize(self.sample_embedding.float()).numpy()
+            return Answers(classes, confidence[rows], resemblance, embedding), correct[rows]
         # As one class with one resemblance, the rows still tell what the confidence is worth.
-        return Answers(np.zeros(len(confidence), int), confidence, np.zeros_like(confidence))
+        zeros = np.zeros(len(correct), int)
+        return Answers(zeros, confidence, zeros, np.zeros((len(correct), 0))), correct
 
     def _remedy(self) -> str:
         """What to do for held-out rows of every class."""
@@ -237,6 +260,8 @@ def calibrated(settings: HeadSpec, head: Head, data: FitData, scores: Tensor) ->
         classifier.familiarity = fit_ood(data)
         resemblances = data.held_out_scores(classifier.familiarity, fit_ood)
         held_out = classifier.calibrate(scores, resemblances, data.held_out_labels)
+        rows = data.train.take(np.flatnonzero(data.testable)) if data.uses_folds else data.val
+        classifier.embed_sample(rows)
     classifier.info = {
         "spec": settings.model_dump(mode="json"),
         "plugin": HEADS.code_id(settings.kind),

@@ -38,8 +38,12 @@ class OODScore(Head):
             [F.normalize(features[name].mean(1), dim=1) for name in self.inputs], dim=1
         )
 
+    def directions(self, features: Features) -> Tensor:
+        """Unit vectors [batch, width] from the centre of the classes to each picture."""
+        return F.normalize(self.embed(features) - self.centre, dim=1)
+
     def forward(self, features: Features) -> Tensor:
-        return F.normalize(self.embed(features) - self.centre, dim=1) @ self.prototypes.T
+        return self.directions(features) @ self.prototypes.T
 
 
 def fit_ood_score(inputs: Sequence[str], table: FeatureTable, classes: int) -> OODScore:

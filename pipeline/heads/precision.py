@@ -8,12 +8,18 @@ So the job's answers of each class are modelled as a mixture: usual answers, who
 distributed as the held-out ones, and excess answers, whose scores are shifted down. EM finds the
 shares from the job itself, with no labels. An answer is right if it is a usual one, and right as
 usual ones of its scores are. Wrong answers that score like right ones cannot be seen this way.
+
+The score adds up three things: the confidence, the resemblance to the class's mean, and whether the
+picture's nearest neighbours are held-out pictures or others of the job. The last finds a foreign
+class that lies close to a known one, as its pictures have neighbours in the job alone.
 """
 
+import math
 from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
+import torch
 from scipy import sparse
 from scipy.special import expit, logit, ndtr, ndtri
 
@@ -22,33 +28,40 @@ BINS = 20  # of equal shares of the held-out scores
 # are made normal. With a smaller second shift, many right answers are taken for excess ones.
 SHIFTS = np.array([0, 1.5, 2.5, 4])
 # The number of answers at which a class's own value counts as much as that of all classes.
-PRIOR_MEAN, PRIOR_SHARES = 15, 3
+PRIOR_MEAN, PRIOR_NEIGHBOURS, PRIOR_SHARES = 15, 2, 3
+PRIOR_USUAL = 10  # answers
+NEIGHBOURS, MOST_JOB_NEIGHBOURS = 8, 2000
+COPY = 0.995  # the cosine from which a neighbour is the picture itself, or a copy
+# The neighbour score's weight beside the other two, and the rows a class at which it has half.
+NEIGHBOUR_WEIGHT, HALF_WEIGHT_ROWS = 3.0, 20
 SIGNIFICANCE = 0.02
 EM_STEPS = 200
-FEW = 50  # pictures; in a smaller job even a large excess can go unnoticed
+FEW = 30  # pictures; a smaller job says too little about its own mix
 UNFAMILIAR_SCORE = -1e9
 
 
 @dataclass(frozen=True)
 class Answers:
-    """A classifier's best class for some pictures. Every array is [pictures].
+    """A classifier's best class for some pictures. Arrays are [pictures] unless stated.
 
     Attributes:
         classes: the class's position.
         confidence: its calibrated probability, or 0 where the picture looks unfamiliar.
         resemblance: the out-of-distribution score; higher is more like the class.
+        embedding: float32 [pictures, dim] at unit length. `dim` may be 0.
     """
 
     classes: np.ndarray
     confidence: np.ndarray
     resemblance: np.ndarray
+    embedding: np.ndarray
 
     def __len__(self) -> int:
         return len(self.classes)
 
     def take(self, rows: np.ndarray) -> Self:
         """The answers of these `rows` alone."""
-        return type(self)(self.classes[rows], self.confidence[rows], self.resemblance[rows])
+        return type(self)(*(column[rows] for column in vars(self).values()))
 
     @property
     def familiar(self) -> np.ndarray:
@@ -73,7 +86,7 @@ class JobModel:
 
     Attributes:
         differs: whether the job's scores are significantly lower than the held-out ones. If not,
-            it is taken to have no excess answers.
+            or if it is small, it is taken to have no excess answers.
     """
 
     def __init__(
@@ -85,20 +98,20 @@ class JobModel:
         familiar = held_out.take(held_out.familiar)
         self._mean, self._spread = familiar.scores.mean(0), familiar.scores.std(0).clip(1e-6)
         self._fit_correctness(familiar, correct[held_out.familiar])
-        usual = self._fit_class_means(held_out)
-        self._edges = np.unique(np.quantile(usual, np.arange(1, BINS) / BINS, method="lower"))
+        own = self._standardised(held_out).sum(1)
+        self._class_means, usual = self._centred(own, held_out, PRIOR_MEAN)
+        usual[~held_out.familiar] = UNFAMILIAR_SCORE
+        self._neighbour_weight, self._edges = 0.0, np.zeros(0)
+        self._usual_share = np.ones((n_classes, 1))
 
         found = self._relative_scores(job)
         self.differs = bool(
-            len(job) and mannwhitneyu(found, usual, alternative="less").pvalue < SIGNIFICANCE
+            len(job) >= FEW and mannwhitneyu(found, usual, alternative="less").pvalue < SIGNIFICANCE
         )
-        self._usual_share = np.ones((n_classes, len(self._edges) + 1))
         if self.differs:
-            counts = np.zeros_like(self._usual_share)
-            np.add.at(counts, (job.classes, self._edges.searchsorted(found)), 1)
-            below = np.array([0, *((usual <= edge).mean() for edge in self._edges), 1])
-            components = np.diff(ndtr(ndtri(below) + SHIFTS[:, None]))
-            self._usual_share = _usual_share(counts, components)
+            if held_out.embedding.shape[1]:
+                usual += held_out.familiar * self._fit_neighbours(held_out, job, usual)
+            self._fit_mixture(usual, job)
 
     def chance_usual(self, answers: Answers) -> np.ndarray:
         """[pictures]: the probability that each answer is not an excess one."""
@@ -130,21 +143,71 @@ class JobModel:
         )
         self._weights, self._bias = fitted.coef_[0], fitted.intercept_[0]
 
-    def _fit_class_means(self, held_out: Answers) -> np.ndarray:
-        """Learn each class's mean score, and return the held-out rows' relative scores."""
+    def _fit_mixture(self, usual: np.ndarray, job: Answers) -> None:
+        """Find each class's share of usual answers by bin, given the held-out scores `usual`."""
+        self._edges = np.unique(np.quantile(usual, np.arange(1, BINS) / BINS, method="lower"))
+        counts = np.zeros((self.n_classes, len(self._edges) + 1))
+        np.add.at(counts, (job.classes, self._edges.searchsorted(self._relative_scores(job))), 1)
+        below = np.array([0, *((usual <= edge).mean() for edge in self._edges), 1])
+        self._usual_share = _usual_share(counts, np.diff(ndtr(ndtri(below) + SHIFTS[:, None])))
+
+    def _fit_neighbours(self, held_out: Answers, job: Answers, usual: np.ndarray) -> np.ndarray:
+        """Add the neighbour score to `_relative_scores`. Return it for the held-out rows."""
+        typical = np.median(usual[held_out.familiar])
+        clear = job.take(self._relative_scores(job) >= typical)
+        in_order = job.embedding[:, 0].argsort()  # so that the job's own order does not matter
+        chosen = in_order[:: math.ceil(len(job) / MOST_JOB_NEIGHBOURS)]
+        self._neighbours = held_out.embedding, job.embedding[chosen]
+        means, scores = self._centred(self._closeness(held_out), held_out, PRIOR_NEIGHBOURS)
+
+        # A job from another source is closer to itself throughout, and no more often wrong for
+        # that. So the answers that are clear by the other scores must score as the held-out ones.
+        offset = 0.0
+        if len(clear):
+            offset = np.median(scores[held_out.familiar & (usual >= typical)]) - np.median(
+                self._closeness(clear) - means[clear.classes]
+            )
+        rows = len(held_out) / self.n_classes  # with few, their neighbours are of other classes
+        weight = NEIGHBOUR_WEIGHT / (1 + (HALF_WEIGHT_ROWS / rows) ** 2) / max(scores.std(), 1e-6)
+        self._neighbour_weight = weight
+        self._class_means = self._class_means + weight * (means - offset)
+        return weight * scores
+
+    def _closeness(self, answers: Answers) -> np.ndarray:
+        """The mean cosine to the nearest held-out pictures, less that to the job's nearest."""
+        held_out, job = self._neighbours
+        as_many = max(1, round(NEIGHBOURS * len(job) / len(held_out)))  # the same share of each
+        return _mean_cosine(answers.embedding, held_out, NEIGHBOURS) - _mean_cosine(
+            answers.embedding, job, as_many
+        )
+
+    def _centred(
+        self, scores: np.ndarray, held_out: Answers, prior: int
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Each class's mean of `scores` [held-out pictures], and the scores less their mean."""
         classes, familiar = held_out.classes, held_out.familiar
-        scores = self._standardised(held_out).sum(1) * familiar
-        sums = np.bincount(classes, scores, self.n_classes)
-        counts = np.bincount(classes, familiar, self.n_classes) + PRIOR_MEAN
-        self._class_means = sums / counts
+        sums = np.bincount(classes, scores * familiar, self.n_classes)
+        sums += prior * scores[familiar].mean()
+        counts = np.bincount(classes, familiar, self.n_classes) + prior
         # A row is left out of its own mean, as the job's rows are.
-        means = (sums[classes] - scores) / (counts[classes] - 1)
-        return np.where(familiar, scores - means, UNFAMILIAR_SCORE)
+        return sums / counts, scores - (sums[classes] - scores) / (counts[classes] - 1)
 
     def _relative_scores(self, answers: Answers) -> np.ndarray:
         """One score a picture, measured from its class's mean: a hard class is not suspect."""
         scores = self._standardised(answers).sum(1) - self._class_means[answers.classes]
+        if self._neighbour_weight:
+            scores += self._neighbour_weight * self._closeness(answers)
         return np.where(answers.familiar, scores, UNFAMILIAR_SCORE)
+
+
+def _mean_cosine(queries: np.ndarray, others: np.ndarray, count: int) -> np.ndarray:
+    """For unit vectors [queries, dim]: the mean cosine to the `count` nearest of `others`."""
+    means = []
+    for chunk in torch.from_numpy(queries).split(1024):
+        cosines = chunk @ torch.from_numpy(others).T
+        nearest = cosines.masked_fill_(cosines > COPY, 0).topk(min(count, len(others)))
+        means.append(nearest.values.mean(1))
+    return torch.cat(means).numpy()
 
 
 def _usual_share(counts: np.ndarray, components: np.ndarray) -> np.ndarray:
@@ -157,8 +220,10 @@ def _usual_share(counts: np.ndarray, components: np.ndarray) -> np.ndarray:
     weights = np.full((len(counts), len(components)), 1 / len(components))
     for _ in range(EM_STEPS):
         expected = weights * ((counts / (weights @ components + 1e-12)) @ components.T)
-        # A class with few answers borrows the shares of the whole job.
-        weights = expected + PRIOR_SHARES * expected.sum(0) / expected.sum()
+        # A class with few answers borrows the shares of the whole job, and a small job leans
+        # towards having no excess.
+        overall = expected.sum(0) + PRIOR_USUAL * (SHIFTS == 0)
+        weights = expected + PRIOR_SHARES * overall / overall.sum()
         weights /= weights.sum(1, keepdims=True)
     return weights[:, :1] * components[0] / (weights @ components + 1e-12)
 
@@ -178,15 +243,13 @@ def lowest_chance(chances: np.ndarray, precision: float) -> float:
 
 def describe(precision: float, job: Answers, kept: np.ndarray, model: JobModel) -> str:
     """What is estimated for `job`, if the answers `kept` (bool [pictures]) are given."""
-    sentences = []
+    sentences = [f"Precision {precision:g}:"]
     if kept.any():
-        right = min(0.99, model.chance_right(job)[kept].mean())
-        sentences.append(
-            f"Precision {precision:g}: about {max(0.01, kept.mean()):.0%} of this job keeps a label"
-            + (f", and an estimated {right:.0%} of those are right." if len(job) >= FEW else ".")
-        )
+        share, right = max(0.01, kept.mean()), min(0.99, model.chance_right(job)[kept].mean())
+        estimate = f", and an estimated {right:.0%} of those are right" if len(job) >= FEW else ""
+        sentences.append(f"about {share:.0%} of this job keeps a label{estimate}.")
     else:
-        sentences.append(f"Precision {precision:g}: hardly any answer, or none, is sure enough.")
+        sentences.append("hardly any answer, or none, is sure enough.")
     if len(job) < FEW:
         sentences.append(
             f"{len(job)} picture(s) are too few for an estimate: the precision holds only if they "
@@ -194,9 +257,9 @@ def describe(precision: float, job: Answers, kept: np.ndarray, model: JobModel) 
         )
     elif model.differs:
         sentences.append(
-            "The job scores lower than the labelled pictures did, as when it has pictures of none "
-            "of the classes or mostly hard ones. That is allowed for, but pictures that closely "
-            "resemble a wrong class are not seen, so check a sample."
+            "The job scores lower than the labelled pictures, as do pictures of no class, of hard "
+            "classes or from another source; label some of its own to keep more. Pictures that "
+            "closely resemble a wrong class escape the estimate, so check a sample."
         )
     else:
         sentences.append("Its scores show no drop from those of the labelled pictures.")

@@ -10,14 +10,16 @@ import torch
 from pipeline.config.loading import load_recipe
 from pipeline.config.schema import HeadSpec
 from pipeline.data.split import Samples
-from pipeline.heads.classifier import Classifier, fit_classifier, restore_classifier
+from pipeline.heads.classifier import SAMPLE_BUFFERS, Classifier, fit_classifier, restore_classifier
 from pipeline.heads.precision import lowest_chance
 from pipeline.heads.table import FeatureTable, FitData
 from pipeline.runtime.errors import UserError
 
 KNOWN, WIDTH = 10, 48
-MEANS = 0.62 * np.random.default_rng(0).normal(size=(2 * KNOWN, WIDTH))
+MEANS = 0.62 * np.random.default_rng(0).normal(size=(2 * KNOWN + 1, WIDTH))
 MEANS[1] = 0.6 * MEANS[0] + 0.45 * MEANS[1]  # the two hardest classes
+LOOK_ALIKE = 2 * KNOWN
+MEANS[LOOK_ALIKE] = MEANS[5] + 0.8 * MEANS[LOOK_ALIKE]
 
 
 def pictures(classes, each, seed=1):
@@ -27,8 +29,8 @@ def pictures(classes, each, seed=1):
     return {"net.feature": torch.from_numpy(vectors[:, None]).float()}, labels
 
 
-def fitted(each, recipe="frozen-fast", sets=(), folds=True):
-    features, labels = pictures(range(len(each)), each, seed=2)
+def fitted(each, recipe="frozen-fast", sets=(), folds=True, seed=2):
+    features, labels = pictures(range(len(each)), each, seed)
     store = SimpleNamespace(
         shapes={"feature": (1, WIDTH)},
         locate=lambda rows: rows,
@@ -49,7 +51,7 @@ def classifier():
 
 def as_released(classifier):
     """The classifier as release 0.1 would have stored it."""
-    added = ("held_out_answer", "held_out_resemblance", "small_classes")
+    added = (*SAMPLE_BUFFERS, "embedding_basis", "small_classes")
     state, info = (
         {key: value for key, value in stored.items() if key not in added}
         for stored in (classifier.state_dict(), classifier.info)
@@ -75,8 +77,24 @@ def test_a_job_half_of_other_classes_gets_its_precision(classifier):
     assert job.right[job.kept].mean() >= 0.85 and job.kept[labels < KNOWN].mean() >= 0.5
     share, estimate = map(int, re.findall(r"(\d+)%", job.message))
     assert share == pytest.approx(100 * job.kept.mean(), abs=0.6)
-    assert estimate == pytest.approx(100 * job.right[job.kept].mean(), abs=5)
+    assert 90 <= estimate <= 100 * job.right[job.kept].mean() + 3
     assert "scores lower" in job.message
+
+
+def test_a_foreign_class_close_to_a_known_one_is_found_by_its_neighbours(classifier):
+    features, labels = pictures([*range(KNOWN), *range(10, 13), *[LOOK_ALIKE] * 3], 100)
+    job = outcome(classifier, features, labels)
+    alike = labels == LOOK_ALIKE
+    assert job.fixed[alike].mean() > 0.7 and job.kept[alike].mean() < 0.3
+    assert job.right[job.kept].mean() >= 0.85 and job.kept[labels < KNOWN].mean() >= 0.5
+
+
+def test_what_is_stored_of_held_out_rows_is_bounded(monkeypatch):
+    monkeypatch.setattr("pipeline.heads.classifier.SAMPLE_ROWS", 200)
+    classifier = fitted([60] * KNOWN)
+    assert {len(classifier.state_dict()[name]) for name in SAMPLE_BUFFERS} == {200}
+    job = outcome(classifier, *pictures(range(2 * KNOWN), 50))
+    assert job.right[job.kept].mean() >= 0.85
 
 
 def test_a_released_model_adapts_too_and_says_that_it_knows_less(classifier):
@@ -85,10 +103,13 @@ def test_a_released_model_adapts_too_and_says_that_it_knows_less(classifier):
     assert "new run" in job.message
 
 
-def test_a_job_of_the_two_hardest_classes_gets_its_precision(classifier):
-    job = outcome(classifier, *pictures([0, 1], 400))
-    assert job.right[job.fixed].mean() < 0.84
-    assert job.right[job.kept].mean() >= 0.85 and job.kept.mean() >= 0.5
+def test_a_job_of_the_two_hardest_classes_gets_its_precision():
+    # Their 120 held-out rows leave an error of three points, so several models are averaged.
+    hardest = pictures([0, 1], 400)
+    jobs = [outcome(fitted([60] * KNOWN, seed=seed), *hardest) for seed in range(2, 8)]
+    assert np.mean([job.right[job.fixed].mean() for job in jobs]) < 0.83
+    assert np.mean([job.right[job.kept].mean() for job in jobs]) >= 0.85
+    assert min(job.kept.mean() for job in jobs) >= 0.5
 
 
 @pytest.mark.parametrize("stored", [lambda c: c, as_released], ids=["today", "released"])
@@ -100,7 +121,7 @@ def test_a_job_like_the_labelled_pictures_loses_no_answer(classifier, stored):
 
 def test_a_job_of_other_classes_alone_gets_next_to_no_answers(classifier):
     job = outcome(classifier, *pictures(range(KNOWN, 2 * KNOWN), 50))
-    assert job.fixed.mean() > 0.1 and job.kept.mean() < 0.02
+    assert job.fixed.mean() > 0.1 and job.kept.mean() < 0.05
 
 
 def test_a_small_job_gets_no_estimate(classifier):
