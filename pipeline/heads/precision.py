@@ -27,6 +27,7 @@ BINS = 20  # of equal shares of the held-out scores
 # How far usual and excess answers lie below the held-out ones, in standard deviations once those
 # are made normal. With a smaller second shift, many right answers are taken for excess ones.
 SHIFTS = np.array([0, 1.5, 2.5, 4])
+WRONG_SHIFT, PRIOR_WRONG = 1.0, 10  # SHIFTS hold in full if wrong held-out answers lie this low
 # The number of answers at which a class's own value counts as much as that of all classes.
 PRIOR_MEAN, PRIOR_NEIGHBOURS, PRIOR_SHARES = 15, 2, 3
 PRIOR_USUAL = 10  # answers
@@ -111,7 +112,7 @@ class JobModel:
         if self.differs:
             if held_out.embedding.shape[1]:
                 usual += held_out.familiar * self._fit_neighbours(held_out, job, usual)
-            self._fit_mixture(usual, job)
+            self._fit_mixture(usual, correct, job)
 
     def chance_usual(self, answers: Answers) -> np.ndarray:
         """[pictures]: the probability that each answer is not an excess one."""
@@ -143,13 +144,17 @@ class JobModel:
         )
         self._weights, self._bias = fitted.coef_[0], fitted.intercept_[0]
 
-    def _fit_mixture(self, usual: np.ndarray, job: Answers) -> None:
+    def _fit_mixture(self, usual: np.ndarray, correct: np.ndarray, job: Answers) -> None:
         """Find each class's share of usual answers by bin, given the held-out scores `usual`."""
         self._edges = np.unique(np.quantile(usual, np.arange(1, BINS) / BINS, method="lower"))
         counts = np.zeros((self.n_classes, len(self._edges) + 1))
         np.add.at(counts, (job.classes, self._edges.searchsorted(self._relative_scores(job))), 1)
         below = np.array([0, *((usual <= edge).mean() for edge in self._edges), 1])
-        self._usual_share = _usual_share(counts, np.diff(ndtr(ndtri(below) + SHIFTS[:, None])))
+        # A model that hardly tells its wrong answers from the rest will hardly tell excess ones.
+        normal = ndtri((usual.argsort().argsort() + 0.5) / len(usual))
+        wrong = (PRIOR_WRONG * WRONG_SHIFT - normal[~correct].sum()) / (PRIOR_WRONG + sum(~correct))
+        shifts = SHIFTS * np.clip(wrong / WRONG_SHIFT, 0.5, 1)
+        self._usual_share = _usual_share(counts, np.diff(ndtr(ndtri(below) + shifts[:, None])))
 
     def _fit_neighbours(self, held_out: Answers, job: Answers, usual: np.ndarray) -> np.ndarray:
         """Add the neighbour score to `_relative_scores`. Return it for the held-out rows."""
@@ -259,7 +264,7 @@ def describe(precision: float, job: Answers, kept: np.ndarray, model: JobModel) 
         sentences.append(
             "The job scores lower than the labelled pictures, as do pictures of no class, of hard "
             "classes or from another source; label some of its own to keep more. Pictures that "
-            "closely resemble a wrong class escape the estimate, so check a sample."
+            "closely resemble a wrong class can make the estimate too high: check a sample."
         )
     else:
         sentences.append("Its scores show no drop from those of the labelled pictures.")
