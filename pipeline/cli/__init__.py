@@ -7,7 +7,7 @@ from pathlib import Path
 
 import click
 
-from pipeline.cli import evaluate, predict, store, train
+from pipeline.cli import audit, evaluate, predict, store, train
 from pipeline.cli.exits import Commands, stop_promptly
 from pipeline.runtime.threads import keep_freed_memory
 
@@ -45,7 +45,7 @@ def cli(plugins: tuple[Path, ...]) -> None:
         load_plugin(path)
 
 
-for command in (*train.COMMANDS, *evaluate.COMMANDS, *predict.COMMANDS, store.store):
+for command in (*train.COMMANDS, *evaluate.COMMANDS, audit.audit, *predict.COMMANDS, store.store):
     cli.add_command(command)
 
 

@@ -6,13 +6,33 @@ from dataclasses import replace
 from pathlib import Path, PurePosixPath
 
 import numpy as np
+import torch
 from PIL import Image
 
 from pipeline.data.decode import UnreadableImage, open_image
-from pipeline.data.duplicates import duplicate_groups
-from pipeline.data.split import Split
-from pipeline.evaluation.report.content import Answers, Content, Example, Fusion
+from pipeline.data.duplicates import shared_with_test
+from pipeline.data.split import Samples, Split
+from pipeline.evaluation.audit import (
+    FOLDS,
+    LabelCheck,
+    audit_head,
+    check_out_of_fold,
+    check_scores,
+    find_problems,
+)
+from pipeline.evaluation.report.content import (
+    SHOWN_GROUPS,
+    SHOWN_LABELS,
+    SHOWN_MEMBERS,
+    Answers,
+    Audit,
+    Content,
+    Example,
+    Fusion,
+    ListedImage,
+)
 from pipeline.evaluation.report.page import MARK, render
+from pipeline.heads.table import FeatureTable
 from pipeline.runtime.errors import UserError
 from pipeline.steps.dataset import current_split, stored_split
 from pipeline.steps.evaluate import summarise
@@ -20,10 +40,11 @@ from pipeline.steps.results import Results
 from pipeline.store.artefacts import Info, read_info
 from pipeline.store.atomic import write_bytes
 from pipeline.store.hashes import hashes_or_errors
-from pipeline.store.run import Run
+from pipeline.store.run import MissingFeatures, Run
 
 SHOWN_MISTAKES, SHOWN_FUSIONS = 8, 4
-THUMBNAIL_SIDE = 320
+THUMBNAIL_SIDE, AUDIT_THUMBNAIL_SIDE = 320, 200
+MAX_AUDITED = 100_000  # images; every `run` ends with a report, which must stay quick
 CHANGED = (
     "The dataset's files have changed or gone since this run, or could not be checked. "
     "The figures are for the images as they were then."
@@ -31,6 +52,7 @@ CHANGED = (
 
 
 def report(run: Run, out: Path | None = None) -> Path:
+    """Write the report of `run` to `out`, or else into its folder, and return the path."""
     if out and out.exists() and not _is_report(out):
         raise UserError(f"{out} exists and is not a report: choose another name.")
     run.require_features()
@@ -54,10 +76,7 @@ def _content(run: Run) -> Content:
     content = Content(
         summarise(results),
         histories=_histories(run),
-        duplicates=[
-            [(part, _shareable(path), label) for part, path, label in group]
-            for group in duplicate_groups(split)
-        ],
+        audit=_audit(results),
         unreadable=[(_shareable(path), reason) for path, reason in split.unreadable.items()],
         provenance=_provenance(run, split),
         recipe=dict(_settings(run.recipe.stated())),
@@ -83,17 +102,100 @@ def _answers(results: Results, head: str) -> Answers:
     return Answers(head, results.split.classes, paths, test.labels, probabilities)
 
 
-def _example(split: Split, row: int) -> Example:
+def _thumbnail(root: Path, rows: Samples, row: int, side: int) -> Image.Image | None:
     """A file that now holds another picture is not shown under the old one's scores."""
-    path = split.test.paths[row]
-    if hashes_or_errors([path], split.root)[0] != split.test.hashes[row].decode():
-        return Example(row, None)
+    path = rows.paths[row]
+    if hashes_or_errors([path], root)[0] != rows.hashes[row].decode():
+        return None
     try:
-        picture = open_image(split.root / path, at_least=THUMBNAIL_SIDE)
+        picture = open_image(root / path, at_least=side)
     except UnreadableImage:
-        return Example(row, None)
-    picture.thumbnail((THUMBNAIL_SIDE, THUMBNAIL_SIDE), Image.Resampling.LANCZOS)
-    return Example(row, picture)
+        return None
+    picture.thumbnail((side, side), Image.Resampling.LANCZOS)
+    return picture
+
+
+def _example(split: Split, row: int) -> Example:
+    return Example(row, _thumbnail(split.root, split.test, row, THUMBNAIL_SIDE))
+
+
+def _audit(results: Results) -> Audit:
+    split, rows = results.split, results.split.all_rows
+    parts = np.repeat(list(split.parts), [len(each) for each in split.parts.values()])
+    check, method = _check_labels(results, rows, parts)
+    findings = find_problems(rows, check)
+
+    def listed(row: int, is_shown: bool) -> ListedImage:
+        picture = _thumbnail(split.root, rows, row, AUDIT_THUMBNAIL_SIDE) if is_shown else None
+        label = split.classes[rows.labels[row]]
+        return ListedImage(_shareable(rows.paths[row]), str(parts[row]), label, picture)
+
+    def listed_groups(groups: list[list[int]]) -> list[list[ListedImage]]:
+        return [
+            [
+                listed(row, rank < SHOWN_GROUPS and place < SHOWN_MEMBERS)
+                for place, row in enumerate(_labels_first(group, rows.labels))
+            ]
+            for rank, group in enumerate(groups)
+        ]
+
+    wrong_labels = [
+        replace(
+            listed(row, rank < SHOWN_LABELS),
+            suggestion=split.classes[check.suggestions[row]],
+            score=check.probability(row),
+        )
+        for rank, row in enumerate(findings.wrong_labels)
+    ]
+    conflicts, copies = listed_groups(findings.conflicts), listed_groups(findings.copies)
+    n_identical = len(shared_with_test(split, identical_only=True))
+    return Audit(method, wrong_labels, conflicts, copies, n_identical)
+
+
+def _labels_first(group: list[int], labels: np.ndarray) -> list[int]:
+    """One row of each label leads, so that the few that are shown include the conflict."""
+    firsts = np.sort(np.unique(labels[group], return_index=True)[1])
+    return list(dict.fromkeys([*(group[place] for place in firsts), *group]))
+
+
+def _check_labels(results: Results, rows: Samples, parts: np.ndarray) -> tuple[LabelCheck, str]:
+    """The check of all `rows`, which are of the `parts` [rows], and sentences on its method."""
+    run, classes = results.run, results.split.classes
+    head = audit_head(run.recipe)
+    if head is None:
+        return _check_held_out(results, rows, parts, "a fine-tuned net has memorised its labels")
+    if len(rows) > MAX_AUDITED:
+        return _check_held_out(results, rows, parts, f"there are over {MAX_AUDITED:,} images")
+    table = FeatureTable(results.stores, rows)
+    if not table.is_complete:
+        raise MissingFeatures(run)
+    try:
+        check = check_out_of_fold(head, table, rows, classes, run.recipe)
+    except UserError:  # a run that was moved to a machine without SigLIP's text tower
+        head = audit_head(run.recipe, use_names=False) or head
+        check = check_out_of_fold(head, table, rows, classes, run.recipe)
+    return check, (
+        f"{check.n_checked:,} of the {len(rows):,} labels were checked by {FOLDS}-fold "
+        f"cross-validation on the frozen features of {' and '.join(head[1].nets)}. "
+        "This changes no head and no figure."
+    )
+
+
+def _check_held_out(
+    results: Results, rows: Samples, parts: np.ndarray, reason: str
+) -> tuple[LabelCheck, str]:
+    """The default head judges the rows that it was not trained on, and `reason` says why."""
+    head, check = results.run.default_head(), LabelCheck.unchecked(len(rows))
+    held_out = [p for p in ("val", "test") if 0 < len(results.split.parts[p]) <= MAX_AUDITED]
+    if held_out:
+        positions = np.flatnonzero(np.isin(parts, held_out))
+        scores = np.concatenate([results.log_probabilities(head, part) for part in held_out])
+        check = check_scores(torch.from_numpy(scores), rows.labels[positions])
+        check = check.placed(positions, len(rows))
+    return check, (
+        f"{head} checked the labels of {check.n_checked:,} held-out images. The training images "
+        f"were not checked, as {reason}: the command “pipeline audit” checks them."
+    )
 
 
 def _mistakes(results: Results, answers: Answers) -> list[Example]:
@@ -142,16 +244,16 @@ def _histories(run: Run) -> dict[str, list[Info]]:
     return {name: info["history"] for name, info in infos.items() if info.get("history")}
 
 
+def _describe_net(run: Run, name: str) -> str:
+    net, state = run.record.nets[name], "fine-tuned" if run.recipe.is_tuned(name) else "frozen"
+    checksum = f" (SHA-256 {net.weights_hash[:16]}…)" if net.weights_hash else ""
+    return f"{run.recipe.nets[name].arch}, {state}, from {net.weights}{checksum}"
+
+
 def _provenance(run: Run, split: Split) -> dict[str, str]:
     record = run.record
     sizes = ", ".join(f"{len(rows):,} {part}" for part, rows in split.parts.items())
-    weights = {
-        f"Net {name}": f"{run.recipe.nets[name].arch}, "
-        f"{'fine-tuned' if run.recipe.is_tuned(name) else 'frozen'}, from {net.weights}"
-        + f" (SHA-256 {net.weights_hash[:16]}…)"
-        * bool(net.weights_hash)
-        for name, net in record.nets.items()
-    }
+    weights = {f"Net {name}": _describe_net(run, name) for name in record.nets}
     return {
         "Command": record.request.command("run"),
         "Recipe": Path(record.request.recipe).name.removesuffix(".toml"),

@@ -14,7 +14,7 @@ from support import TINTS, draw_picture
 from pipeline.evaluation.metrics import measure
 from pipeline.evaluation.report.charts import precision_by_coverage, reliability
 from pipeline.evaluation.report.confusion import Confusion
-from pipeline.evaluation.report.content import Answers, Content, Example, Fusion
+from pipeline.evaluation.report.content import Answers, Audit, Content, Example, Fusion, ListedImage
 from pipeline.evaluation.report.page import render
 
 FROZEN = ("--recipe", "tiny-frozen.toml")
@@ -62,17 +62,21 @@ def synthetic(classes, each, families):
         "heads": {name: measure(logs[name], labels) | facts for name in logs},
         **dict.fromkeys(("n_train", "n_test", "n_test_also_in_train"), len(labels)),
         "n_classes": classes,
+        "near_duplicates_checked": True,
         "not_fitted": [],
         "departures": [],
     }
     noise = Image.fromarray(rng.integers(0, 256, (240, 320, 3), "u1"))
     rescued = [Example(row, noise) for row in Fusion(fused, parts).put_right[:4]]
+    small = noise.crop((0, 0, 200, 150))
+    listed = [ListedImage(path, "train", names[0], small, names[1], 0.9) for path in paths]
+    pairs = [[image, image] for image in listed]
     return Content(
         summary,
         fused,
         [Example(row, noise, noise) for row in fused.mistakes[:8]],
         Fusion(fused, parts, rescued),
-        duplicates=[[("train", path, "a"), ("test", path, "a")] for path in paths],
+        audit=Audit("", listed, pairs, pairs),
         provenance={"Recipe": "gms2f"},
     )
 
@@ -83,6 +87,7 @@ def test_run_ends_with_a_report_that_can_be_shared(finished, tmp_path):
     for name, head in summary["heads"].items():
         assert re.search(rf">{name}</td>\s*<td[^>]*>{head['top1']:.2f}<", page)
     assert "Scene coherence loss" in section(page, "training")
+    assert "66 of the 66 labels" in page and "frozen features of object." in page
     assert "the best of its parts" in section(page, "fusion")
     assert "pipeline run --dataset photos --recipe tiny-fosnet.toml" in page
     assert str(tmp_path.parent) not in page
@@ -112,8 +117,8 @@ def test_out_replaces_only_a_report(finished):
 
 def test_faults_in_the_data_are_shown_as_text_even_when_the_images_are_gone(project, tmp_path):
     name = '<b>"sand" & co'
-    find_cached_run = draw_picture(Path("photos/train/forest/twin.jpg"), TINTS["forest"], 5)
-    shutil.copy(find_cached_run, "photos/test/beach/<i>twin.jpg")
+    original = draw_picture(Path("photos/train/forest/twin.jpg"), TINTS["forest"], 5)
+    shutil.copy(original, "photos/test/beach/<i>twin.jpg")
     Path("photos/train/beach/broken.jpg").write_text("no picture")
     list_photos(beach=name)
     result = project.ok("run", "--dataset", "list.csv", *FROZEN)
@@ -122,12 +127,45 @@ def test_faults_in_the_data_are_shown_as_text_even_when_the_images_are_gone(proj
     assert name not in page and "<i>twin" not in page and str(tmp_path) not in page
     mistakes, data = (html.unescape(section(page, part)) for part in ("mistakes", "data"))
     assert name in mistakes and "<i>twin.jpg" in mistakes and "activation map" in mistakes
-    assert "1 set(s) of identical files carry more than one label" in data and "broken.jpg" in data
+    assert "1 set(s) of identical files or near-duplicates carry more than one label" in data
+    assert "broken.jpg" in data and "<i>twin.jpg (test)" in data
 
     shutil.rmtree("photos")
     project.ok("report")
     page = page_of(project)
     assert "changed or gone" in page and "image not available" in page and "<img" not in page
+
+
+def test_wrong_labels_and_copies_of_every_part_have_thumbnails(project, monkeypatch):
+    draw_picture(Path("photos/train/beach/wrong.jpg"), TINTS["forest"], 1)
+    draw_picture(Path("photos/test/forest/astray.jpg"), TINTS["beach"], 2)
+    shutil.copy("photos/train/beach/00.jpg", "photos/test/beach/same.jpg")
+    with Image.open("photos/train/beach/01.jpg") as picture:
+        picture.save("photos/test/beach/resaved.png")
+    project.ok("run", "--dataset", "photos", *FROZEN)
+    labels, _, copies, _ = section(page_of(project), "data").split("<h3>")[1:]
+    assert "train/beach/wrong.jpg (train)" in labels and "test/forest/astray.jpg (test)" in labels
+    assert labels.count("<img") == labels.count("<figure") and copies.count("<img") == 4
+    assert "1 test image(s) are identical" in copies and "1 more are near-duplicates" in copies
+
+    stored = {path: path.read_bytes() for path in project.run.folder.rglob("*.safetensors")}
+    monkeypatch.setattr("pipeline.steps.report.MAX_AUDITED", 30)
+    project.ok("report")
+    labels = section(page_of(project), "data").split("<h3>")[1]
+    assert "over 30 images" in labels and "astray.jpg" in labels and "wrong.jpg" not in labels
+    assert stored and all(path.read_bytes() == content for path, content in stored.items())
+
+
+def test_a_fine_tuned_net_does_not_judge_its_training_labels(finished):
+    data = section(page_of(finished("tiny-stages")), "data")
+    assert "of 30 held-out images" in data and "memorised" in data and "(train)" not in data
+
+
+def test_a_split_without_a_search_does_not_claim_to_have_no_near_duplicates():
+    content = synthetic(3, 2, 1)
+    content.summary["near_duplicates_checked"] = False
+    data = section(render(content).decode(), "data")
+    assert "were not looked for" in data and "near-duplicates" not in data
 
 
 def test_a_run_without_test_images_says_so(project):
@@ -177,7 +215,8 @@ def test_in_a_narrow_browser_the_page_fits_and_the_classes_sort(tmp_path):
     report = html.escape(render(synthetic(30, 10, 5)).decode())
     (tmp_path / "p.html").write_text(f'<iframe width="360" srcdoc="{report}"></iframe>{probe}')
     command = ["chromium", *CHROMIUM_FLAGS.split(), f"--user-data-dir={tmp_path / 'profile'}"]
-    command += ["--no-sandbox"] * (hasattr(os, "geteuid") and os.geteuid() == 0)
+    if hasattr(os, "geteuid") and os.geteuid() == 0:
+        command.append("--no-sandbox")
     command += ["--dump-dom", (tmp_path / "p.html").as_uri()]
     dom = subprocess.run(command, capture_output=True, text=True, timeout=120, check=True).stdout
     width, *recalls = map(float, re.search("<title>(.*?)</title>", dom)[1].split())

@@ -1,1 +1,1 @@
-"""The HTML report, drawn from plain data that the report stage gathers."""
+"""The HTML report, drawn from plain data that the report step gathers."""

@@ -18,28 +18,31 @@ SHOWN_PAIRS = 12
 
 @dataclass(frozen=True)
 class Confusion:
+    """The confusion matrix of `answers`, and the views of it that the report shows."""
+
     answers: Answers
 
     @cached_property
     def counts(self) -> np.ndarray:
-        """[true class, answer]"""
+        """int [true class, answer]: the confusion matrix."""
         every_class = np.arange(len(self.answers.classes))
         return confusion_matrix(self.answers.labels, self.answers.guesses, labels=every_class)
 
     @cached_property
     def errors(self) -> np.ndarray:
+        """`counts` with a diagonal of zeros."""
         return self.counts - np.diag(self.counts.diagonal())
 
     @cached_property
     def shades(self) -> np.ndarray:
-        """Mistakes have a scale of their own, or the diagonal would drown them."""
+        """Each cell's colour strength, 0 to 1. Mistakes get their own scale, to stay visible."""
         shares = self.counts / self.counts.sum(1, keepdims=True).clip(min=1)
         wrong = shares * (self.errors > 0)
         return np.where(self.errors > 0, np.sqrt(wrong / max(wrong.max(), 1e-9)), shares)
 
     @cached_property
     def order(self) -> list[int]:
-        """Classes that are taken for each other become neighbours."""
+        """The classes in display order: those that are taken for each other are neighbours."""
         if len(self.counts) <= NAMED_CLASSES:
             return list(range(len(self.counts)))
         distances = squareform(1 / (1 + self.errors + self.errors.T), checks=False)
@@ -67,12 +70,12 @@ class Confusion:
         return [(y, x, self.order[y], self.order[x]) for y, x in places]
 
     def pairs(self) -> list[tuple[int, int]]:
-        """Each with its commoner direction first."""
+        """The most confused (true class, answer) pairs, each in its commoner direction."""
         worst = self._worst_pairs[:SHOWN_PAIRS]
         return [(a, b) if self.errors[a, b] >= self.errors[b, a] else (b, a) for a, b in worst]
 
     def class_rows(self) -> list[dict[str, Any]]:
-        """The weakest class first, and classes without test rows last."""
+        """Each class's figures: the lowest recall first, and classes without test rows last."""
         precisions, recalls, _, sizes = precision_recall_fscore_support(
             self.answers.labels,
             self.answers.guesses,

@@ -9,14 +9,20 @@ from PIL import Image
 
 from pipeline.evaluation.report import charts
 from pipeline.evaluation.report.confusion import Confusion
-from pipeline.evaluation.report.content import Answers, Content
+from pipeline.evaluation.report.content import (
+    SHOWN_GROUPS,
+    SHOWN_LABELS,
+    SHOWN_MEMBERS,
+    Answers,
+    Content,
+)
 
-MARK = "scene-pipeline report"  # near the top of every report, by which one is known again
+MARK = "scene-pipeline report"  # near the top of every report, so that --out can recognise one
 LISTED_FILES = 100  # of each kind, so that a dataset full of copies cannot swell the file
-SUSPECT_CONFIDENCE = 0.9
 
 
 def render(content: Content) -> bytes:
+    """The page for `content`, as UTF-8."""
     environment = Environment(
         loader=PackageLoader("pipeline.evaluation.report", "."),
         autoescape=True,
@@ -25,15 +31,15 @@ def render(content: Content) -> bytes:
         lstrip_blocks=True,
     )
     environment.filters["data_url"] = _data_url
-    groups = content.duplicates
     page = environment.get_template("page.html").render(
         **vars(content),
         **(_test_views(content, content.answers) if content.answers else {}),
         mark=MARK,
         limit=LISTED_FILES,
         curves={name: list(charts.learning_curves(h)) for name, h in content.histories.items()},
-        conflicts=[group for group in groups if len({label for *_, label in group}) > 1],
-        copies=[group for group in groups if len({label for *_, label in group}) == 1],
+        shown_labels=SHOWN_LABELS,
+        shown_groups=SHOWN_GROUPS,
+        shown_members=SHOWN_MEMBERS,
     )
     return page.encode(errors="replace")  # a file's name need not be UTF-8
 
@@ -42,13 +48,10 @@ def _test_views(content: Content, answers: Answers) -> dict[str, Any]:
     heads = content.summary["heads"].values()
     figures = [end for head in heads for end in head["top1_interval"]]
     figures += [head["paper_top1"] for head in heads if head["paper_top1"]]
-    sure = answers.mistakes[answers.confidence[answers.mistakes] >= SUSPECT_CONFIDENCE]
     return {
         "accuracy_axis": charts.Axis.around(figures),
         "confusion": Confusion(answers),
         "confidence_charts": [charts.reliability(answers), charts.precision_by_coverage(answers)],
-        "suspects": sure.tolist(),
-        "suspect_confidence": SUSPECT_CONFIDENCE,
     }
 
 
