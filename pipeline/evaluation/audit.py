@@ -156,7 +156,7 @@ def check_out_of_fold(
         return LabelCheck.unchecked(len(rows))
     table, folds = table.take(positions), folds[positions]
     table.labels = np.searchsorted(kept, rows.labels[positions])
-    names = tuple(classes[label] for label in kept)
+    names = tuple(classes[label] for label in kept.tolist())
     data = FitData(table, table.take(np.arange(0)), folds, names, 0, recipe)
 
     cls, settings = head
