@@ -274,7 +274,8 @@ def _fill(
     """Store the features of `files`, and return the reason for each hash that has none."""
     for encoder in encoders.values():
         encoder.expect(len(files))
-    batch_size, reasons = batch_size_for(encoder.views, best_device()), {}
+    batch_size = batch_size_for(encoder.views, best_device())
+    reasons: dict[bytes, str] = {}
     for chunk in extract(encoders, files, hashes, batch_size):
         reasons |= {hashes[row]: reason for row, reason in chunk.failures.items()}
         for name, outputs in chunk.outputs.items():

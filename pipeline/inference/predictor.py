@@ -5,7 +5,6 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from functools import cached_property, partial
 from itertools import chain
 from pathlib import Path
-from typing import IO
 
 import numpy as np
 import torch
@@ -13,7 +12,7 @@ from PIL import Image
 from torch import Tensor, nn
 
 from pipeline.config.schema import DType, Views
-from pipeline.data.decode import UnreadableImage
+from pipeline.data.decode import ImageSource, UnreadableImage
 from pipeline.data.loading import batched
 from pipeline.data.transforms import read_resized
 from pipeline.heads.base import Features, Head
@@ -32,7 +31,6 @@ from pipeline.store.exports import claim_for_export
 from pipeline.store.run import Run
 from pipeline.store.workspace import Workspace
 
-Picture = str | os.PathLike | bytes | IO[bytes] | Image.Image | np.ndarray
 # For each picture of a batch, why it could not be read or None; and the others' features.
 _Encoded = tuple[list[str | None], Features]
 
@@ -151,7 +149,7 @@ class Predictor(nn.Module):
 
     def predict(
         self,
-        images: Picture | Iterable[Picture],
+        images: ImageSource | Iterable[ImageSource],
         top_k: int = 1,
         precision: float | None = None,
         store: bool = False,
@@ -178,7 +176,10 @@ class Predictor(nn.Module):
         return [row for batch in self.predict_batches(images, top_k) for row in batch]
 
     def predict_batches(
-        self, images: Picture | Iterable[Picture], top_k: int = 1, precision: float | None = None
+        self,
+        images: ImageSource | Iterable[ImageSource],
+        top_k: int = 1,
+        precision: float | None = None,
     ) -> Iterator[list[Prediction]]:
         """As `predict`, lazily and in flat memory, as a list a batch.
 
@@ -222,7 +223,9 @@ class Predictor(nn.Module):
         if precision:
             self.classifier.check_precision(precision)
 
-    def _predict_job(self, images: list[Picture], top_k: int, precision: float) -> list[Prediction]:
+    def _predict_job(
+        self, images: list[ImageSource], top_k: int, precision: float
+    ) -> list[Prediction]:
         """A random sample goes first, and its features are held until the rule is chosen."""
         order = np.random.default_rng(0).permutation(len(images)).tolist()
         sample = list(self._encode([images[n] for n in order[:JOB_SAMPLE]]))
@@ -234,7 +237,7 @@ class Predictor(nn.Module):
         shuffled = [row for batch in batches for row in self._answer(batch, top_k, accepts)]
         return [shuffled[place] for place in np.argsort(order)]
 
-    def _encode(self, images: Iterable[Picture]) -> Iterator[_Encoded]:
+    def _encode(self, images: Iterable[ImageSource]) -> Iterator[_Encoded]:
         engines = {name: encoder.engine for name, encoder in self.encoders.items()}
         size, wanted = batch_size_for(self.views, self.device), self.classifier.inputs
 
@@ -252,7 +255,7 @@ class Predictor(nn.Module):
             return iter([encode(list(map(self._read, images)))])
         return streamed(self._read, encode, batched(images, size), self.device)
 
-    def _read(self, image: Picture) -> np.ndarray | str:
+    def _read(self, image: ImageSource) -> np.ndarray | str:
         if not _is_picture(image):
             raise UserError(
                 "A picture is a path, bytes, an open file, a Pillow image or a NumPy array, "
@@ -280,7 +283,7 @@ def _is_picture(image: object) -> bool:
     return isinstance(image, kinds) or hasattr(image, "read")
 
 
-def _several(images: Picture | Iterable[Picture]) -> Iterable[Picture]:
+def _several(images: ImageSource | Iterable[ImageSource]) -> Iterable[ImageSource]:
     """An array is several pictures if it has four axes, or holds paths."""
     if isinstance(images, np.ndarray) and (images.ndim == 4 or images.dtype.kind in "OU"):
         return list(images)

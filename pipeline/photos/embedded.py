@@ -45,7 +45,7 @@ def embedded_keywords(photo: str) -> list[Keyword]:
 
 
 def _iptc_keywords(image: Image.Image) -> list[Keyword]:
-    found = (IptcImagePlugin.getiptcinfo(image) or {}).get(IPTC_KEYWORDS, [])
+    found = (IptcImagePlugin.getiptcinfo(image) or {}).get(IPTC_KEYWORDS, [])  # type: ignore[arg-type]
     values = found if isinstance(found, list) else [found]
     return [keyword_of([_iptc_text(value)]) for value in values if value]
 

@@ -110,7 +110,7 @@ class Output:
             if self.path.exists():
                 scratch.chmod(self.path.stat().st_mode)
             # The record goes first and allows both contents, so a kill between the two is harmless.
-            record = {"digests": [self._digest, _digest(scratch)], "folder": self._folder}
+            record: Info = {"digests": [self._digest, _digest(scratch)], "folder": self._folder}
             record |= {"presence": presence, "rows": entries}
             save_json(self._record_path, "output", record, indent=None)
         self._journal_path.unlink(missing_ok=True)
