@@ -17,7 +17,7 @@ from pipeline.methods import anchored
 from pipeline.models.siglip_text import prompt
 from pipeline.runtime.errors import UserError
 from pipeline.steps.requests import default_recipe
-from pipeline.store.features import FeatureStore, ShardWriter
+from pipeline.store.features import FeatureStore, write_shard
 
 pytest_plugins = ["tiny_siglip"]
 
@@ -48,9 +48,9 @@ class World:
         self.hashes = np.array([f"{row:032}" for row in range(rows)], "S32")
         outputs = {"feature": self.x, "noise": directions(rows)}
         outputs["clean"] = 0.5 * directions(CLASSES)[self.labels] + directions(rows)
-        writer = ShardWriter(folder, {})
-        writer.add(self.hashes, {name: x[:, None].numpy() for name, x in outputs.items()})
-        writer.flush()
+        write_shard(
+            folder, {}, self.hashes, {name: x[:, None].numpy() for name, x in outputs.items()}
+        )
         self.stores = {"siglip": FeatureStore(folder)}
 
     def text_vectors(self, _repository, texts):
