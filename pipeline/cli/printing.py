@@ -64,6 +64,8 @@ def model_lines(summary: dict[str, Any]) -> Iterator[str]:
     top1, *others = (f"{summary[key]:.2f}" for key in ("top1", "top5", "mean_class"))
     row = [summary["model"], top1, _interval(summary["top1_interval"]), *others]
     yield from aligned([["model", "top-1", "95% interval", "top-5", "mean class"], row])
+    if seen := summary["n_test_also_in_train"]:
+        yield f"The model was trained on at least {seen} of these images, which flatters it."
     if unknown := summary["not_in_model"]:
         classes = ", ".join(f"{name} ({count})" for name, count in unknown.items())
         yield f"Not scored, as the model has no such class: {classes}."

@@ -36,7 +36,7 @@ def prune(paths: tuple[Path, ...], keys: tuple[str, ...]) -> None:
 @store.command()
 @net_option
 def clear(keys: tuple[str, ...]) -> None:
-    """Delete the stored features. Runs keep their own."""
+    """Delete the stored features, paths and thumbnails. Runs keep their own features."""
     _keep_only(keys, [])
 
 

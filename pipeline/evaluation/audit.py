@@ -11,15 +11,14 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from scipy.special import expit
-from torch import Tensor, nn
+from torch import Tensor
 
 from pipeline.config.schema import HeadSettings, Recipe
 from pipeline.data.split import Samples
 from pipeline.data.splitting import fold_numbers
-from pipeline.heads.base import Features, Head, resolve_head
-from pipeline.heads.discriminant import discriminant
+from pipeline.heads.base import Head, resolve_head
+from pipeline.heads.discriminant import DiscriminantHead
 from pipeline.heads.ood import embedding_inputs
 from pipeline.heads.table import FeatureTable, FitData
 from pipeline.runtime.device import seeded
@@ -34,36 +33,6 @@ LOG_TEMPERATURES = np.linspace(-5, 4, 91)
 CHUNK_ROWS = 4096
 
 AuditHead = tuple[type[Head], Any]  # a class that learns in `fit`, and its settings
-
-
-class DiscriminantHead(Head):
-    """The sum of a linear discriminant of each input. It has a closed form, so folds are cheap.
-
-    Args:
-        settings: names the inputs.
-        widths: the length of each input.
-        n_classes: the number of classes.
-    """
-
-    def __init__(self, settings: HeadSettings, widths: Sequence[int], n_classes: int) -> None:
-        super().__init__(settings.inputs)
-        self.widths = list(widths)
-        self.linear = nn.Linear(sum(widths), n_classes)
-
-    def vectors(self, features: Features) -> Tensor:
-        """The views' mean of each input at unit length, side by side: [batch, sum of widths]."""
-        return torch.cat([F.normalize(features[name].mean(1), dim=1) for name in self.inputs], 1)
-
-    def forward(self, features: Features) -> Tensor:
-        """Class scores [batch, classes] from [batch, views, dim] tensors by name."""
-        return self.linear(self.vectors(features))
-
-    def fit(self, data: FitData) -> None:
-        """Learn from `data.train`."""
-        blocks = data.train.apply(self.vectors, self.inputs).split(self.widths, dim=1)
-        labels, n_classes = torch.from_numpy(data.train.labels), len(data.classes)
-        weights, biases = zip(*(discriminant(x, labels, n_classes) for x in blocks), strict=True)
-        self.linear.load_state_dict({"weight": torch.cat(weights, 1), "bias": sum(biases)})
 
 
 def audit_head(recipe: Recipe, use_names: bool = True) -> AuditHead | None:

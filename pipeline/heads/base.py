@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from pydantic import ValidationError
 from torch import Tensor, nn
 
@@ -157,6 +158,11 @@ def build_head(spec: HeadSpec, widths: Sequence[int], n_classes: int) -> Head:
     """The unfitted head that `spec` names, for inputs of these `widths`."""
     cls, settings = resolve_head(spec)
     return cls.build(settings, widths, n_classes)
+
+
+def unit_vectors(features: Features, names: Sequence[str]) -> Tensor:
+    """The views' mean of each of `names` at unit length, side by side: [batch, sum of dims]."""
+    return torch.cat([F.normalize(features[name].mean(1), dim=1) for name in names], dim=1)
 
 
 def log_mean_softmax(logits: Tensor) -> Tensor:

@@ -1,12 +1,48 @@
 """Linear discriminant analysis that works from one example a class upwards."""
 
+from collections.abc import Sequence
+
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+
+from pipeline.config.schema import HeadSettings
+from pipeline.heads.base import Features, Head, unit_vectors
+from pipeline.heads.table import FitData
 
 # An example's variance around its class's mean, over the variance among the classes' means.
 VARIANCE_RATIO = 3.0
 # The covariance is shrunk towards a sphere, which counts as this many rows for each dimension.
 SHRINKAGE = 1.5
+
+
+class DiscriminantHead(Head):
+    """The sum of a linear discriminant of each input. It has a closed form, so folds are cheap.
+
+    Args:
+        settings: names the inputs.
+        widths: the length of each input.
+        n_classes: the number of classes.
+    """
+
+    def __init__(self, settings: HeadSettings, widths: Sequence[int], n_classes: int) -> None:
+        super().__init__(settings.inputs)
+        self.widths = list(widths)
+        self.linear = nn.Linear(sum(widths), n_classes)
+
+    def vectors(self, features: Features) -> Tensor:
+        """The views' mean of each input at unit length, side by side: [batch, sum of widths]."""
+        return unit_vectors(features, self.inputs)
+
+    def forward(self, features: Features) -> Tensor:
+        """Class scores [batch, classes] from [batch, views, dim] tensors by name."""
+        return self.linear(self.vectors(features))
+
+    def fit(self, data: FitData) -> None:
+        """Learn from `data.train`."""
+        blocks = data.train.apply(self.vectors, self.inputs).split(self.widths, dim=1)
+        labels, n_classes = torch.from_numpy(data.train.labels), len(data.classes)
+        weights, biases = zip(*(discriminant(x, labels, n_classes) for x in blocks), strict=True)
+        self.linear.load_state_dict({"weight": torch.cat(weights, 1), "bias": sum(biases)})
 
 
 def class_means(x: Tensor, labels: Tensor, n_classes: int) -> tuple[Tensor, Tensor]:

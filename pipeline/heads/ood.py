@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from pipeline.heads.base import Features, Head
+from pipeline.heads.base import Features, Head, unit_vectors
 from pipeline.heads.table import FeatureTable
 
 
@@ -34,15 +34,14 @@ class OODScore(Head):
 
     def embed(self, features: Features) -> Tensor:
         """The views' mean of each input at unit length, side by side: [batch, width]."""
-        return torch.cat(
-            [F.normalize(features[name].mean(1), dim=1) for name in self.inputs], dim=1
-        )
+        return unit_vectors(features, self.inputs)
 
     def directions(self, features: Features) -> Tensor:
         """Unit vectors [batch, width] from the centre of the classes to each picture."""
         return F.normalize(self.embed(features) - self.centre, dim=1)
 
     def forward(self, features: Features) -> Tensor:
+        """The cosines [batch, classes] for `features`."""
         return self.directions(features) @ self.prototypes.T
 
 

@@ -50,6 +50,7 @@ class ZeroShotHead(Head):
         self.register_buffer("texts", texts)
 
     def forward(self, features: Features) -> Tensor:
+        """The logits [batch, texts] for `features`."""
         return F.normalize(features[self.inputs[0]].mean(1), dim=1) @ self.texts.T
 
 
@@ -70,6 +71,7 @@ class VocabularyMargin(Head):
         self.register_buffer("penalties", penalties)
 
     def forward(self, features: Features) -> Tensor:
+        """The margins [batch, labels] for `features`."""
         best = (self.entries(features) - self.penalties).topk(BEST_ENTRIES).values
         return self.labels(features) - best.mean(1, keepdim=True)
 

@@ -15,12 +15,11 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from scipy.optimize import minimize
-from torch import Tensor, nn
+from torch import Tensor
 
 from pipeline.config.registry import register_head
-from pipeline.config.schema import HeadSettings, Recipe
-from pipeline.heads.base import Features, Head
-from pipeline.heads.discriminant import class_means, discriminant
+from pipeline.config.schema import Recipe
+from pipeline.heads.discriminant import DiscriminantHead, class_means, discriminant
 from pipeline.heads.table import FitData
 from pipeline.models.backbone import backbone_name
 from pipeline.models.siglip_text import logit_scale, prompt, text_vectors
@@ -45,7 +44,7 @@ GENERIC_PROMPT, GENERIC_MARGIN = "a photo", 1.0
 
 
 @register_head("anchored")
-class AnchoredHead(Head):
+class AnchoredHead(DiscriminantHead):
     """Zero-shot logits and the inputs' discriminants, summed into one linear layer.
 
     Args:
@@ -54,19 +53,8 @@ class AnchoredHead(Head):
         n_classes: the number of classes.
     """
 
-    def __init__(self, settings: HeadSettings, widths: Sequence[int], n_classes: int) -> None:
-        super().__init__(settings.inputs)
-        self.widths = list(widths)
-        self.linear = nn.Linear(sum(widths), n_classes)
-
-    def vectors(self, features: Features) -> Tensor:
-        """The views' mean of each input at unit length, side by side: [batch, sum of widths]."""
-        return torch.cat([F.normalize(features[name].mean(1), dim=1) for name in self.inputs], 1)
-
-    def forward(self, features: Features) -> Tensor:
-        return self.linear(self.vectors(features))
-
     def fit(self, data: FitData) -> None:
+        """Learn from `data.train` and the names `data.classes`."""
         repository = data.recipe.nets[self.inputs[0].partition(".")[0]].arch
         vectors = text_vectors(repository, [GENERIC_PROMPT, *map(prompt, data.classes)])
         texts = logit_scale(repository) * (vectors[1:] - vectors[0])

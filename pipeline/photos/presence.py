@@ -67,6 +67,13 @@ class Presence:
             self.record[real] = self._known[real]
         return False
 
+    def is_off_its_disk(self, photo: str) -> bool:
+        """Whether `photo` is missing although the disk that it was seen on is mounted."""
+        real = self._real(os.path.dirname(photo))
+        return (
+            real in self._known and self._disk(real) == self._known[real][1] and _is_missing(photo)
+        )
+
     def _check_available(self, folder: str) -> bool:
         real = self._real(folder)
         try:

@@ -14,6 +14,7 @@ from pipeline.inference.extraction import store_images
 from pipeline.inference.predictor import Predictor
 from pipeline.runtime.console import log
 from pipeline.runtime.errors import UserError
+from pipeline.steps.leakage import count_trained_on
 from pipeline.steps.photo_features import report_unreadable
 from pipeline.store.artefacts import Info
 
@@ -53,6 +54,7 @@ def evaluate_model(model: Path, dataset: str, root: Path | None, split: int) -> 
         "calibrated": classifier.is_calibrated,
         "n_classes": len(np.unique(labels[readable])),
         "n_test": int(readable.sum()),
+        "n_test_also_in_train": count_trained_on(classifier.info, stored.hashes[readable]),
         "not_in_model": dict(others),
         "unreadable": {files[n]: why for n, why in stored.errors.items()} | dict(listing.left_out),
     }

@@ -61,7 +61,7 @@ def extract_missing(
         rows: the images.
         dist: the processes that share the work.
     """
-    stored, views = read_info(net_path, "net"), run.recipe.views
+    stored, views = read_info(net_path, "net", verified=True), run.recipe.views
     known_as = stored["id"], stored["blueprint"]["arch"]
     encoder = Encoder(lambda: load_net(net_path), views, run.record.precision, known_as)
     job = digest(split.fingerprint(), len(rows))

@@ -85,7 +85,9 @@ def _are_finished(run: Run, nets: list[str], force: bool) -> bool:
 
 def _finish(run: Run) -> None:
     nets = {
-        name: record.model_copy(update={"id": read_info(run.net_path(name), "net")["id"]})
+        name: record.model_copy(
+            update={"id": read_info(run.net_path(name), "net", verified=True)["id"]}
+        )
         for name, record in run.record.nets.items()
     }
     run.update(nets=nets, ready=True)

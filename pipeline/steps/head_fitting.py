@@ -14,6 +14,7 @@ from pipeline.heads.table import FitData
 from pipeline.runtime.console import log
 from pipeline.runtime.errors import UserError
 from pipeline.steps.dataset import current_split
+from pipeline.steps.leakage import train_hashes
 from pipeline.steps.results import Results
 from pipeline.store.artefacts import Info, read_tensors, save_tensors
 from pipeline.store.run import Run
@@ -42,6 +43,7 @@ def fit_heads(results: Results, specs: Mapping[str, HeadSpec]) -> dict[str, Info
             "key": run.head_key(name),
             "features": {net: run.features_key(net) for net in spec.nets},
             "trained": "end to end" if jointly else classifier.head.trained,
+            "witnesses": train_hashes(results.split.train),
         }
         save_tensors(run.head_path(name), "head", classifier.state_dict(), info)
     return {name: run.head_info(name) for name in specs}

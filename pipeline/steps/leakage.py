@@ -7,6 +7,7 @@ import numpy as np
 from pipeline.data.split import Samples, Split
 from pipeline.models.checkpoints import own_info
 from pipeline.runtime.errors import UserError
+from pipeline.store.artefacts import Info
 
 SAMPLED_HASHES, DIGITS = 1000, 12
 # Benchmarks hold a few identical files in both parts, which is no reason to refuse.
@@ -16,6 +17,12 @@ TOLERATED_SHARE = 0.03
 def train_hashes(rows: Samples) -> list[str]:
     """A random sample of the hashes of a net's training `rows`, small enough to save with it."""
     return [key[:DIGITS].decode() for key in np.unique(rows.hashes)[:SAMPLED_HASHES]]
+
+
+def count_trained_on(info: Info, hashes: np.ndarray) -> int:
+    """How many of the images `hashes` are in the sample of training images that `info` holds."""
+    seen = np.array(info.get("witnesses", []), f"S{DIGITS}")
+    return int(np.isin(hashes.astype(seen.dtype), seen).sum())
 
 
 def check_leakage(weights: Path, split: Split, by_folds: bool) -> None:

@@ -5,6 +5,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 import numpy as np
+import torch
 
 from pipeline.config.registry import BACKBONES, HEADS, LOSSES
 from pipeline.config.schema import HeadSpec, NetSpec, Recipe
@@ -76,7 +77,7 @@ def plan_run(run: Run, request: Request, recipe: Recipe, force: bool) -> None:
     )
     if earlier and not force:
         _refuse_to_replace(run, record)
-    _check_nets_load(run, record, weights, split)
+    _check_nets(run, record, weights, split)
 
     if earlier:
         # Where the earlier record was forced too, this is the same command being resumed.
@@ -211,16 +212,22 @@ def _net_records(
     }
 
 
-def _check_nets_load(
-    run: Run, record: Record, weights: dict[str, Path | None], split: Split
-) -> None:
-    """Load each net that is still to be made, so that a run is not changed for one that fails."""
-    planned = Run(run.workspace, run.name)
+def _check_nets(run: Run, record: Record, weights: dict[str, Path | None], split: Split) -> None:
+    """Load each net whose weights or readers are new, so that a slip changes no run."""
+    planned, recipe = Run(run.workspace, run.name), record.recipe
     planned.record = record
-    for name, spec in record.recipe.nets.items():
-        if record.forcing or planned.net_state(name) != "done":
-            with seeded(0):
-                load_pretrained(spec, weights[name], record.recipe.views.crop, split.classes)
+    same_heads = run.record_path.exists() and run.recipe.heads == recipe.heads
+    for name, spec in recipe.nets.items():
+        if same_heads and not record.forcing and planned.net_state(name) == "done":
+            continue
+        with seeded(0), torch.no_grad():
+            net = load_pretrained(spec, weights[name], recipe.views.crop, split.classes).eval()
+            blank = torch.zeros(1, 3, recipe.views.crop, recipe.views.crop)
+            outputs = [output for output, value in net(blank).items() if value.ndim == 2]
+        for wanted in (each for head in recipe.heads.values() for each in head.inputs):
+            owner, _, output = wanted.partition(".")
+            if owner == name and output not in outputs:
+                raise UserError(f"Net {name} has no output {output}; it has {', '.join(outputs)}.")
 
 
 def _outdated_nets(old: Record, new: Record) -> list[str]:

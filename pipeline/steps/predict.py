@@ -51,6 +51,16 @@ class _Job:
     entries: list[Entry]
     is_named: list[bool]  # by this command, and not only by an earlier one
     n_deleted: int = 0
+    moved: set[int] = field(default_factory=set)  # rows that are listed under a new path
+
+
+@dataclass
+class _Written:
+    """The rows so far, how many there are of each kind, and the tags for sidecars and links."""
+
+    entries: list[Entry] = field(default_factory=list)
+    counts: Counter[str] = field(default_factory=Counter)
+    tags: list[tuple[str, str | None]] = field(default_factory=list)
 
 
 def predict(predictor: Predictor, paths: Sequence[Path], options: Options) -> None:
@@ -67,23 +77,31 @@ def predict(predictor: Predictor, paths: Sequence[Path], options: Options) -> No
         presence = Presence(paths, output.presence if output else None)
         job = _gather(named, output, presence)
         stored = store_images(predictor.encoders, job.files, [e.hash for e in job.entries])
-        counts: Counter[str] = Counter()
-        tags: list[tuple[str, str | None]] = []
-        lines = _lines(predictor, job, stored, options, counts, tags)
+        job.moved = _moved(job, stored, presence)
+        written = _Written()
+        lines = _lines(predictor, job, stored, options, written)
         if output:
-            output.write(lines, job.entries, presence.record)
+            output.write(lines, written.entries, presence.record)
         else:
             sys.stdout.buffer.writelines(lines)
             sys.stdout.buffer.flush()
-    log(f"{len(job.files)} file(s): {_counted(counts)}.")
+    log(f"{len(written.entries)} file(s): {_counted(written.counts)}.")
     if job.n_deleted:
         log(f"{job.n_deleted} deleted file(s) are no longer listed.")
+    if job.moved:
+        log(f"{len(job.moved)} file(s) have moved, and are listed at their new place.")
+    if away := [n for n in stored.absent - job.moved if job.entries[n].label]:
+        log(
+            f"{len(away)} file(s) are not there now, such as {job.files[min(away)]}. They stay "
+            "listed, as their disk may be unmounted."
+        )
     where = f"Features are stored in {store_size()}." if stored.is_kept else "Nothing was stored."
     log(f"{stored.computed} went through the nets. {where}")
     if options.xmp:
-        log(f"Sidecars: {_counted(write_sidecars(tags))}.")
+        log(f"Sidecars: {_counted(write_sidecars(written.tags))}.")
     if options.sort_into:
-        log(f"Links in {options.sort_into}: {_counted(sort_into(options.sort_into, tags, paths))}.")
+        links = sort_into(options.sort_into, written.tags, paths)
+        log(f"Links in {options.sort_into}: {_counted(links)}.")
 
 
 def _gather(named: list[str], output: Output | None, presence: Presence) -> _Job:
@@ -107,16 +125,29 @@ def _gather(named: list[str], output: Output | None, presence: Presence) -> _Job
         if (identity := paths.identity(file)) in listed:
             continue
         listed.add(identity)
-        is_deleted = presence.is_deleted(file)
-        if identity in new:
-            add(new.pop(identity), Entry("") if is_deleted else entry, True)
-        elif is_deleted:
+        again = new.pop(identity, None)
+        if entry.label and presence.is_deleted(file):
             job.n_deleted += 1
-        else:
-            add(file, entry, False)
+        elif again or entry.label or not presence.is_deleted(file):
+            add(again or file, entry, bool(again))
     for file in new.values():
         add(file, Entry(""), True)
     return job
+
+
+def _moved(job: _Job, stored: StoredImages, presence: Presence) -> set[int]:
+    """The rows of missing files whose content has turned up under a new path.
+
+    A copy does not stand for a file on a disk that is unmounted.
+    """
+    if not stored.absent:
+        return set()
+    arrived = {stored.hashes[n] for n, entry in enumerate(job.entries) if not entry.hash} - {b""}
+    return {
+        n
+        for n in stored.absent
+        if stored.hashes[n] in arrived and presence.is_off_its_disk(job.files[n])
+    }
 
 
 def _lines(
@@ -124,11 +155,10 @@ def _lines(
     job: _Job,
     stored: StoredImages,
     options: Options,
-    counts: Counter[str],
-    tags: list[tuple[str, str | None]],
+    written: _Written,
 ) -> Iterator[bytes]:
-    """The output's lines. On the way, `job.entries`, `counts` and `tags` are filled in."""
-    classifier, top_k = predictor.classifier, options.top_k
+    """The output's lines. On the way, `written` is filled in."""
+    classifier, top_k, counts = predictor.classifier, options.top_k, written.counts
     # Where the label may be "unknown", the best class gets a column of its own.
     abstains = bool(options.precision) or classifier.rejects_unfamiliar
     ranks = min(top_k, len(predictor.classes)) if top_k > 1 or abstains else 0
@@ -137,6 +167,8 @@ def _lines(
     predictions, error = predictor.predict_stored(stored, top_k, options.precision), ""
     yield rows.header()
     for n, (file, prediction) in enumerate(zip(job.files, predictions, strict=True)):
+        if n in job.moved:
+            continue
         entry, is_away = job.entries[n], n in stored.absent
         if prediction.error and is_away and entry.label:
             reason = "not there now, so this is an earlier answer"
@@ -150,10 +182,9 @@ def _lines(
             counts[UNKNOWN if is_unknown else "labelled"] += 1
             if job.is_named[n] and not is_away and (options.xmp or options.sort_into):
                 is_doubtful = is_unknown or prediction.familiar is False
-                tags.append((file, None if is_doubtful else prediction.label))
-        job.entries[n] = Entry(
-            entry.path, stored.hashes[n].decode(), prediction.label, prediction.confidence
-        )
+                written.tags.append((file, None if is_doubtful else prediction.label))
+        content = stored.hashes[n].decode()
+        written.entries.append(Entry(entry.path, content, prediction.label, prediction.confidence))
         yield rows.line(entry.path, prediction)
     if not (counts["labelled"] or counts[UNKNOWN]):
         raise UserError(f"No picture could be labelled{f': {error}' if error else ''}.")

@@ -35,7 +35,7 @@ def search(
     """
     files = expand(paths)
     encoder = pretrained_encoder(SIGLIP, VIEWS, float32)
-    query = text_query(text) if text else picture_query(encoder, str(like))
+    query = picture_query(encoder, str(like)) if like else text_query(text or "")
     with claim(out) if out else nullcontext() as output:
         if output and output.entries:
             output.refuse()  # it holds tags

@@ -35,6 +35,8 @@ FORMAT_VERSIONS = {
     "links": 1,
 }
 _WAYS_OUT = {
+    "output": "remove it and the file that it describes",
+    "journal": "remove it and the file that it describes",
     "model": "export or copy it again",
     "net": "copy it again, or make it again with `finetune --force`",
 }

@@ -8,6 +8,7 @@ from contextvars import ContextVar
 from pathlib import Path
 
 from pipeline.runtime import locations
+from pipeline.runtime.console import log
 from pipeline.runtime.errors import UserError
 from pipeline.store.locks import wait_lock
 
@@ -35,22 +36,43 @@ def cache_table(name: str, columns: str) -> Iterator[sqlite3.Connection]:
 
     A table only saves work, so an empty one stands in where the cache cannot be written.
     """
-    file = locations.cache() / f"{name}.sqlite"
+    file = table_file(name)
     create = f"CREATE TABLE IF NOT EXISTS {name} ({columns}) WITHOUT ROWID"
     try:
+        database = _open(file, create)
+    except (sqlite3.Error, OSError) as error:
+        if type(error) is sqlite3.DatabaseError:
+            _discard(file)
+        database = sqlite3.connect(":memory:")
+        database.execute(create)
+    with closing(database):
         try:
-            if may_write():
-                file.parent.mkdir(parents=True, exist_ok=True)
-            address = f"{file.as_uri()}?mode={'rwc' if may_write() else 'ro'}"
-            database = sqlite3.connect(address, timeout=120, uri=True)
-            database.execute(create)
-        except (sqlite3.OperationalError, OSError):
-            database = sqlite3.connect(":memory:")
-            database.execute(create)
-        with closing(database):
             yield database
-    except sqlite3.Error as error:
-        raise UserError(f"Cannot use {file}: {error}. Delete it; it is made again.") from error
+        except sqlite3.DatabaseError as error:
+            if type(error) is sqlite3.DatabaseError:
+                _discard(file)
+            raise UserError(f"Cannot use {file}: {error}. Run the command again.") from error
+
+
+def table_file(name: str) -> Path:
+    """The SQLite file of the cache's table `name`."""
+    return locations.cache() / f"{name}.sqlite"
+
+
+def _open(file: Path, create: str) -> sqlite3.Connection:
+    if may_write() and not file.exists():
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.touch(0o600)  # tables hold the paths and thumbnails of private photos
+    address = f"{file.as_uri()}?mode={'rw' if may_write() else 'ro'}"
+    database = sqlite3.connect(address, timeout=120, uri=True)
+    database.execute(create)
+    return database
+
+
+def _discard(file: Path) -> None:
+    log(f"{file} is damaged. What it held is computed again.")
+    with suppress(OSError):
+        file.unlink()
 
 
 def remember(database: sqlite3.Connection, name: str, rows: Sequence[Sequence[object]]) -> None:

@@ -11,6 +11,7 @@ from typing import IO
 import numpy as np
 
 from pipeline.runtime.console import log
+from pipeline.runtime.errors import UserError
 from pipeline.store.artefacts import DamagedFile, Info, creating_hdf5, open_hdf5
 
 SHARDS = "[!.]*.h5"
@@ -36,7 +37,12 @@ class _Shard:
     def read(self, output: str, rows: np.ndarray) -> np.ndarray:
         """The datasets are contiguous, and mapping them reads scattered rows far faster."""
         offset, shape = self.arrays[output]
-        return np.memmap(self.file, "<f4", "r", offset, shape)[rows]
+        try:
+            return np.memmap(self.file, "<f4", "r", offset, shape)[rows]
+        except FileNotFoundError:
+            raise UserError(
+                f"{self.file} was removed meanwhile, as by `store prune`: run the command again."
+            ) from None
 
 
 class FeatureStore:

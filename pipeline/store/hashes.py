@@ -8,6 +8,7 @@ import stat
 import time
 from collections.abc import Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
+from functools import cache
 from pathlib import Path
 
 from pipeline.runtime.console import progress
@@ -40,17 +41,21 @@ def content_hashes(paths: Sequence[Path]) -> list[str]:
 def hashes_or_errors(paths: Sequence[Path | str], root: Path = Path()) -> list[str | OSError]:
     """As `content_hashes`, with the error in the place of each file that cannot be read."""
     results: list[str | OSError] = []
-    base = str(root.absolute())
+    base, real_folder = str(root.absolute()), cache(os.path.realpath)
+
+    def name_of(path: Path | str) -> bytes:
+        """The same from every working directory. Strings, as a Path costs more than a stat."""
+        folder, name = os.path.split(os.path.join(base, path))  # noqa: PTH118
+        return os.fsencode(os.path.join(real_folder(folder), name))  # noqa: PTH118
+
     with (
         cache_table("hashes", "path BLOB PRIMARY KEY, stamp TEXT, hash TEXT") as database,
         ThreadPoolExecutor(THREADS) as pool,
         progress("Checking files", len(paths), "file", leave=False) as bar,
     ):
         for start in range(0, len(paths), BATCH):
-            # Paths as strings: a Path for each of millions of files costs more than its stat.
             batch = paths[start : start + BATCH]
-            names = [os.fsencode(os.path.join(base, path)) for path in batch]  # noqa: PTH118
-            results += _hash_batch(names, database, pool)
+            results += _hash_batch(list(map(name_of, batch)), database, pool)
             bar.update(len(batch))
     return results
 

@@ -17,9 +17,12 @@ from pipeline.runtime import locations
 from pipeline.runtime.console import log
 from pipeline.store.artefacts import Info
 from pipeline.store.atomic import sweep
-from pipeline.store.cache import may_write
+from pipeline.store.cache import may_write, table_file
 from pipeline.store.features import SHARDS, Arrays, FeatureStore, write_shard
 from pipeline.store.locks import wait_lock
+
+# What else the cache knows of photos: their paths and hashes, and their thumbnails.
+PHOTO_TABLES = ("hashes", "signatures")
 
 
 def store_folder() -> Path:
@@ -29,7 +32,9 @@ def store_folder() -> Path:
 
 def store_size() -> str:
     """The store's place and size, as a phrase."""
-    return f"{store_folder()} ({sum(map(_size, _net_folders())) / 1e6:,.0f} MB)"
+    tables = [file for file in map(table_file, PHOTO_TABLES) if file.exists()]
+    size = sum(map(_size, _net_folders())) + sum(file.stat().st_size for file in tables)
+    return f"{store_folder()} ({size / 1e6:,.0f} MB)"
 
 
 class SharedStore(FeatureStore):
@@ -128,6 +133,9 @@ def prune(keys: Sequence[str], keep: Sequence[str]) -> None:
                 path.unlink(missing_ok=True)
             if not any(folder.glob(SHARDS)):
                 shutil.rmtree(folder)
+    if not keys and not keep:
+        for name in PHOTO_TABLES:
+            table_file(name).unlink(missing_ok=True)
 
 
 def _net_folders() -> list[Path]:

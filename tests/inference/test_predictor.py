@@ -136,7 +136,8 @@ def test_an_exported_model_is_scored_on_new_pictures_by_class_name(finished):
     project.ok("export", "model.safetensors")
     own, model = project.evaluate(), ("--model", "model.safetensors", "--dataset")
     figures = project.evaluate(*model, "photos")
-    assert figures["n_test"] == 18
+    assert (figures["n_test"], figures["n_test_also_in_train"]) == (18, 0)
+    assert "trained on at least 48" in project.ok("evaluate", *model, "photos/train").stdout
     assert figures["log_loss"] == pytest.approx(
         own["heads"][own["default_head"]]["log_loss"], abs=1e-4
     )

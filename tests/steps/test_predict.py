@@ -14,6 +14,7 @@ from pipeline.data import decode, verify
 from pipeline.inference import extraction
 from pipeline.inference.engine import Engine
 from pipeline.photos.output import claim
+from pipeline.store import hashes
 from pipeline.store.shared import store_folder
 
 pytest_plugins = ["tiny_siglip"]
@@ -181,6 +182,22 @@ def test_paths_read_back_from_wherever_the_output_lies(project, monkeypatch):
     assert "3 classes" in made.stderr
 
 
+def test_a_renamed_library_is_listed_once_and_a_cd_reads_no_file_again(project, monkeypatch):
+    monkeypatch.setattr(hashes, "SETTLING_NS", 0)
+    draw_new()
+    project.ok("predict", "new", "--out", "out/tags.csv")
+    Path("new").rename("renamed")
+    assert (
+        "4 file(s) have moved" in project.ok("predict", "renamed", "--out", "out/tags.csv").stderr
+    )
+    assert list(labels_of("out/tags.csv")) == [f"../renamed/{n}.jpg" for n in range(4)]
+    Path("renamed/0.jpg").unlink()
+    monkeypatch.setattr(hashes, "_digest", None)
+    monkeypatch.chdir("out")
+    assert "1 deleted" in project.ok("predict", "tags.csv", "--out", "tags.csv").stderr
+    assert len(rows_of("tags.csv")) == 3
+
+
 def test_a_library_can_move_along_with_its_tags(project):
     draw_new(folder="library")
     project.ok("predict", Path("library").absolute(), "--out", "library/tags.csv")
@@ -301,6 +318,7 @@ def test_the_store_is_listed_pruned_and_cleared(project):
     assert "no net" in project.fails("store", "clear", "--net", "..")
     project.ok("extract-features")
     project.ok("store", "clear")
+    assert not list(Path("cache").glob("*.sqlite"))
     assert not list(store_folder().rglob("*.h5")) and project.evaluate()["n_test"] == 18
 
 

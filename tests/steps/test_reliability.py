@@ -127,6 +127,7 @@ def test_a_refused_command_changes_nothing(finished, monkeypatch):
         ("run", "--dataset", "photos/test/beach", *FROZEN[2:]),
         ("run", "--dataset", "nowhere", *FROZEN[2:]),
         ("finetune", *STAGES, "--set", "no.such=1"),
+        ("run", *FROZEN, "--set", 'heads.vit.inputs=["vit.nope"]'),
         ("finetune", *STAGES, "--weights", "missing.pth"),
         ("finetune", *STAGES, "--weights", "object.safetensors"),
         ("finetune", *STAGES, "--weights", "object.safetensors", "--name", name),
