@@ -178,7 +178,8 @@ def _array(element: _Element) -> _Element | None:
     """The array in a property's element, or None if it has a simple value."""
     if not element.children and not _is_qualified(element):
         return None
-    if [child.name for child in element.children] in ([(RDF, n)] for n in ("Bag", "Seq", "Alt")):
+    kinds = [(RDF, name) for name in ("Bag", "Seq", "Alt")]
+    if len(element.children) == 1 and element.children[0].name in kinds:
         return element.children[0]
     raise BadPacket(f"its {element.tag[1].decode()} is not a list of text")
 

@@ -20,6 +20,7 @@ from pipeline.inference.activation_maps import activation_map
 from pipeline.methods import fosnet
 from pipeline.steps.dataset import stored_split
 from pipeline.steps.results import Results
+from pipeline.store import checksums
 
 EXAMPLES = re.findall(
     r"```python\n(.*?)```", (Path(__file__).parents[2] / "docs/python.md").read_text(), re.S
@@ -175,16 +176,21 @@ def test_the_documented_examples(finished):
     project.ok("export", "model.safetensors")
     project.ok("export", "model.onnx")
     assert b"site-packages" not in Path("model.onnx").read_bytes()
+    checksum = (
+        onnxruntime.InferenceSession("model.onnx").get_modelmeta().custom_metadata_map["checksum"]
+    )
+    assert checksums.matches(Path("model.onnx"), checksum)
     names = {}
     for example in EXAMPLES:
         exec(example, names)
     assert names["prediction"].label == names["mine"].predict("photo.jpg")[0].label == "forest"
     assert names["probabilities"].max() == pytest.approx(names["prediction"].confidence, abs=1e-4)
     assert names["accuracy"] > 0.8 and Path("nearest-mean.onnx").exists()
+    assert names["search"].score(names["unseen"].paths, names["unseen"].labels) > 0.8
     for changes in ({"filter": "caffe"}, {"filter": "bicubic", "fit": "centre"}):
         names["views"].update(changes)
         ours = read_resized(Path("photo.jpg"), Views(**names["views"]))
-        np.testing.assert_array_equal(names["canvas"]("photo.jpg"), ours)
+        np.testing.assert_array_equal(names["resized"]("photo.jpg"), ours)
 
 
 def test_a_placesnets_map_is_the_papers_cam(finished):

@@ -13,6 +13,7 @@ from pipeline.config.loading import load_recipe
 from pipeline.data.split import Samples
 from pipeline.evaluation import audit
 from pipeline.evaluation.audit import audit_head, check_out_of_fold, check_scores, find_problems
+from pipeline.heads import discriminant
 from pipeline.heads.table import FeatureTable
 from pipeline.inference.engine import Engine
 from pipeline.runtime.errors import UserError
@@ -140,9 +141,9 @@ def test_features_that_tell_nothing_list_next_to_nothing():
 def test_a_large_set_is_fitted_on_a_sample_and_checked_whole(monkeypatch):
     monkeypatch.setattr(audit, "FIT_ROWS", 90)
     monkeypatch.setattr(audit, "CHUNK_ROWS", 64)
-    sizes, fit = [], audit.discriminant
+    sizes, fit = [], discriminant.discriminant
     monkeypatch.setattr(
-        audit, "discriminant", lambda x, *rest: sizes.append(len(x)) or fit(x, *rest)
+        discriminant, "discriminant", lambda x, *rest: sizes.append(len(x)) or fit(x, *rest)
     )
     x, labels = clusters([200, 200, 5])
     labels[[7, 150]], labels[399] = 1, 0

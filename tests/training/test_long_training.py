@@ -84,13 +84,13 @@ def test_two_processes_take_up_one_process_s_run_and_reach_its_weights(project, 
 
 
 def test_end_to_end_training_changes_both_nets_and_the_head(project, monkeypatch):
-    before, train = {}, training.train_on_images
+    before, train = {}, training._train_on_images
 
     def watched(run, net, objective, *rest):
         before.update({name: p.detach().clone() for name, p in objective.named_parameters()})
         return train(run, net, objective, *rest)
 
-    monkeypatch.setattr(training, "train_on_images", watched)
+    monkeypatch.setattr(training, "_train_on_images", watched)
     project.ok("run", *END_TO_END)
     run = project.run
     head = read_tensors(run.head_path("ccg-bn"), "head")[0]
@@ -156,7 +156,7 @@ def test_repeating_an_interrupted_forced_run_keeps_its_fine_tune(project, monkey
 
     words = ("run", *STAGES, "--force", "--set=solver.max_iter=2")
     with monkeypatch.context() as patch, pytest.raises(Killed):
-        patch.setattr("pipeline.steps.svm.fit_svms", killed)
+        patch.setattr("pipeline.steps.run.fit_step", killed)
         project.ok(*words)
     assert "already fine-tuned" in project.ok(*words).stderr
     assert "Training scene" in project.ok(*words).stderr
