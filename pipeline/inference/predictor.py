@@ -74,7 +74,9 @@ class Predictor(nn.Module):
             name: restore_net(config, strip_prefix(f"nets.{name}.", state))
             for name, config in info["nets"].items()
         }
-        classifier = restore_classifier(strip_prefix("classifier.", state), info["head"])
+        # Copied, as one tensor that is kept would keep the whole file in memory.
+        own = {name: value.clone() for name, value in strip_prefix("classifier.", state).items()}
+        classifier = restore_classifier(own, info["head"])
         views, float32 = Views(**info["views"]), float32 or info["float32"]
         return cls(nets, classifier, views, info["classes"], float32)
 

@@ -120,10 +120,15 @@ def restore_split(run: Run) -> None:
     save_split(run.split_path, split)
 
 
-def stamp(split: Split, source: str) -> str:
-    """Changes when an image, a folder on the way to one, or the dataset's lists are written to."""
+def stamp(split: Split, source: str, as_version_1: bool = False) -> str:
+    """Changes when an image of `split`, or the table or folders of `source`, are written to.
+
+    New files beside a table's images, such as sidecars, change nothing, unless `as_version_1`.
+    """
     names = split.all_rows.paths
     folders = {Path(folder) for folder in {name.rpartition("/")[0] for name in names}}
+    if Path(source).is_file() and not as_version_1:
+        folders = set()
     folders |= {above for folder in folders if not folder.is_absolute() for above in folder.parents}
     watched = [*names[:: 1 + len(names) // STAMPED_FILES], *sorted(map(str, folders - {Path()}))]
     if Path(source).is_file():
@@ -146,4 +151,5 @@ def looks_changed(run: Run) -> bool:
     own_copy = _own_copy(run)
     if not (own_copy and own_copy.exists()):
         return False
-    return stamp(stored_split(run), _local_source(run)[0]) != run.record.stamp
+    split, source = stored_split(run), _local_source(run)[0]
+    return run.record.stamp not in (stamp(split, source, old) for old in (False, True))

@@ -180,6 +180,8 @@ def test_paths_read_back_from_wherever_the_output_lies(project, monkeypatch):
         "nets.cnn.weights=scratch",
     )
     assert "3 classes" in made.stderr
+    Path("photos/test/beach/16.jpg.xmp").touch()  # a table's dataset is only its rows
+    assert "stale" not in project.ok("status").stdout
 
 
 def test_a_renamed_library_is_listed_once_and_a_cd_reads_no_file_again(project, monkeypatch):
