@@ -150,7 +150,7 @@ class FeatureExtractor(TransformerMixin, BaseEstimator):
             stages' features for a net that has those instead.
         views: keys of a recipe's [views] table; by default the whole image at 224 x 224.
         float32: keep to float32 where the hardware has a faster number format.
-        memory: a folder to cache features in, for other processes (`n_jobs`) and later sessions.
+        memory: a folder to cache features in, for other processes (`n_jobs`) and later programs.
             By default they are cached in memory, up to 1 GiB, and nothing is written.
 
     Attributes:

@@ -1,6 +1,5 @@
 """The `pipeline` command: parse, call a step, print. Heavy imports happen inside commands."""
 
-import logging
 import os
 import warnings
 from pathlib import Path
@@ -54,7 +53,6 @@ def main() -> None:
     for name, value in ENVIRONMENT.items():
         os.environ.setdefault(name, value)
     warnings.filterwarnings("ignore", module=r"PIL\.")  # on odd metadata, naming no file
-    logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)  # it looks for CUDA
     keep_freed_memory()
     stop_promptly()
     cli(prog_name="pipeline")

@@ -13,7 +13,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from pipeline.runtime import locations
-from pipeline.runtime.console import log
+from pipeline.runtime.console import log, quiet_loggers
 
 # About four minutes of uncompiled work for a core: compiling takes up to one, and saves a quarter.
 # Work is counted and not timed, so that the same job makes the same choice each time.
@@ -79,7 +79,12 @@ class Compiled:
             from torch._inductor.runtime.cache_dir_utils import temporary_cache_dir
 
             folder = str(locations.cache() / "compiled")
-            with temporary_cache_dir(folder), config.patch(INDUCTOR), _repeatable_source():
+            with (
+                temporary_cache_dir(folder),
+                config.patch(INDUCTOR),
+                _repeatable_source(),
+                quiet_loggers("torch.utils.cpp_extension"),  # it looks for CUDA
+            ):
                 compiled = torch.compile(self._plain, dynamic=False)
                 compiled(*arguments)
         except Exception as error:  # a fault of the net itself comes again without compiling

@@ -1,16 +1,14 @@
 """A whole predictor as one ONNX graph, from pixels to calibrated probabilities."""
 
 import json
-import logging
 import warnings
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
 from importlib.util import find_spec
 from pathlib import Path
 
 import torch
 
 from pipeline.inference.predictor import Predictor
+from pipeline.runtime.console import quiet_loggers
 from pipeline.runtime.errors import UserError
 from pipeline.store import checksums
 from pipeline.store.artefacts import header
@@ -30,7 +28,8 @@ def export_onnx(predictor: Predictor, path: str | Path) -> None:
         raise UserError("ONNX needs the onnx extra: pip install onnx onnxruntime onnxscript")
     claim_for_export(Path(path), "onnx")
     side = predictor.views.resize
-    with _quiet_exporter():
+    # The exporter has much to say about its own internals.
+    with quiet_loggers("torch.onnx", "onnxscript"), warnings.catch_warnings(action="ignore"):
         program = torch.onnx.export(
             predictor,
             (torch.zeros(2, side, side, 3, dtype=torch.uint8),),
@@ -47,16 +46,6 @@ def export_onnx(predictor: Predictor, path: str | Path) -> None:
     program.model.metadata_props.update(header("onnx") | _description(predictor))
     program.model.metadata_props["checksum"] = checksums.PLACEHOLDER
     write_bytes(Path(path), checksums.seal(program.model_proto.SerializeToString()))
-
-
-@contextmanager
-def _quiet_exporter() -> Iterator[None]:
-    """Within the block, the exporter's notes on its own internals are not shown."""
-    with ExitStack() as restore, warnings.catch_warnings(action="ignore"):
-        for logger in map(logging.getLogger, ("torch.onnx", "onnxscript")):
-            restore.callback(logger.setLevel, logger.level)
-            logger.setLevel(logging.ERROR)
-        yield
 
 
 def _description(predictor: Predictor) -> dict[str, str]:

@@ -2,6 +2,8 @@
 
 import os
 import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any
 from weakref import WeakSet
 
@@ -46,3 +48,15 @@ def progress(description: str, total: int | None, unit: str, **options: Any) -> 
     }
     _BARS.add(bar := tqdm(desc=description, total=total, unit=unit, **defaults | options))
     return bar
+
+
+@contextmanager
+def quiet_loggers(*names: str) -> Iterator[None]:
+    """Within the block, the libraries' loggers `names` show only errors."""
+    import logging
+
+    with ExitStack() as restore:
+        for logger in map(logging.getLogger, names):
+            restore.callback(logger.setLevel, logger.level)
+            logger.setLevel(logging.ERROR)
+        yield
