@@ -102,7 +102,7 @@ def outcome(folder: Path) -> dict:
             found[name] = {
                 k: hashlib.sha256(v.tobytes()).digest() for k, v in load_file(path).items()
             }
-        elif path.is_symlink():
+        elif path.is_symlink() and path.suffix != ".h5":  # shards end wherever the clock says
             found[name] = path.readlink()
         elif path.suffix == ".h5" and path.name != "split.h5":
             with h5py.File(path) as shard:
@@ -178,7 +178,8 @@ def main(trials: int, steps: tuple[str, ...], seed: int) -> None:
         prepare(base := Path(scratch))
         print("| Step | Trials | Same result | Slowest stop, s |\n| --- | --- | --- | --- |")
         passed = []
-        for step in STEPS:
+        last = max(map(list(STEPS).index, steps or STEPS))
+        for step in list(STEPS)[: last + 1]:
             if step in (steps or STEPS):
                 passed.append(run_trials(step, base, trials, rng))
             elif step != "download":
