@@ -10,7 +10,8 @@ pictures of earlier ones.
 import glob
 import hashlib
 import os
-from collections.abc import Iterable, Iterator, Sequence
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
@@ -127,6 +128,18 @@ def claim(path: Path) -> Iterator[Output]:
         for name in (path.name, f".{path.name}.json"):
             sweep(path.parent, f".{glob.escape(name)}.*.tmp")
         yield Output(path)
+
+
+@contextmanager
+def claim_for_listing(path: Path | None) -> Iterator[Callable[[Iterable[bytes]], None]]:
+    """A function that writes lines to `path`, or else to stdout. A file of tags is refused."""
+    if path is None:
+        yield sys.stdout.buffer.writelines
+        return
+    with claim(path) as output:
+        if output.entries:
+            output.refuse()
+        yield lambda lines: output.write(lines, [], {})
 
 
 def _digest(path: Path) -> str | None:

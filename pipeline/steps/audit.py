@@ -1,10 +1,8 @@
 """`pipeline audit`: the wrong labels and the copies in a dataset, worst first."""
 
 import os
-import sys
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -24,7 +22,7 @@ from pipeline.evaluation.audit import (
 )
 from pipeline.inference.extraction import store_images
 from pipeline.inference.pretrained import pretrained_encoder
-from pipeline.photos.output import OutputPaths, claim
+from pipeline.photos.output import OutputPaths, claim_for_listing
 from pipeline.runtime.console import log
 from pipeline.runtime.errors import UserError
 from pipeline.steps.photo_features import report_unreadable
@@ -56,9 +54,7 @@ def audit(
             "use a frozen recipe, such as frozen-siglip or frozen-fast."
         )
     _check_size(dataset, training_size(dataset) or 0)
-    with claim(out) if out else nullcontext() as output:
-        if output and output.entries:
-            output.refuse()  # it holds tags
+    with claim_for_listing(out) as write:
         split = load_split(dataset, root, split_number)
         rows = split.all_rows
         _check_size(dataset, len(rows))
@@ -73,10 +69,7 @@ def audit(
         paths = OutputPaths(out or Path())
         table = list(_table(findings, check, rows, split.classes, files, paths))
         lines = [csv_line(row).encode(errors="replace") for row in (COLUMNS, *table)]
-        if output:
-            output.write(lines, [], {})
-        else:
-            sys.stdout.buffer.writelines(lines)
+        write(lines)
     _summarise(Counter(problem for _, problem, *_ in table), check, rows, split.classes)
 
 

@@ -1,15 +1,13 @@
 """`pipeline search`: the pictures that are most like a phrase or an example."""
 
-import sys
 from collections.abc import Sequence
-from contextlib import nullcontext
 from pathlib import Path
 
 from pipeline.inference.extraction import store_images
 from pipeline.inference.pretrained import pretrained_encoder
 from pipeline.inference.zero_shot import SIGLIP, VIEWS
 from pipeline.photos.inputs import expand
-from pipeline.photos.output import OutputPaths, claim
+from pipeline.photos.output import OutputPaths, claim_for_listing
 from pipeline.photos.search import NET, best_matches, picture_query, text_query
 from pipeline.steps.photo_features import report_unreadable
 from pipeline.store.spreadsheets import csv_line, path_cell
@@ -36,16 +34,11 @@ def search(
     files = expand(paths)
     encoder = pretrained_encoder(SIGLIP, VIEWS, float32)
     query = picture_query(encoder, str(like)) if like else text_query(text or "")
-    with claim(out) if out else nullcontext() as output:
-        if output and output.entries:
-            output.refuse()  # it holds tags
+    with claim_for_listing(out) as write:
         stored = store_images({NET: encoder}, files)
         report_unreadable(stored, files)
         written = OutputPaths(out or Path()).written
         matches = best_matches(stored, files, query, top)
         rows = [("path", "score"), *((path_cell(written(f)), round(s, 6)) for f, s in matches)]
         lines = [csv_line(row).encode() for row in rows]
-        if output:
-            output.write(lines, [], {})
-        else:
-            sys.stdout.buffer.writelines(lines)
+        write(lines)
