@@ -9,9 +9,10 @@ EXTRAS = {
     "jxl": ["imagecodecs>=2025.3.30"],  # BSD; pillow-jxl-plugin is GPL
     "onnx": ["onnx>=1.17", "onnxruntime>=1.20", "onnxscript>=0.5"],
     "raw": ["rawpy>=0.24"],
+    "tensorboard": ["tensorboard>=2.18"],
 }
 EXTRAS["all"] = [package for packages in EXTRAS.values() for package in packages]
-EXTRAS["dev"] = [*EXTRAS["all"], "hypothesis", "mypy", "pytest", "ruff"]
+EXTRAS["dev"] = [*EXTRAS["all"], "hypothesis", "mypy", "playwright", "pytest", "ruff"]
 
 setup(
     name="scene-pipeline",
@@ -46,6 +47,7 @@ setup(
         "scipy>=1.13",
         "sentencepiece>=0.2",
         "simplejpeg>=1.9",
+        "starlette>=0.47",
         "threadpoolctl>=3.5",
         "timm>=1.0.20",
         "torch>=2.9",
@@ -53,6 +55,7 @@ setup(
         "tqdm>=4.66",
         "transformers>=5.6",
         "urllib3>=2",  # older ones take a download that is cut short for a whole one
+        "uvicorn>=0.30",
     ],
     extras_require=EXTRAS,
     entry_points={"console_scripts": ["pipeline = pipeline.cli:main"]},
