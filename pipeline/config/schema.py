@@ -53,7 +53,7 @@ class Views(Settings):
 class Solver(Settings):
     """Caffe's SolverParameter, and ways to state its durations apart from the data's size."""
 
-    type: Literal["SGD", "AdamW"] = "SGD"
+    type: Literal["SGD", "Nesterov", "AdamW"] = "SGD"
     base_lr: Positive
     lr_policy: Literal["fixed", "poly", "step", "multistep", "exp", "inv", "cosine"] = "fixed"
     power: NonNegative = 0
