@@ -3,12 +3,58 @@
 import os
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
+from functools import cache
+from pathlib import Path
 
 import torch
 
 from pipeline.runtime import DType
 
 CPU = torch.device("cpu")
+
+# The instruction sets that cpu_features reports: torch's name, and that in /proc/cpuinfo.
+CPU_FEATURES = {
+    "avx2": "avx2",
+    "avx_vnni": "avx_vnni",
+    "avx512_f": "avx512f",
+    "avx512_vnni": "avx512_vnni",
+    "avx512_bf16": "avx512_bf16",
+    "amx_tile": "amx_tile",
+    "dot": "asimddp",  # Arm's int8 dot product
+}
+CPUINFO = Path("/proc/cpuinfo")
+
+# What each value of ONEDNN_MAX_CPU_ISA leaves on x86. Any other value leaves everything.
+_AVX512_BF16 = {"avx2", "avx512_f", "avx512_vnni", "avx512_bf16"}
+ISA_LIMITS: dict[str, set[str]] = {
+    "SSE41": set(),
+    "AVX": set(),
+    "AVX2": {"avx2"},
+    "AVX2_VNNI": {"avx2", "avx_vnni"},
+    "AVX2_VNNI_2": {"avx2", "avx_vnni"},
+    "AVX512_CORE": {"avx2", "avx512_f"},
+    "AVX512_CORE_VNNI": {"avx2", "avx512_f", "avx512_vnni"},
+    "AVX512_CORE_BF16": _AVX512_BF16,
+    "AVX512_CORE_FP16": _AVX512_BF16 | {"avx_vnni"},
+    "AVX10_1_512": _AVX512_BF16 | {"avx_vnni"},
+}
+
+
+def cpu_features() -> frozenset[str]:
+    """The names in CPU_FEATURES that the processor has and ONEDNN_MAX_CPU_ISA allows."""
+    limit = os.environ.get("ONEDNN_MAX_CPU_ISA") or os.environ.get("DNNL_MAX_CPU_ISA", "")
+    allowed = ISA_LIMITS.get(limit.upper(), set(CPU_FEATURES))
+    return _detected_features() & (allowed | {"dot"})
+
+
+@cache
+def _detected_features() -> frozenset[str]:
+    if hasattr(torch.cpu, "get_capabilities"):
+        capabilities = torch.cpu.get_capabilities()
+        return frozenset(name for name in CPU_FEATURES if capabilities.get(name))
+    # Older releases of torch have no public way to ask. Off Linux they get the plain float32 path.
+    flags = CPUINFO.read_text().split() if CPUINFO.exists() else []
+    return frozenset(name for name, flag in CPU_FEATURES.items() if flag in flags)
 
 
 def best_device() -> torch.device:
@@ -26,7 +72,7 @@ def best_dtype(device: torch.device) -> DType:
         return "bfloat16" if native else "float16"
     if device.type == "mps":
         return "bfloat16" if torch.backends.mps.is_macos_or_newer(14, 0) else "float32"
-    return "bfloat16" if torch.cpu._is_avx512_bf16_supported() else "float32"
+    return "bfloat16" if "avx512_bf16" in cpu_features() else "float32"
 
 
 def fused_attention_pays(device: torch.device, dtype: DType) -> bool:
@@ -34,7 +80,7 @@ def fused_attention_pays(device: torch.device, dtype: DType) -> bool:
 
     On a CPU, its kernel uses bfloat16 instructions only through AMX.
     """
-    return device.type != "cpu" or dtype == "float32" or torch.cpu._is_amx_tile_supported()
+    return device.type != "cpu" or dtype == "float32" or "amx_tile" in cpu_features()
 
 
 def autocast(device: torch.device, dtype: DType) -> AbstractContextManager:
