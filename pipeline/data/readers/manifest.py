@@ -22,7 +22,7 @@ REQUIRED = ("path", "label")
 
 def list_manifest(file: Path) -> Listing:
     """The labelled rows of the table in `file`, which may be one that `predict` wrote."""
-    table, label_in = read_table(file, REQUIRED), cache(_label)
+    table, label_in = read_table(file, REQUIRED), cache(label_in_cell)
     rows: list[tuple[str, str, str]] = []  # part, path as written, label
     first_lines: dict[str, int] = {}
     for number, row in table.rows:
@@ -39,7 +39,7 @@ def list_manifest(file: Path) -> Listing:
         raise UserError(
             f"All {len(rows):,} row(s) of {file} have no label, or 'unknown'. Fill some in."
         )
-    _check_labels(file, first_lines)
+    check_labels(file, first_lines)
 
     paths, notes = locate(file, table, [written for _, written, _ in rows])
     parts: dict[str, list[Entry]] = {}
@@ -59,11 +59,13 @@ def has_split_column(file: Path) -> bool:
     return "split" in read_table(file, REQUIRED).columns
 
 
-def _label(cell: str) -> str:
+def label_in_cell(cell: str) -> str:
+    """The class name that the label `cell` of a table stands for."""
     return class_name("|".join(listed_labels(cell_text(cell))).replace("\\", "/"))
 
 
-def _check_labels(file: Path, first_lines: Mapping[str, int]) -> None:
+def check_labels(file: Path, first_lines: Mapping[str, int]) -> None:
+    """Refuse unclear labels of the table `file`. `first_lines` has the line of each label."""
     if several := first_with_several(first_lines):
         raise UserError(
             f"{file}, line {first_lines[several]}: {several!r} looks like several labels, and a "
