@@ -11,6 +11,7 @@ from pipeline.cli.options import model_option, open_run, repairing, run_option
 from pipeline.cli.printing import aligned, comparison_lines, evaluation_lines, model_lines
 from pipeline.runtime.errors import UserError
 
+TABLE_FORMATS = click.Choice(["text", "markdown", "csv", "latex"])
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 
 
@@ -43,20 +44,31 @@ def evaluate(as_json: bool, run_name: str | None, **exported: Any) -> None:
 
 
 @click.command()
-@click.argument("a")
-@click.argument("b")
+@click.argument("names", nargs=-1, required=True, metavar="A B...")
+@click.option("--format", "form", type=TABLE_FORMATS, help="Print a table, also for two.")
 @json_option
 @run_option
 @repairing
-def compare(a: str, b: str, as_json: bool, run_name: str | None) -> None:
-    """Test whether B is better than A, on the same test images.
+def compare(names: tuple[str, ...], form: str | None, as_json: bool, run_name: str | None) -> None:
+    """Test whether the others are better than A, on the same test images.
 
-    Each is a head of the current run, a run (for its default head), or RUN:HEAD.
+    Each is a head of the current run, a run (for its default head), or RUN:HEAD, and may have
+    wildcards, as in 'scene15-*:model-f'. More than two give one table, in which runs that differ
+    only in seed and split share a row.
     """
+    if form and as_json:
+        raise click.UsageError("Give either --json or --format.")
+    from pipeline.reproduce.comparison import comparison_table
+    from pipeline.reproduce.formats import FORMATS
     from pipeline.steps import compare as step
 
-    result = step.compare(a, b, run_name)
-    click.echo(json.dumps(result) if as_json else "\n".join(comparison_lines(result)))
+    if len(names) == 2 and not form and not any(map(step.is_pattern, names)):
+        result = step.compare(names[0], names[1], run_name)
+        lines = comparison_lines(result)
+    else:
+        result = step.compare_many(names, run_name)
+        lines = FORMATS[form or "text"](comparison_table(result))
+    click.echo(json.dumps(result) if as_json else "\n".join(lines))
 
 
 @click.command()
@@ -101,9 +113,7 @@ def _numbers(_: click.Context, option: click.Parameter, text: str | None) -> lis
 @click.option("--dry-run", is_flag=True, help="Say what would be downloaded and trained, and stop.")
 @click.option("--no-run", is_flag=True, help="Print what is finished, and run nothing.")
 @click.option("--force", is_flag=True, help="Replace runs whose recipe or dataset has changed.")
-@click.option(
-    "--format", "form", type=click.Choice(["text", "markdown", "csv", "latex"]), default="text"
-)
+@click.option("--format", "form", type=TABLE_FORMATS, default="text")
 @repairing
 def reproduce(
     table: str | None, dry_run: bool, no_run: bool, force: bool, form: str, **overrides: Any
@@ -119,6 +129,7 @@ def reproduce(
         return
     from pipeline.reproduce.formats import FORMATS
     from pipeline.reproduce.layout import Overrides
+    from pipeline.reproduce.paper_table import paper_table
     from pipeline.reproduce.runner import Reproduction
 
     reproduction = Reproduction(table, Overrides(**overrides))
@@ -128,7 +139,7 @@ def reproduce(
         return
     if not no_run:
         reproduction.run(force)
-    click.echo("\n".join(FORMATS[form](reproduction.filled())))
+    click.echo("\n".join(FORMATS[form](paper_table(reproduction.filled()))))
 
 
 @click.command()

@@ -12,16 +12,18 @@ from typing import Any, Literal
 
 from pydantic import ValidationError
 
-from pipeline.config.schema import DType, Recipe, Views
+from pipeline.config.schema import DType, HeadSpec, Recipe, Views
 from pipeline.runtime.errors import UserError
 from pipeline.store.artefacts import Info, digest, read_info, read_json, save_json
 from pipeline.store.atomic import sweep, write_bytes
 from pipeline.store.migrations import head_from_version_1, run_from_version_1
-from pipeline.store.record import Record
+from pipeline.store.record import HeadRecord, Record
 
 State = Literal["done", "stale", "missing"]
 # Part of every feature's key. Raise it whenever a file would give other pixels.
 DECODING_VERSION = 1
+# An SVM fitted with other options is kept as HEAD@OPTIONS. No name in a recipe has this sign.
+KEPT = "@"
 
 
 def features_key(net_id: str, views: Views, dtype: DType) -> str:
@@ -217,10 +219,18 @@ class Run:
         """The file of `head`."""
         return self.folder / "heads" / f"{head}.safetensors"
 
+    def head_spec(self, head: str) -> HeadSpec:
+        """The recipe's table of `head`, or of the head that it is a kept fit of."""
+        return self.recipe.heads[head.partition(KEPT)[0]]
+
+    def head_record(self, head: str) -> HeadRecord:
+        """What the class of `head` said about it."""
+        return self.record.heads[head.partition(KEPT)[0]]
+
     def head_key(self, head: str) -> str:
         """A hash of everything that shapes `head`."""
-        record, stated = self.record, self.record.heads[head]
-        parents = [self.features_key(net) for net in self.recipe.heads[head].nets]
+        record, stated = self.record, self.head_record(head)
+        parents = [self.features_key(net) for net in self.head_spec(head).nets]
         rows = (record.fit_fingerprint, self.recipe.folds, record.request.seed)
         return digest(stated.settings, stated.shared_settings, parents, rows)
 
@@ -234,7 +244,7 @@ class Run:
 
     def head_step(self, head: str) -> str:
         """The command that fits `head`."""
-        return self.record.heads[head].step
+        return self.head_record(head).step
 
     def heads_of(self, verb: str) -> list[str]:
         """The heads that the command `verb` fits."""
@@ -243,6 +253,14 @@ class Run:
     def fitted_heads(self) -> list[str]:
         """The heads that are up to date."""
         return [head for head in self.recipe.heads if self.head_state(head) == "done"]
+
+    def kept_heads(self) -> list[str]:
+        """The fits that `svm` has kept and that are up to date, such as "model-f@cost=10"."""
+        files = (path for head in self.recipe.heads for path in self._kept_files(head))
+        return [path.stem for path in files if self.head_state(path.stem) == "done"]
+
+    def _kept_files(self, head: str) -> list[Path]:
+        return sorted(self.folder.glob(f"heads/{head}{KEPT}*.safetensors"))
 
     def default_head(self) -> str:
         """The recipe's candidate with the least held-out log loss.
@@ -258,8 +276,9 @@ class Run:
         """The name of `head`, or of the default head, once it is certain to be fitted."""
         self.require_nets()
         name = head or self.default_head()
-        if name not in self.recipe.heads:
-            raise UserError(f"Run {self.name} has no head {name}: {', '.join(self.recipe.heads)}.")
+        if name not in self.recipe.heads and name not in self.kept_heads():
+            known = ", ".join([*self.recipe.heads, *self.kept_heads()])
+            raise UserError(f"Run {self.name} has no head {name}: {known}.")
         if (state := self.head_state(name)) != "done":
             self.require_features()
             raise UserError(f"Head {name} is {state}. Run: {self.command(self.head_step(name))}")

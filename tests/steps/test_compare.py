@@ -1,3 +1,4 @@
+import csv
 import json
 from pathlib import Path
 
@@ -46,3 +47,35 @@ def test_rows_are_paired_by_content_and_other_test_sets_are_refused(project):
     assert "different test sets (19 and 19 images, 18 in common)" in project.fails(
         "compare", "folders", "relabelled"
     )
+
+
+def test_a_sweep_is_one_table_with_a_row_for_each_variant(finished):
+    project = finished("tiny-stages")
+    base, brief = project.run.name, ("--set", "solver.max_iter=2")
+    stages = ("--dataset", "photos", "--recipe", "tiny-stages.toml", *brief)
+    for name, words in {"b0": (), "b1": ("--seed", 1)}.items():
+        project.ok("finetune", *stages, "--name", name, *words)
+        project.ok("extract-features")
+    top1 = {n: project.evaluate("--run", n)["heads"]["s3"]["top1"] for n in (base, "b0", "b1")}
+
+    result = compared(project, f"{base}:s3", "b?:s3", "b0:s3")
+    first, second = result["rows"]
+    assert result["settings"] == ["nets.scene.solver.max_iter"]
+    assert [run["run"] for run in second["runs"]] == ["b0", "b1"]
+    assert second["top1"] == pytest.approx((top1["b0"] + top1["b1"]) / 2)
+    assert second["top1_sd"] == pytest.approx(abs(top1["b0"] - top1["b1"]) / 2**0.5)
+    assert second["against_first"]["difference"] == pytest.approx(second["top1"] - top1[base])
+    assert first["against_first"] is None
+
+    words = ("compare", f"{base}:s3", "b?:s3", "--format")
+    rows = list(csv.DictReader(project.ok(*words, "csv").stdout.splitlines()))
+    assert [row["nets.scene.solver.max_iter"] for row in rows] == ["30", "2"]
+    assert "| 2: s3 | 2 | 2 |" in project.ok(*words, "markdown").stdout
+    assert r"max\_iter" in project.ok(*words, "latex").stdout
+    assert "2: b0, b1" in project.ok(*words, "text").stdout
+
+    pair, table = compared(project, "s1", "s3"), compared(project, "s1", "s3", "s2")
+    for key in ("difference", "difference_interval", "p_value"):
+        assert table["rows"][1]["against_first"][key] == pytest.approx(pair[key])
+    assert "no run z*" in project.fails("compare", "z*:s3")
+    assert "Head model-f is missing" in project.fails("compare", "s1", "s2", "model-f")
