@@ -125,6 +125,8 @@ def use_partial_convolutions(net: nn.Module) -> None:
 
 # Fusion (Section III-C, Eq. 11-13). `o` is the object net's vector, and `s` the scene net's.
 
+MIXED_SCALE, MIXED_SHIFT = 0.3, 1  # where the mixed head's batch norm on `s` starts
+
 
 def _conversion(inputs: int, outputs: int, batch_norm: bool) -> nn.Sequential:
     """The class conversion matrix: Wx + b, or BN(Wx)."""
@@ -182,20 +184,21 @@ class CCG(nn.Module):
     Args:
         objects, scenes: the widths of o and s.
         batch_norm: BN(Wo) in place of Wo + b (Eq. 12).
-        mixed: BN(W2 s) in place of s, which is the mixed CCM-CCG (Eq. 13) with batch norm.
+        mixed: W2 s + b2 in place of s, which is the mixed CCM-CCG (Eq. 13). With `batch_norm`
+            it is BN(W2 s).
     """
 
     def __init__(self, objects: int, scenes: int, batch_norm: bool, mixed: bool) -> None:
         super().__init__()
         self.convert = _conversion(objects, scenes, batch_norm)
-        self.convert_scene: nn.Module = nn.Identity()
-        if mixed:
+        self.convert_scene = _conversion(scenes, scenes, batch_norm) if mixed else nn.Sequential()
+        if mixed and batch_norm:
             # Centred on 0, the scene factor would flip the gate's sign at random, and the head
             # would hardly learn from the objects. So it starts near 1.
-            norm = nn.BatchNorm1d(scenes)
-            nn.init.constant_(norm.weight, 0.3)
-            nn.init.ones_(norm.bias)
-            self.convert_scene = nn.Sequential(nn.Linear(scenes, scenes, bias=False), norm)
+            norm = self.convert_scene[1]
+            assert isinstance(norm, nn.BatchNorm1d)
+            nn.init.constant_(norm.weight, MIXED_SCALE)
+            nn.init.constant_(norm.bias, MIXED_SHIFT)
 
     def forward(self, o: Tensor, s: Tensor) -> Tensor:
         """`o` [n, objects] and `s` [n, scenes] to [n, scenes]."""
@@ -203,14 +206,14 @@ class CCG(nn.Module):
 
 
 FUSIONS = (
-    *("linear", "sum", "concat", "ccm", "ccm-bn", "ccg", "ccg-bn", "ccm-ccg-bn"),
+    *("linear", "sum", "concat", "ccm", "ccm-bn", "ccg", "ccg-bn", "ccm-ccg", "ccm-ccg-bn"),
     *("score-ccm", "score-ccm-bn", "score-ccg", "score-ccg-bn"),
 )
 
 
 @register_head(*FUSIONS)
 class Fusion(TrainedHead):
-    """The heads of Table VI. At feature level a linear layer follows the fusion.
+    """The heads of Table VI, and Eq. 13. At feature level a linear layer follows the fusion.
 
     Args:
         settings: `kind` names the fusion, and `inputs` are o and then s.

@@ -149,9 +149,7 @@ WIRING = {
 }
 
 
-@pytest.mark.parametrize(
-    "kind", sorted({*WIRING, *(f"{k}-bn" for k in WIRING if "cc" in k)} - {"ccm-ccg"})
-)
+@pytest.mark.parametrize("kind", sorted({*WIRING, *(f"{k}-bn" for k in WIRING if "cc" in k)}))
 def test_equations_11_to_13_and_the_other_fusions(kind):
     head = Fusion(Fusion.Settings(kind=kind, inputs=["a.o", "b.s"]), (7, 4), 4)
     o, s = torch.randn(5, 10, 7), torch.randn(5, 10, 4)

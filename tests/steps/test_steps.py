@@ -24,6 +24,7 @@ FOSNET_HEADS = [
     "ccm-bn",
     "ccg",
     "ccg-bn",
+    "ccm-ccg",
     "ccm-ccg-bn",
     "score-ccm",
     "score-ccm-bn",
@@ -128,7 +129,8 @@ def test_fosnet_lists_every_head_and_chooses_by_held_out_loss(finished):
     losses = held_out_losses(project.run, project.run.recipe.default_head)
     assert len(set(losses.values())) > 1 and summary["default_head"] == min(losses, key=losses.get)
     assert all(head["calibrated"] and head["top1"] > 60 for head in summary["heads"].values())
-    assert any("orthogonal" in line for line in summary["departures"])
+    for words in ("orthogonal", "scale 0.3 and shift 1", "crops of the resized image"):
+        assert sum(words in line for line in summary["departures"]) == 1
     assert "no head nope" in project.fails("fuse", "--head", "nope")
 
 

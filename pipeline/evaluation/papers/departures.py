@@ -9,6 +9,7 @@ from pipeline.data.datasets.catalogue import BENCHMARKS, benchmark
 from pipeline.data.split import Split
 from pipeline.evaluation.papers.protocols import headline_recipe
 from pipeline.heads.trained import TrainedHead
+from pipeline.methods.fosnet import MIXED_SCALE, MIXED_SHIFT
 from pipeline.store.artefacts import Info
 from pipeline.store.record import Record
 
@@ -80,6 +81,8 @@ def _net(name: str, ours: NetSpec, theirs: NetSpec | None) -> Iterator[str]:
         yield f"weights: {name} starts from {_origin(ours)}"
     if ours.arch == "googlenet":
         yield "input: the release's channel means are subtracted, not a mean image"
+    if ours.augment == theirs.augment == "rescale":
+        yield f"augmentation: {name} has random crops of the resized image, not of the original"
     yield from _training(name, ours, theirs)
 
 
@@ -135,6 +138,11 @@ def _heads(ours: Recipe, paper: Recipe, heads: Collection[str]) -> Iterator[str]
         if ours.fusion != paper.fusion:
             yield "heads: fusions are trained with other settings than the paper's recipe has"
     for name in heads:
+        if ours.heads[name].kind == "ccm-ccg-bn":
+            yield (
+                f"heads: {name} starts its batch norm on the scene vector at scale {MIXED_SCALE} "
+                f"and shift {MIXED_SHIFT}, not 1 and 0"
+            )
         if (theirs := paper.heads.get(name)) and theirs != ours.heads[name]:
             specs = (spec.model_dump(mode="json") for spec in (ours.heads[name], theirs))
             yield f"heads: {name} has {_changes(*specs)}"
