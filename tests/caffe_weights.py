@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from pipeline.caffe.schema import net_message
+from pipeline.caffe.schema import message
 from pipeline.config.loading import load_recipe
 from pipeline.methods.nets import load_pretrained
 
@@ -27,7 +27,7 @@ def stand_in_layers():
 
 
 def write_caffemodel(path, layers, old_format=False, legacy_shapes=False, doubles=False):
-    net = net_message()()
+    net = message("StoredNet")
     for name, blobs in layers.items():
         layer = (net.layers if old_format else net.layer).add(name=name)
         for array in blobs:

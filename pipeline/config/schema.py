@@ -1,5 +1,7 @@
 """What a recipe may say. docs/recipes.md describes every key."""
 
+import re
+from pathlib import PurePath
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
@@ -12,6 +14,37 @@ NonNegative = Annotated[float, Field(ge=0)]
 Share = Annotated[float, Field(ge=0, lt=1)]
 # Names become file names and module attributes.
 Name = Annotated[str, Field(pattern=r"^[a-z0-9][a-z0-9+_-]*$")]
+
+Kind = Literal["stages", "places", "caffe", "frozen"]
+# The built-in Caffe nets, with their published weights.
+CAFFE_NETS = {
+    "googlenet": "googlenet-places205",
+    "caffe-alexnet": "alexnet-places365",
+    "caffe-vgg16": "vgg16-places365",
+    "caffe-resnet152": "resnet152-places365",
+}
+
+
+def is_prototxt(arch: str) -> bool:
+    """Whether `arch` names a file that defines a Caffe net."""
+    return arch.lower().endswith(".prototxt")
+
+
+def is_caffe(arch: str) -> bool:
+    """Whether `arch` is a Caffe net: a prototxt, or a built-in one."""
+    return is_prototxt(arch) or arch in CAFFE_NETS
+
+
+def output_name(blob: str) -> str:
+    """The name that a Caffe `blob` is stored under: pool5/7x7_s1 becomes pool5_7x7_s1."""
+    return re.sub(r"\W", "_", blob)
+
+
+def _with_output_name(value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    net, dot, output = value.partition(".")
+    return net + dot + output_name(output)
 
 
 def one_or_several(value: Any) -> Any:
@@ -111,7 +144,7 @@ class LossSpec(Settings):
 class NetSpec(Settings):
     """A net's table: its backbone, its starting weights and how it is fine-tuned."""
 
-    kind: Literal["stages", "places", "frozen"] = "frozen"
+    kind: Kind = "frozen"
     arch: str
     weights: str | None = None
     partial_conv: bool = False
@@ -126,6 +159,29 @@ class NetSpec(Settings):
     solver: Solver | None = None
     losses: dict[Name, LossSpec] = {}
     options: dict[str, Any] = {}
+    mirror: bool = True
+    # These four are for Caffe nets.
+    mean: tuple[float, ...] | str | None = None
+    scale: Positive = 1
+    outputs: Annotated[tuple[str, ...], BeforeValidator(one_or_several)] = ()
+    files_hash: str = ""  # of the prototxt and the mean image; `load_recipe` sets it
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_kind(cls, table: Any) -> Any:
+        if isinstance(table, dict) and table.get("solver") and is_caffe(str(table.get("arch"))):
+            return {"kind": "caffe"} | table
+        return table
+
+    @property
+    def arch_name(self) -> str:
+        """`arch`, without the folder if it is a file."""
+        return PurePath(self.arch).name if is_prototxt(self.arch) else self.arch
+
+    def stated(self, *leave_out: str) -> dict[str, Any]:
+        """The values that differ from the defaults. `files_hash` stands for where files lie."""
+        stated = super().stated(*leave_out, *(["mean"] if isinstance(self.mean, str) else []))
+        return stated | {"arch": self.arch_name} if "arch" in stated else stated
 
     @field_validator("arch")
     @classmethod
@@ -151,9 +207,10 @@ class NetSpec(Settings):
     @model_validator(mode="after")
     def _check(self) -> Self:
         if (self.kind == "frozen") != (self.solver is None):
-            raise ValueError('a net has a solver if, and only if, its kind is "stages" or "places"')
+            raise ValueError('a net has a solver if, and only if, its kind is not "frozen"')
         for key in ("dropout", "loss_weights"):
-            if len(getattr(self, key)) not in (0, self.n_classifiers):
+            # A Caffe net's classifiers are counted when it is built.
+            if self.kind != "caffe" and len(getattr(self, key)) not in (0, self.n_classifiers):
                 raise ValueError(f"{key} needs {self.n_classifiers} value(s), one a classifier")
         if (self.scl_gamma or "scl" in self.losses) and self.kind != "places":
             raise ValueError('the scene coherence loss needs kind = "places"')
@@ -161,15 +218,29 @@ class NetSpec(Settings):
             raise ValueError("a frozen net has no losses")
         return self
 
+    @model_validator(mode="after")
+    def _check_caffe(self) -> Self:
+        if not is_caffe(self.arch):
+            if self.kind == "caffe" or self.mean is not None or self.scale != 1 or self.outputs:
+                raise ValueError('mean, scale, outputs and kind = "caffe" need a Caffe net as arch')
+        elif self.kind == "places" or self.partial_conv:
+            raise ValueError('a Caffe net has no PlacesNet or partial form: use kind = "caffe"')
+        if isinstance(self.mean, tuple) and len(self.mean) not in (1, 3):
+            raise ValueError("mean is [B, G, R], one value for all three, or a file")
+        if isinstance(self.mean, str) and self.augment == "rescale":
+            raise ValueError('augment = "rescale" cannot use a mean image: give mean = [B, G, R]')
+        return self
+
+
+HeadInput = Annotated[str, Field(pattern=r"^[^.]+\.\w+$"), BeforeValidator(_with_output_name)]
+
 
 class HeadSpec(Settings):
     """A head's table. Its other keys belong to the class that is registered as `kind`."""
 
     model_config = ConfigDict(extra="allow")
 
-    inputs: Annotated[
-        tuple[Annotated[str, Field(pattern=r"^[^.]+\.\w+$")], ...], Field(min_length=1)
-    ]
+    inputs: Annotated[tuple[HeadInput, ...], Field(min_length=1)]
     kind: str
 
     @property
@@ -241,6 +312,8 @@ class Recipe(Settings):
     def _check_training(self) -> Self:
         if self.end_to_end and (self.joint_solver is None or len(self.candidates) > 1):
             raise ValueError("end_to_end needs joint_solver, and one fusion as default_head")
+        if any(isinstance(self.nets[net].mean, str) for net in self.joint_nets):
+            raise ValueError("end_to_end cannot use a mean image: give mean = [B, G, R]")
         if self.folds and any(map(self.is_tuned, self.nets)):
             raise ValueError("a fine-tuned net has seen every fold: use validation, not folds")
         return self

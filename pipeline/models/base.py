@@ -1,13 +1,13 @@
 """What every net is, and how it describes itself."""
 
 from dataclasses import dataclass
-from typing import Any, Literal, Self
+from typing import Any, Self
 
 import torch
 from pydantic import Field
 from torch import Tensor, nn
 
-from pipeline.config.schema import Settings
+from pipeline.config.schema import Kind, Multipliers, Settings
 from pipeline.runtime.errors import UserError
 
 Outputs = dict[str, Tensor]
@@ -16,7 +16,7 @@ Outputs = dict[str, Tensor]
 class ModelConfig(Settings):
     """All that is needed to build a net again with no network. It is saved with the weights."""
 
-    kind: Literal["stages", "places", "frozen"]
+    kind: Kind
     arch: str
     classes: int  # the classifiers' width; 0 if there is none
     size: int
@@ -107,6 +107,21 @@ class Net(nn.Module):
     def is_new(self, parameter: str) -> bool:
         """Whether published weights have nothing for this parameter."""
         return not parameter.startswith("trunk.")
+
+    def multipliers(self) -> dict[str, Multipliers]:
+        """The factors on learning rate and decay that the net itself states, by parameter."""
+        return {}
+
+    def mean_offsets(self, side: int) -> Tensor | None:
+        """What to subtract from a resized image before it is cropped, if the net has a mean image.
+
+        That image less its channel means, which `normalise` subtracts: float32 [side, side, 3],
+        as RGB in 0..255.
+        """
+        return None
+
+    def fuse_layers(self) -> None:
+        """Merge layers for inference, in ways that only the net knows. It cannot be saved after."""
 
     def map_layers(self) -> list[nn.Module]:
         """The layers whose outputs can be drawn as activation maps, the deepest first."""
