@@ -98,7 +98,7 @@ def zero_shot_classifier(labels: Sequence[str], closed_set: bool = False) -> Cla
     head = ZeroShotHead(scale * vectors)
     if closed_set:
         return Classifier(head)
-    entries, penalties = _negative_labels(vectors)
+    entries, penalties = negative_labels(vectors)
     classifier = Classifier(head, VocabularyMargin(head, ZeroShotHead(scale * entries), penalties))
     classifier.familiarity_floor.fill_(-MARGIN)
     classifier.rejects_unfamiliar = True
@@ -126,7 +126,7 @@ def _vectors(names: Sequence[str]) -> Tensor:
     return text_vectors(SIGLIP.arch, [prompt(name) for name in names])
 
 
-def _negative_labels(labels: Tensor) -> tuple[Tensor, Tensor]:
+def negative_labels(labels: Tensor) -> tuple[Tensor, Tensor]:
     """The vocabulary's vectors [entries, dim] and penalties, given the labels' [labels, dim].
 
     An entry is left out if a label means the same, or means a broader term for it.

@@ -33,10 +33,14 @@ FORMAT_VERSIONS = {
     "output": 1,
     "journal": 1,  # no longer written
     "links": 1,
+    "review": 1,
+    "score": 1,
+    "progress": 1,
 }
 _WAYS_OUT = {
     "output": "remove it and the file that it describes",
     "journal": "remove it and the file that it describes",
+    "review": "remove it, which keeps the labels and forgets the spot checks",
     "model": "export or copy it again",
     "net": "copy it again, or make it again with `finetune --force`",
 }
