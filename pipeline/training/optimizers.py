@@ -1,4 +1,4 @@
-"""Caffe's SGD and AdamW, over groups of parameters with their own multipliers."""
+"""Caffe's SGD and Nesterov, and AdamW, over groups of parameters with their own multipliers."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable
@@ -17,9 +17,9 @@ Group = dict[str, Any]
 def make_optimizer(solver: Solver, groups: Iterable[Group]) -> torch.optim.Optimizer:
     """The optimizer that `solver` names, over `groups` from `parameter_groups`."""
     decayed = [g | {"weight_decay": solver.weight_decay * g["decay_mult"]} for g in groups]
-    if solver.type == "SGD":
-        return CaffeSGD(decayed, solver.momentum)
-    return torch.optim.AdamW(decayed, betas=(solver.momentum, solver.momentum2), fused=True)
+    if solver.type == "AdamW":
+        return torch.optim.AdamW(decayed, betas=(solver.momentum, solver.momentum2), fused=True)
+    return CaffeSGD(decayed, solver.momentum, nesterov=solver.type == "Nesterov")
 
 
 def parameter_groups(
