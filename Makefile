@@ -9,7 +9,7 @@ READY := $(VENV)/.installed
 given = $(if $(filter command line,$(origin $1)),$(value $1))
 quote = '$(subst ','\'',$1)'
 option = $(if $(call given,$1),--$2 $(call quote,$(call given,$1)))
-unexport DATASET RECIPE SPLIT ROOT WEIGHTS SEED NAME SET RUN
+unexport DATASET RECIPE SPLIT ROOT WEIGHTS SEED NAME SET RUN DEVICE
 
 REQUEST = $(strip $(call option,DATASET,dataset) $(call option,RECIPE,recipe) \
 	$(call option,SPLIT,split) $(call option,SEED,seed) $(call option,NAME,name) \
@@ -17,8 +17,10 @@ REQUEST = $(strip $(call option,DATASET,dataset) $(call option,RECIPE,recipe) \
 	$(if $(filter-out 0,$(call given,FORCE)),--force)) \
 	$(call option,ROOT,root) $(call option,WEIGHTS,weights)
 WHICH = $(call option,RUN,run-name)
-PIPELINE = $(BIN)/pipeline
-TORCHRUN = $(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node $(NPROC) -m pipeline
+WHERE = $(call option,DEVICE,device)
+PIPELINE = $(BIN)/pipeline $(WHERE)
+TORCHRUN = $(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node $(NPROC) \
+	-m pipeline $(WHERE)
 TOGETHER = $(if $(filter-out 1,$(call given,NPROC)),$(TORCHRUN),$(PIPELINE))
 
 .PHONY: help install demo test lint docs bench all finetune pretrain extract-features svm fuse evaluate report
@@ -29,6 +31,7 @@ help:
 	@echo "make finetune DATASET=sun397 [RECIPE= SPLIT= ROOT= WEIGHTS= SET= SEED= NAME= FORCE=1 NPROC=]"
 	@echo "make extract-features | svm | fuse | evaluate | report [RUN=]"
 	@echo "make all DATASET=... | pretrain"
+	@echo "Each step takes DEVICE=cpu, cuda, cuda:N or mps."
 
 $(READY): setup.py
 	$(PYTHON) -m venv $(VENV)

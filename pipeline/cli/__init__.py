@@ -8,6 +8,7 @@ import click
 
 from pipeline.cli import audit, evaluate, predict, store, train
 from pipeline.cli.exits import Commands, stop_promptly
+from pipeline.runtime.device_option import VARIABLE, requesting_device
 from pipeline.runtime.threads import keep_freed_memory
 
 # Libraries read these when they are imported.
@@ -21,6 +22,14 @@ ENVIRONMENT = {
 @click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="scene-pipeline")
 @click.option(
+    "--device",
+    envvar=VARIABLE,
+    show_envvar=True,
+    metavar="DEVICE",
+    help="Where nets and fusion heads run: cpu, cuda, cuda:N or mps. The default, auto, takes a "
+    "GPU if one works.",
+)
+@click.option(
     "--plugin",
     "plugins",
     multiple=True,
@@ -30,7 +39,8 @@ ENVIRONMENT = {
     type=click.Path(exists=True, dir_okay=False, path_type=Path),
     help="A Python file that registers your own heads, losses or backbones.",
 )
-def cli(plugins: tuple[Path, ...]) -> None:
+@click.pass_context
+def cli(context: click.Context, device: str | None, plugins: tuple[Path, ...]) -> None:
     """Scene recognition: fine-tune, dump features to HDF5, classify.
 
     A head is a classifier on a net's stored features, such as an SVM. G-MS2F has two: Model-S
@@ -38,6 +48,8 @@ def cli(plugins: tuple[Path, ...]) -> None:
 
     Start with: pipeline run --dataset sample
     """
+    if device is not None:
+        context.with_resource(requesting_device(device))
     for path in plugins:
         from pipeline.config.registry import load_plugin
 

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import re
 import signal
 import socket
 import sqlite3
@@ -15,6 +16,10 @@ from pipeline.runtime.console import is_main_process
 from pipeline.runtime.errors import UserError
 
 INTERRUPTED = "Interrupted. The same command goes on from here."
+OUT_OF_GPU_MEMORY = (
+    "The GPU is out of memory. Stop other programs that use it, or choose another --device. "
+    "To train in smaller passes, halve the solver's batch_size and double its iter_size."
+)
 _WAYS_OUT = {
     errno.ENOSPC: "Free some space, and the same command goes on.",
     errno.EDQUOT: "Free some space, and the same command goes on.",
@@ -35,6 +40,9 @@ class Commands(click.Group):
         try:
             return super().invoke(ctx)
         except click.UsageError as error:
+            name = error.option_name if isinstance(error, click.NoSuchOption) else None
+            if any(name in option.opts for option in self.params):
+                raise click.UsageError(f"{name} goes before the command's name.") from None
             error.ctx = None  # the usage block would bury the cause
             raise
         except UserError as error:
@@ -47,6 +55,10 @@ class Commands(click.Group):
             raise click.ClickException(f"{error.strerror or error}{place}. {way_out}") from None
         except sqlite3.OperationalError as error:
             raise click.ClickException(f"Cannot keep records: {error}. Check the disk.") from None
+        except RuntimeError as error:
+            if not re.match(r"(CUDA|HIP|MPS backend|CUDA error:) out of memory", str(error)):
+                raise
+            raise click.ClickException(OUT_OF_GPU_MEMORY) from None
 
 
 def stop_promptly() -> None:

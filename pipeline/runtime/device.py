@@ -1,6 +1,8 @@
 """The device and the dtype that this machine is best at."""
 
 import os
+import shutil
+import warnings
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import cache
@@ -9,8 +11,12 @@ from pathlib import Path
 import torch
 
 from pipeline.runtime import DType
+from pipeline.runtime.console import log
+from pipeline.runtime.device_option import requested_device
+from pipeline.runtime.errors import UserError
 
 CPU = torch.device("cpu")
+INSTALL_PAGE = "https://pytorch.org/get-started/locally/"
 
 # The instruction sets that cpu_features reports: torch's name, and that in /proc/cpuinfo.
 CPU_FEATURES = {
@@ -58,17 +64,111 @@ def _detected_features() -> frozenset[str]:
 
 
 def best_device() -> torch.device:
-    """CUDA, else MPS, else the CPU."""
-    if torch.cuda.is_available():
-        return torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
-    alone = int(os.environ.get("WORLD_SIZE", 1)) == 1  # gloo cannot exchange MPS tensors
-    return torch.device("mps" if alone and torch.backends.mps.is_available() else "cpu")
+    """The device that `--device` or PIPELINE_DEVICE names; by default CUDA, else MPS, else the CPU.
+
+    A named device that does not work is refused. By default, a GPU that does not work gets a
+    note, and the CPU takes its place.
+    """
+    local_rank = int(os.environ.get("LOCAL_RANK", 0))
+    processes = int(os.environ.get("WORLD_SIZE", 1))
+    local_processes = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    return _choose_device(requested_device(), local_rank, processes, local_processes)
+
+
+@cache  # so that a GPU is tried, and a note is written, once
+def _choose_device(
+    name: str, local_rank: int, processes: int, local_processes: int
+) -> torch.device:
+    if name == "cpu":
+        return CPU
+    if name == "mps":
+        if not torch.backends.mps.is_available():
+            raise UserError(f"torch {torch.__version__} finds no Apple GPU: use --device cpu.")
+        if processes > 1:  # gloo cannot exchange MPS tensors
+            raise UserError("MPS serves one process: leave out NPROC, or use --device cpu.")
+        return torch.device("mps")
+    if not _has_cuda_gpu():
+        if name != "auto":
+            raise UserError(
+                f"torch {torch.__version__} finds no CUDA GPU: check nvidia-smi and "
+                "CUDA_VISIBLE_DEVICES, or use --device cpu."
+            )
+        return torch.device("mps") if processes == 1 and torch.backends.mps.is_available() else CPU
+    gpu = _cuda_device(name, local_rank, local_processes)
+    problem = _cuda_problem(gpu)
+    if problem is None:
+        return gpu
+    # Processes that chose different devices would wait for each other for ever.
+    if name != "auto" or processes > 1:
+        raise UserError(f"{problem}, or use --device cpu.")
+    log(f"{problem}. Using the CPU; --device cpu hides this note.")
+    return CPU
+
+
+def _has_cuda_gpu() -> bool:
+    """Whether there is a GPU for CUDA, even one that this torch cannot use."""
+    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+        return False
+    if not torch.backends.cuda.is_built():
+        return shutil.which("nvidia-smi") is not None
+    # Where the driver is too old or broken, torch only warns, and reports CUDA as unavailable.
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        found = torch.cuda.is_available() or torch.cuda.device_count() > 0
+    return found or any("CUDA initialization" in str(warning.message) for warning in caught)
+
+
+def _cuda_device(name: str, local_rank: int, local_processes: int) -> torch.device:
+    """The GPU that `name` means for this process, if the machine has that many."""
+    number = name.partition(":")[2]
+    if number and local_processes > 1:
+        raise UserError(
+            f"Each process needs a GPU of its own, so --device {name} cannot serve them all: "
+            "choose the GPUs with CUDA_VISIBLE_DEVICES."
+        )
+    index = int(number) if number else local_rank
+    with warnings.catch_warnings(action="ignore"):
+        count = torch.cuda.device_count()
+    if 0 < count < max(index + 1, local_processes):
+        way_out = f"the last is cuda:{count - 1}" if number else "lower NPROC"
+        raise UserError(f"This machine has {count} GPU(s): {way_out}.")
+    return torch.device("cuda", index)
+
+
+def _cuda_problem(gpu: torch.device) -> str | None:
+    """Why `gpu` cannot be used, and the way out; None if it runs a kernel."""
+    release = f"torch {torch.__version__}"
+    if not torch.backends.cuda.is_built():
+        return (
+            f"This machine has NVIDIA's driver, but {release} is built without CUDA: "
+            f"install a CUDA build from {INSTALL_PAGE}"
+        )
+    with warnings.catch_warnings(action="ignore"):  # torch's own advice takes a dozen lines
+        try:
+            (torch.ones(1, device=gpu) + 1).item()
+        except (RuntimeError, torch.cuda.DeferredCudaCallError) as error:
+            cause = str(error).strip().partition("\n")[0].partition(". ")[0].rstrip(".")
+        else:
+            return None
+        if "no kernel image" in cause:
+            major, minor = torch.cuda.get_device_capability(gpu)
+            build = "the CUDA 12.6 build" if (5, 0) <= (major, minor) < (7, 5) else "a build for it"
+            return (
+                f"{release} has no kernels for the {torch.cuda.get_device_name(gpu)} "
+                f"(sm_{major}{minor}): install {build} from {INSTALL_PAGE}"
+            )
+    if "too old" in cause:
+        return (
+            f"{release} cannot use {gpu} ({cause}): update the driver, or install a build for an "
+            f"older CUDA from {INSTALL_PAGE}"
+        )
+    return f"{release} cannot use {gpu} ({cause}): see in nvidia-smi that it is free and working"
 
 
 def best_dtype(device: torch.device) -> DType:
     """The fastest dtype that `device` supports natively. Emulated bfloat16 is slow."""
     if device.type == "cuda":
-        native = torch.cuda.is_bf16_supported(including_emulation=False)
+        # torch.cuda.is_bf16_supported asks the current GPU, which need not be this one.
+        native = torch.version.hip or torch.cuda.get_device_capability(device)[0] >= 8
         return "bfloat16" if native else "float16"
     if device.type == "mps":
         return "bfloat16" if torch.backends.mps.is_macos_or_newer(14, 0) else "float32"
@@ -120,6 +220,20 @@ def to_device(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     return tensor.to(device)
 
 
+def training_layout(device: torch.device) -> torch.memory_format:
+    """The memory format of images and convolution weights for training on `device`.
+
+    On MPS, channels-last backward passes of batch norm and pooling crash or give wrong gradients
+    before torch 2.14 (PyTorch issues 175189 and 175190).
+    """
+    return torch.contiguous_format if device.type == "mps" else torch.channels_last
+
+
 def channels_last(module: torch.nn.Module, device: torch.device) -> torch.nn.Module:
-    """`module` on `device`, in the layout of decoded pixels, in which convolutions are fastest."""
-    return module.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    """`module` on `device`, in the layout of decoded pixels, in which convolutions are fastest.
+
+    A module with parameters to train gets `training_layout`, which differs on MPS.
+    """
+    trains = any(parameter.requires_grad for parameter in module.parameters())
+    layout = training_layout(device) if trains else torch.channels_last
+    return module.to(device, memory_format=layout)  # type: ignore[call-overload]

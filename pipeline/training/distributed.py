@@ -67,14 +67,12 @@ SINGLE_PROCESS = DistContext()
 @contextmanager
 def process_group() -> Iterator[DistContext]:
     """Join torchrun's other processes for the block, and share the machine's cores with them."""
+    device = best_device()  # one that cannot be used is refused before any download
     if int(os.environ.get("WORLD_SIZE", 1)) == 1 or "RANK" not in os.environ:
         yield SINGLE_PROCESS
         return
-    device = best_device()
     local_processes = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     if device.type == "cuda":
-        if device.index >= torch.cuda.device_count():
-            raise UserError(f"This machine has {torch.cuda.device_count()} GPU(s): lower NPROC.")
         torch.cuda.set_device(device)
     # The others wait while the main process downloads and hashes a dataset, which can take hours.
     backend = "nccl" if device.type == "cuda" else "gloo"
