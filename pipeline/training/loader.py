@@ -10,7 +10,7 @@ from pipeline.config.schema import NetSpec, Solver, Views
 from pipeline.data.loading import ResizedImages, batched, load_batches
 from pipeline.data.split import Split
 from pipeline.data.transforms import corners, random_view, to_rgb
-from pipeline.runtime.device import to_device
+from pipeline.runtime.device import to_device, training_layout
 from pipeline.training.sampler import Sampler
 
 CURVE_ROWS = 1000  # the validation curve must stay cheap beside the training
@@ -26,6 +26,8 @@ class TrainLoader:
         solver: gives the batch size, and whether classes are sampled equally.
         seed: decides the order of rows and the augmentation.
         device: where the batches go.
+        mean_offsets: float32 [resize, resize, 3], subtracted from each resized image before it is
+            cropped, as Caffe subtracts its mean image.
     """
 
     def __init__(
@@ -36,9 +38,10 @@ class TrainLoader:
         solver: Solver,
         seed: int,
         device: torch.device,
+        mean_offsets: np.ndarray | None = None,
     ) -> None:
         self._views, self._net, self._seed, self._device = views, net, seed, device
-        self._batch_size = solver.batch_size
+        self._batch_size, self._mean_offsets = solver.batch_size, mean_offsets
         self._sampler = Sampler(split.train.labels, seed, solver.balanced)
         val = split.val.take(np.arange(0, len(split.val), 1 + len(split.val) // CURVE_ROWS))
         self._train, self._train_labels = (
@@ -53,7 +56,7 @@ class TrainLoader:
         def load(place: tuple[int, int]) -> tuple[np.ndarray, int]:
             position, row = place
             rng = np.random.default_rng([self._seed, 1, position])
-            view = random_view(self._train[row], self._views, self._net, rng)
+            view = random_view(self._image(self._train, row), self._views, self._net, rng)
             return np.ascontiguousarray(view), self._train_labels[row]
 
         places = ([(at, self._sampler.row(at)) for at in positions] for positions in batches)
@@ -76,10 +79,16 @@ class TrainLoader:
     ) -> Iterator[tuple[Tensor, Tensor]]:
         def load(row: int) -> tuple[np.ndarray, int]:
             (top, left), crop = corners(self._views)[-1], self._views.crop
-            return images[row][top : top + crop, left : left + crop], labels[row]
+            return self._image(images, row)[top : top + crop, left : left + crop], labels[row]
 
         return map(self._collate, load_batches(load, rows, self._device))
 
+    def _image(self, images: ResizedImages, row: int) -> np.ndarray:
+        return images[row] if self._mean_offsets is None else images[row] - self._mean_offsets
+
     def _collate(self, samples: list[tuple[np.ndarray, int]]) -> tuple[Tensor, Tensor]:
         crops, labels = (torch.from_numpy(np.stack(part)) for part in zip(*samples, strict=True))
-        return to_rgb(to_device(crops, self._device)), to_device(labels, self._device)
+        # Convolutions follow their input's layout, whatever that of their weights.
+        rgb = to_rgb(to_device(crops, self._device))
+        rgb = rgb.contiguous(memory_format=training_layout(self._device))
+        return rgb, to_device(labels, self._device)

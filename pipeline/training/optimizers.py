@@ -1,7 +1,7 @@
 """Caffe's SGD and Nesterov, and AdamW, over groups of parameters with their own multipliers."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -26,6 +26,7 @@ def parameter_groups(
     module: nn.Module,
     rules: dict[str, Multipliers] | None = None,
     is_new: Callable[[str], bool] = lambda _: False,
+    own: Mapping[str, Multipliers] | None = None,
 ) -> list[Group]:
     """Parameters grouped by their `lr_mult` and `decay_mult`. Those with lr_mult 0 are frozen.
 
@@ -34,6 +35,7 @@ def parameter_groups(
         rules: multipliers for "weight", "bias", "new" or a top-level layer. All that match a
             parameter are multiplied.
         is_new: whether the starting weights had nothing for the parameter of this name.
+        own: the multipliers that the net itself states, by parameter name. `rules` multiply them.
     """
     rules, known = rules or {}, {"weight", "bias", "new"}
     groups = defaultdict(list)
@@ -44,7 +46,8 @@ def parameter_groups(
         }
         tags |= {"new"} if is_new(name) else set()
         known |= tags
-        lr_mult = decay_mult = 1.0
+        stated = (own or {}).get(name, Multipliers())
+        lr_mult, decay_mult = stated.lr_mult, stated.decay_mult
         for tag in sorted(tags & rules.keys()):
             lr_mult, decay_mult = lr_mult * rules[tag].lr_mult, decay_mult * rules[tag].decay_mult
         if parameter.requires_grad_(lr_mult > 0).requires_grad:
