@@ -1,23 +1,28 @@
 """Fitting a run's heads, skipping those that are up to date."""
 
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from pipeline.config.registry import HEADS
 from pipeline.config.schema import HeadSpec
+from pipeline.data.split import Split
 from pipeline.data.splitting import fold_numbers
-from pipeline.heads.base import resolve_head
+from pipeline.heads.base import Head, resolve_head
 from pipeline.heads.classifier import Classifier, calibrated, fit_classifier
-from pipeline.heads.table import FitData
+from pipeline.heads.table import FeatureTable, FitData
 from pipeline.runtime.console import log
+from pipeline.runtime.device import seeded
 from pipeline.runtime.errors import UserError
 from pipeline.steps.dataset import current_split
 from pipeline.steps.leakage import train_hashes
 from pipeline.steps.results import Results
 from pipeline.store.artefacts import Info, read_tensors, save_tensors
+from pipeline.store.features import FeatureStore
 from pipeline.store.run import Run
+from pipeline.training.distributed import DistContext
 
 
 def fit_step(run: Run, names: Sequence[str], **options: Any) -> dict[str, Info]:
@@ -68,6 +73,38 @@ def fit_data(results: Results) -> FitData:
             folds = None
     tables = results.table("train"), results.table("val")
     return FitData(*tables, folds, split.classes, run.record.request.seed, run.recipe)
+
+
+def starting_head(
+    run: Run, spec: HeadSpec, folders: Mapping[str, Path], split: Split, dist: DistContext
+) -> Head:
+    """The head that end-to-end training starts from, fitted on the frozen nets' features.
+
+    The main process fits it once. The other processes, and a resumed run, read its file.
+
+    Args:
+        run: gives the recipe and the seed.
+        spec: the head's table in the recipe.
+        folders: each net's features of the training rows. A folder is named by its net's key,
+            which covers the head's settings.
+        split: its training rows are read.
+        dist: the processes that need the head.
+    """
+    cls, settings = resolve_head(spec)
+    path = folders[spec.nets[-1]] / "head.safetensors"
+
+    def fit_if_missing() -> None:
+        if not path.exists():
+            stores = {net: FeatureStore(folder) for net, folder in folders.items()}
+            table, seed = FeatureTable(stores, split.train), run.record.request.seed
+            data = FitData(table, table.take(np.arange(0)), None, split.classes, seed, run.recipe)
+            state = cls.fitted(settings, data).state_dict()
+            save_tensors(path, "head", state, {"widths": data.widths(spec.inputs)})
+
+    dist.run_on_main(fit_if_missing)
+    state, info = read_tensors(path, "head")
+    with seeded(0):  # building a head draws random numbers
+        return cls.restore(settings, info["widths"], len(split.classes), state)
 
 
 def _joint_classifier(run: Run, spec: HeadSpec, data: FitData) -> Classifier:
