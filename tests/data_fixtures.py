@@ -17,6 +17,8 @@ import pyarrow.parquet as pq
 import pytest
 from PIL import Image
 
+from pipeline.data.downloads import retries
+
 REVISION = "a" * 40
 
 
@@ -88,8 +90,10 @@ def tar_bytes(files, mode="w"):
     return buffer.getvalue()
 
 
-def parquet_bytes(seed, labels, names=None, label_column="label"):
-    images = [{"bytes": picture((seed, n)), "path": f"../{n}.png"} for n in range(len(labels))]
+def parquet_bytes(seed, labels, names=None, label_column="label", images=None):
+    images = images or [
+        {"bytes": picture((seed, n)), "path": f"../{n}.png"} for n in range(len(labels))
+    ]
     table = pa.table({"image": images, label_column: labels})
     if names:
         features = {label_column: {"names": names, "_type": "ClassLabel"}}
@@ -107,6 +111,11 @@ class Server(ThreadingHTTPServer):
         self.pages = {}
         self.requests = []
         self.bytes_sent = 0
+        self.faults = {}  # by path, for the next GETs: a status, or a slice of the body
+        self.waits = []  # the seconds that the client would have slept
+
+    def handle_error(self, *_):
+        """A client that only probes hangs up early."""
 
     def add(self, path, body, headers=None):
         self.pages[path] = (body, headers or {})
@@ -120,6 +129,7 @@ class Server(ThreadingHTTPServer):
         for number, (path, data) in enumerate(files.items()):
             digest = hashlib.sha256(data).hexdigest()
             entry = {"type": "file", "path": path, "size": len(data), "oid": digest[:40]}
+            entry["lfs"] = {"oid": digest, "size": len(data), "pointerSize": 130}
             following = pages[number + 1 :]
             links = {"Link": f'<{self.url}{following[0]}>; rel="next"'} if following else {}
             self.add(pages[number], json.dumps([entry]).encode(), links)
@@ -137,9 +147,16 @@ class Handler(BaseHTTPRequestHandler):
         if "Accept-Ranges" in headers and (wanted := self.headers["Range"]):
             body = body[int(wanted.removeprefix("bytes=").removesuffix("-")) :]
             status = 206 if body else 416
+        headers = {"Content-Length": len(body)} | headers
+        if self.command == "GET" and (faults := self.server.faults.get(path)):
+            fault = faults.pop(0)
+            if isinstance(fault, int):
+                status, body, headers = fault, b"", {"Content-Length": 0}
+            else:
+                body = body[fault]
         self.server.bytes_sent += len(body)
         self.send_response(status)
-        for name, value in ({"Content-Length": len(body)} | headers).items():
+        for name, value in headers.items():
             self.send_header(name, str(value))
         self.end_headers()
         if self.command == "GET":
@@ -157,6 +174,15 @@ def only_local(allowed, host, port, *_, **__):
     return [(socket.AF_INET, socket.SOCK_STREAM, socket.IPPROTO_TCP, "", allowed)]
 
 
+def disconnect(monkeypatch):
+    """From now on no name resolves, as on a machine with no network."""
+
+    def fail(*_, **__):
+        raise socket.gaierror(socket.EAI_AGAIN, "Temporary failure in name resolution")
+
+    monkeypatch.setattr(socket, "getaddrinfo", fail)
+
+
 @contextmanager
 def serving(monkeypatch):
     """A local server, which also stands in for the hub. No other address can be reached."""
@@ -169,6 +195,7 @@ def serving(monkeypatch):
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", False)
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+        monkeypatch.setattr(retries, "sleep", server.waits.append)
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         try:
             yield server

@@ -14,6 +14,8 @@ from pathlib import Path
 
 import pytest
 
+from pipeline.data.downloads.hub_client import REVISIONS
+
 REPOSITORY = "google/siglip2-base-patch16-224"
 WIDTH = 32
 TOWER = {
@@ -31,7 +33,7 @@ def tiny_siglip(tmp_path_factory, monkeypatch):
 
     hub = tmp_path_factory.getbasetemp() / "tiny-siglip-hub"
     cached = hub / f"models--{REPOSITORY.replace('/', '--')}"
-    snapshot = cached / "snapshots" / ("0" * 40)
+    snapshot = cached / "snapshots" / REVISIONS[REPOSITORY]
     if not (cached / "refs").is_dir():
         write_repository(snapshot)
         (cached / "refs").mkdir()

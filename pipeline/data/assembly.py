@@ -10,24 +10,49 @@ from pipeline.data.grouping import MAX_SEARCHED, with_groups
 from pipeline.data.readers.listing import UNDIVIDED, Entry, Listing, examples
 from pipeline.data.split import HASH_DTYPE, Samples, Split
 from pipeline.data.splitting import TEST_SHARE, draw_test
-from pipeline.data.verify import undecodable
+from pipeline.data.verify import undecodable, unusable
 from pipeline.runtime.errors import UserError
 from pipeline.store.hashes import hashes_or_errors
 
+MAX_UNDECODABLE = 0.01  # of a benchmark's images; more means that the copy is damaged
 
-def benchmark_split(listing: Listing, dataset: str, number: int) -> Split:
-    """Split `number` of the benchmark `dataset`, as `listing` divides it, with no groups yet.
 
-    Every listed file must be there: a benchmark with fewer is another benchmark.
+def benchmark_split(listing: Listing, dataset: str, number: int, known: Samples | None) -> Split:
+    """A benchmark's split as `listing` divides it, with no groups yet.
+
+    Every listed file must be there: a benchmark with fewer is another benchmark. The few that do
+    not decode are left out, and the protocol counts them.
+
+    Args:
+        listing: the files and their classes.
+        dataset: the benchmark's name.
+        number: which of its splits this is.
+        known: as for `load_split`.
     """
     hashes, failures = _hash_files(listing)
     if failures:
         raise UserError(
             f"{len(failures):,} of the {len(hashes) + len(failures):,} images of {dataset} are "
             f"missing or unreadable under {listing.root}: {examples(list(failures))}. "
-            "Give a complete copy with --root."
+            "Give a complete copy with ROOT=DIR (--root)."
         )
-    return _assemble(listing, dataset, number, hashes, listing.left_out)
+    damaged = _damaged(listing, hashes, known)
+    # Nets read a benchmark's JPEGs leniently, as Caffe does, so some corrupt data is no obstacle.
+    lost = unusable(listing.root, list(damaged))
+    if len(lost) > MAX_UNDECODABLE * len(hashes):
+        raise UserError(
+            f"{len(lost):,} of the {len(hashes):,} images of {dataset} under {listing.root} do not "
+            f"decode: {examples([f'{path} ({reason})' for path, reason in lost.items()])}. "
+            "Give a sound copy with ROOT=DIR (--root), or delete a downloaded one."
+        )
+    if kept := [path for path in damaged if path not in lost]:
+        note = f"{len(kept)} image(s) have corrupt data and are used as they are: {examples(kept)}."
+        listing = replace(listing, notes=(*listing.notes, note))
+    if lost:
+        protocol = f"{listing.protocol}, less {len(lost)} undecodable image(s)"
+        listing = replace(listing, protocol=protocol)
+    usable = {path: content for path, content in hashes.items() if path not in lost}
+    return _assemble(listing, dataset, number, usable, {**lost, **listing.left_out})
 
 
 def user_split(listing: Listing, dataset: str, number: int, known: Samples | None) -> Split:
@@ -42,11 +67,7 @@ def user_split(listing: Listing, dataset: str, number: int, known: Samples | Non
         known: as for `load_split`.
     """
     hashes, failures = _hash_files(listing)
-    unchecked = {content: path for path, content in hashes.items()}
-    for content in known.hashes.tolist() if known else ():
-        unchecked.pop(content.decode(), None)
-    reasons = undecodable(listing.root, unchecked, sign=len(hashes) <= MAX_SEARCHED)
-    failures |= {path: reasons[content] for path, content in hashes.items() if content in reasons}
+    failures |= _damaged(listing, hashes, known)
     usable = {path: content for path, content in hashes.items() if path not in failures}
     split = _assemble(listing, dataset, number, usable, {**failures, **listing.left_out})
     split = with_groups(split, known)
@@ -55,6 +76,15 @@ def user_split(listing: Listing, dataset: str, number: int, known: Samples | Non
     train, test = draw_test(split.train, number)
     protocol = f"random split {number}, about {TEST_SHARE:.0%} of each class for testing"
     return replace(split, train=train, test=test, protocol=protocol)
+
+
+def _damaged(listing: Listing, hashes: Mapping[str, str], known: Samples | None) -> dict[str, str]:
+    """The reason for each path that does not decode cleanly, but for the rows `known`."""
+    unchecked = {content: path for path, content in hashes.items()}
+    for content in known.hashes.tolist() if known else ():
+        unchecked.pop(content.decode(), None)
+    reasons = undecodable(listing.root, unchecked, sign=len(hashes) <= MAX_SEARCHED)
+    return {path: reasons[content] for path, content in hashes.items() if content in reasons}
 
 
 def _hash_files(listing: Listing) -> tuple[dict[str, str], dict[str, str]]:

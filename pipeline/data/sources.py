@@ -7,10 +7,11 @@ from dataclasses import replace
 from pathlib import Path
 
 from pipeline.data.assembly import benchmark_split, user_split
-from pipeline.data.datasets.benchmarks import benchmark_downloads, load_benchmark
+from pipeline.data.datasets.benchmarks import benchmark_downloads, fetch_benchmark, load_benchmark
 from pipeline.data.datasets.catalogue import BENCHMARKS, benchmark
 from pipeline.data.datasets.sample import list_sample
 from pipeline.data.downloads.archives import SUFFIXES, is_archive, unpack
+from pipeline.data.downloads.preflight import Download, check_downloads
 from pipeline.data.grouping import with_groups
 from pipeline.data.readers import hub
 from pipeline.data.readers.caffe_lists import list_caffe_folder, list_files
@@ -23,6 +24,7 @@ from pipeline.runtime.errors import UserError
 
 SAMPLE = "sample"
 HUB = "hf:"
+FORMER_MIRROR = "tanganke/sun397"  # stood in for SUN397 in version 0.1; not an official partition
 RANDOM_SPLITS = 10  # the splits on offer for a user's data that has none of its own
 
 
@@ -51,15 +53,22 @@ def load_split(
         known: the rows of an earlier split. Their images are not checked again, and their groups
             replace the search for near-duplicates; NO_SAMPLES only skips that search.
     """
-    if root is not None and dataset not in BENCHMARKS:
-        raise UserError(f"--root is for a local copy of a benchmark. Leave it out for {dataset}.")
+    check_downloads(planned_downloads(dataset, root, number))
     _check_number(dataset, number)
     if dataset in BENCHMARKS:
-        split = load_benchmark(benchmark(dataset), _absolute(root) if root else None, number)
+        split = load_benchmark(benchmark(dataset), _absolute(root) if root else None, number, known)
         return with_groups(split, known)
     if dataset == SAMPLE:
-        return with_groups(benchmark_split(list_sample(), SAMPLE, number), known)
+        return with_groups(benchmark_split(list_sample(), SAMPLE, number, known), known)
     return user_split(_list_own(dataset), dataset_name(dataset), number, known)
+
+
+def load_former_mirror(known: Samples | None) -> Split:
+    """SUN397 as the runs that were made from FORMER_MIRROR saw it. `known` is `load_split`'s."""
+    check_downloads(hub.hub_downloads(FORMER_MIRROR))
+    protocol = f"the split of the mirror {HUB}{FORMER_MIRROR}, not an official partition"
+    listing = replace(hub.list_hub(FORMER_MIRROR), protocol=protocol)
+    return with_groups(benchmark_split(listing, "sun397", 1, known), known)
 
 
 @_explaining_refusals()
@@ -75,6 +84,7 @@ def list_test_images(dataset: str, root: Path | None = None, number: int = 1) ->
         names = [split.classes[label] for label in split.test.labels]
         entries = list(zip(split.test.paths, names, strict=True))
         return Listing(split.root, {"test": entries}, f"the test part, {split.protocol}")
+    check_downloads(planned_downloads(dataset, None))
     listing = _list_own(dataset)
     if held_out := listing.parts.get("test") or listing.parts.get("val"):
         return replace(listing, parts={"test": held_out}, protocol="its test part")
@@ -111,15 +121,26 @@ def split_count(dataset: str) -> int:
 
 
 @_explaining_refusals()
-def planned_downloads(dataset: str, root: Path | None, number: int = 1) -> list[str]:
-    """What `load_split` would download, found without the network."""
+def planned_downloads(dataset: str, root: Path | None, number: int = 1) -> list[Download]:
+    """What `load_split(dataset, root, number)` would download, found without the network."""
+    if root is not None and dataset not in BENCHMARKS:
+        raise UserError(f"--root is for a local copy of a benchmark. Leave it out for {dataset}.")
+    if is_local(dataset):
+        _existing(dataset)
+        return []
+    _check_number(dataset, number)
     if dataset in BENCHMARKS:
-        _check_number(dataset, number)
-        remotes = benchmark_downloads(benchmark(dataset), _absolute(root) if root else None, number)
-        return [str(remote) for remote in remotes]
-    if dataset.startswith(HUB) and not hub.is_cached(dataset.removeprefix(HUB)):
-        return [f"the Parquet files of {dataset}, size unknown"]
-    return []
+        return benchmark_downloads(benchmark(dataset), _absolute(root) if root else None, number)
+    return hub.hub_downloads(dataset.removeprefix(HUB)) if dataset.startswith(HUB) else []
+
+
+@_explaining_refusals()
+def fetch_dataset(dataset: str, root: Path | None, number: int) -> None:
+    """Make the `planned_downloads` of `dataset`, `root` and `number`, which the caller checked."""
+    if dataset in BENCHMARKS:
+        fetch_benchmark(benchmark(dataset), _absolute(root) if root else None, number)
+    elif dataset.startswith(HUB):
+        hub.fetch_hub(dataset.removeprefix(HUB))
 
 
 def training_size(dataset: str) -> int | None:
@@ -139,14 +160,19 @@ def _absolute(path: str | Path) -> Path:
     return Path(os.path.abspath(os.path.expanduser(path)))  # noqa: PTH100, PTH111
 
 
-def _local_source(dataset: str) -> Path:
-    """A folder or a table."""
+def _existing(dataset: str) -> Path:
     path = _absolute(dataset)
     if not dataset or not os.path.exists(path):  # noqa: PTH110
         raise UserError(
             f"There is no dataset {dataset!r}. Give a folder, a CSV file, an archive, "
             f"hf:OWNER/NAME or one of: {', '.join((*BENCHMARKS, SAMPLE))}."
         )
+    return path
+
+
+def _local_source(dataset: str) -> Path:
+    """A folder or a table."""
+    path = _existing(dataset)
     if is_archive(path):
         return unwrap(unpack(path))
     if not path.is_dir() and path.suffix.lower() not in TABLE_SUFFIXES:

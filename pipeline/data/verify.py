@@ -1,7 +1,7 @@
 """Decoding each file's content once, to check it and to keep its signature."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import repeat
 from pathlib import Path
@@ -34,6 +34,17 @@ def undecodable(root: Path, path_by_hash: Mapping[str, str], sign: bool) -> dict
     """
     results = _check(root, path_by_hash, sign)
     return {key: result for key, result in results if isinstance(result, str)}
+
+
+def unusable(root: Path, paths: Sequence[str]) -> dict[str, str]:
+    """The reason for each of `paths` under `root` that fails even if corrupt data is tolerated."""
+    reasons = {}
+    for path in paths:
+        try:
+            open_image(root / path, strict=False)
+        except UnreadableImage as error:
+            reasons[path] = error.reason
+    return reasons
 
 
 def load_signatures(root: Path, path_by_hash: Mapping[str, str]) -> np.ndarray:

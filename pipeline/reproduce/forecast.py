@@ -1,12 +1,13 @@
 """What a table will download and train, said before any of it starts."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
 
 from pipeline.config.schema import Recipe
+from pipeline.data.downloads.preflight import Download, describe_downloads
 from pipeline.data.sources import planned_downloads, training_size
-from pipeline.models.weights import REQUIRED, must_be_fetched, weights_source
-from pipeline.reproduce.lookup import RunLookup
+from pipeline.models.weights import REQUIRED
+from pipeline.reproduce.lookup import RunLookup, data_of
+from pipeline.steps.preflight import recipe_downloads
 from pipeline.steps.requests import recipe_of, run_of
 from pipeline.store.record import Request
 from pipeline.training.schedule import Schedule
@@ -25,8 +26,7 @@ def forecast(
     yield f"The table needs {len(needed)} run(s); {len(needed) - len(waiting)} finished."
     if not waiting:
         return
-    downloads = dict.fromkeys(item for request in waiting for item in _downloads(request))
-    yield f"To download: {'; '.join(downloads) or 'nothing'}."
+    yield describe_downloads(each for request in waiting for each in downloads_of(request))
     total = 0
     for request in waiting:
         images, words = _training(request, lookup)
@@ -37,16 +37,13 @@ def forecast(
         yield "The scene net has no public weights: run `make pretrain`, and give --weights FILE."
 
 
-def _data_downloads(request: Request) -> list[str]:
-    root = Path(request.root) if request.root else None
-    return planned_downloads(request.dataset, root, request.split)
+def downloads_of(request: Request) -> list[Download]:
+    """The data and weights that `request` needs and the cache lacks."""
+    return [*_data_downloads(request), *recipe_downloads(recipe_of(request))]
 
 
-def _downloads(request: Request) -> Iterator[str]:
-    yield from _data_downloads(request)
-    for source in map(weights_source, recipe_of(request).nets.values()):
-        if must_be_fetched(source):
-            yield f"the weights {source}"
+def _data_downloads(request: Request) -> list[Download]:
+    return planned_downloads(*data_of(request))
 
 
 def _training_rows(request: Request, recipe: Recipe, lookup: RunLookup) -> int | None:

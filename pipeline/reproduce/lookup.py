@@ -8,7 +8,7 @@ from pipeline.data.sources import is_local
 from pipeline.data.split import NO_SAMPLES, Split
 from pipeline.heads.base import resolve_head
 from pipeline.runtime.errors import UserError
-from pipeline.steps.dataset import prepare_split, unchanged_split
+from pipeline.steps.dataset import prepare_split, stays_on_mirror, unchanged_split
 from pipeline.steps.head_fitting import is_fitted_as
 from pipeline.steps.requests import recipe_of, run_of
 from pipeline.store.artefacts import Info
@@ -55,10 +55,10 @@ class RunLookup:
         return run.record_path.exists() and not self.matches(run, request, recipe_of(request))
 
     def split(self, request: Request, recipe: Recipe) -> Split:
-        """The split of `request` for an estimate of its size: near-duplicates are ignored."""
+        """The split of `request` for checks and estimates: near-duplicates are ignored."""
         key = (request.dataset, request.root, request.split, recipe.validation)
         if key not in self._splits:
-            self._splits[key] = prepare_split(*_data(request), recipe, NO_SAMPLES)
+            self._splits[key] = prepare_split(*data_of(request), recipe, NO_SAMPLES)
         return self._splits[key]
 
     def _same_data(self, run: Run, request: Request, recipe: Recipe) -> bool:
@@ -66,11 +66,12 @@ class RunLookup:
             if run.record.source != request.dataset:
                 return False
             if not request.root:  # a download does not change, and need not be fetched to check
-                return True
-        return unchanged_split(run, *_data(request), recipe) is not None
+                return not stays_on_mirror(run, request.dataset, None)
+        return unchanged_split(run, *data_of(request), recipe) is not None
 
 
-def _data(request: Request) -> tuple[str, Path | None, int]:
+def data_of(request: Request) -> tuple[str, Path | None, int]:
+    """The dataset, root and split of `request`, as `load_split` takes them."""
     return request.dataset, Path(request.root) if request.root else None, request.split
 
 

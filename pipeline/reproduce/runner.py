@@ -1,14 +1,20 @@
 """One table, from the plan to the printed lines."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
+from pipeline.data.downloads.preflight import check_downloads
+from pipeline.data.sources import FORMER_MIRROR, fetch_dataset
+from pipeline.models.weights import find_weights
 from pipeline.reproduce.aggregate import FilledTable, fill
-from pipeline.reproduce.forecast import forecast
+from pipeline.reproduce.forecast import downloads_of, forecast
 from pipeline.reproduce.layout import Overrides, lay_out, runs_needed
-from pipeline.reproduce.lookup import RunLookup
+from pipeline.reproduce.lookup import RunLookup, data_of
 from pipeline.runtime.console import log
+from pipeline.runtime.errors import UserError
+from pipeline.steps.dataset import stays_on_mirror
 from pipeline.steps.finetune import finetune
-from pipeline.steps.requests import run_of
+from pipeline.steps.preflight import NetSize, WorkspaceNeeds, check_local_weights, try_net
+from pipeline.steps.requests import recipe_of, run_of
 from pipeline.steps.run import run_remaining_steps
 from pipeline.store.record import Request
 from pipeline.store.run import Run
@@ -43,12 +49,46 @@ class Reproduction:
 
     def run(self, force: bool = False) -> None:
         """Make the waiting runs. `force` replaces those whose recipe or dataset has changed."""
+        check_runs(self.waiting, self.lookup, force)
         for request in self.waiting:
             self.finished[request] = make_run(request, self.needed[request], self.lookup, force)
 
     def filled(self) -> FilledTable:
         """The table, with the results of the runs finished so far."""
         return fill(self.table, self.blocks, self.finished)
+
+
+def check_runs(requests: Sequence[Request], lookup: RunLookup, force: bool) -> None:
+    """Fetch and check what all `requests` need, so that the last cannot fail after days of work.
+
+    `lookup` and `force` are as for `make_run`.
+    """
+    runs = {request: run_of(request, lookup.workspace) for request in requests}
+    recipes = {request: recipe_of(request) for request in requests}
+    for request, run in runs.items():
+        check_local_weights(recipes[request])
+        if not force and stays_on_mirror(run, *data_of(request)[:2]):
+            raise UserError(
+                f"Run {run.name} was made from the mirror hf:{FORMER_MIRROR}, which is not an "
+                "official partition. Add --force to replace it, or set PIPELINE_WORKSPACE to "
+                "another folder to keep it."
+            )
+    check_downloads(each for request in requests for each in downloads_of(request))
+    for recipe in recipes.values():
+        for name, spec in recipe.nets.items():
+            find_weights(spec, name)
+    for request in requests:
+        fetch_dataset(*data_of(request))
+
+    needs = WorkspaceNeeds(lookup.workspace.folder)
+    sizes: dict[tuple, NetSize] = {}
+    for request, recipe in recipes.items():
+        split = lookup.split(request, recipe)
+        for name in recipe.nets:
+            if (key := (repr(recipe), name, split.classes)) not in sizes:
+                sizes[key] = try_net(recipe, name, split.classes)
+            needs.add(runs[request], recipe, name, sizes[key], split)
+    needs.check(extracts=True)
 
 
 def make_run(request: Request, heads: list[str], lookup: RunLookup, force: bool) -> Run:

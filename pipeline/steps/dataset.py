@@ -16,13 +16,34 @@ STAMPED_FILES = 20_000  # `status` must answer at once, so a larger set is sampl
 
 
 def prepare_split(
-    source: str, root: Path | None, number: int, recipe: Recipe, known: Samples | None = None
+    source: str,
+    root: Path | None,
+    number: int,
+    recipe: Recipe,
+    known: Samples | None = None,
+    earlier: Run | None = None,
 ) -> Split:
-    """`load_split(source, root, number, known)`, with the validation rows that `recipe` wants."""
-    from pipeline.data.sources import load_split
+    """`load_split(source, root, number, known)`, with the validation rows that `recipe` wants.
+
+    An `earlier` run that `stays_on_mirror` gets that mirror's split.
+    """
+    from pipeline.data.sources import load_former_mirror, load_split
     from pipeline.data.splitting import hold_out
 
+    if earlier and stays_on_mirror(earlier, source, root):
+        return hold_out(load_former_mirror(known), recipe.validation)
     return hold_out(load_split(source, root, number, known), recipe.validation)
+
+
+def stays_on_mirror(run: Run, source: str, root: Path | None) -> bool:
+    """Whether `source` and `root` ask for SUN397, and `run` has it from version 0.1's mirror."""
+    if not (source == "sun397" and root is None and run.record_path.exists()):
+        return False
+    from pipeline.data.readers import hub
+    from pipeline.data.sources import FORMER_MIRROR
+
+    is_mirror = Path(run.record.images).name == hub.folder(FORMER_MIRROR).name
+    return is_mirror and run.record.source == source
 
 
 def unchanged_split(
@@ -34,7 +55,7 @@ def unchanged_split(
     a run that was made without one keeps its split. The other arguments are `prepare_split`'s.
     """
     stored = stored_split(run)
-    split = prepare_split(source, root, number, recipe, stored.all_rows)
+    split = prepare_split(source, root, number, recipe, stored.all_rows, run)
     if any(len(rows) != len(stored.parts[part]) for part, rows in split.parts.items()):
         return None
     split = split.with_parts(
@@ -111,7 +132,7 @@ def _version_1_split(run: Run) -> Split | None:
 
 def restore_split(run: Run) -> None:
     """Write the split of `run` again from its dataset, if that gives the very same rows."""
-    split = prepare_split(*_local_source(run), run.record.request.split, run.recipe)
+    split = prepare_split(*_local_source(run), run.record.request.split, run.recipe, earlier=run)
     if split.fingerprint() != run.record.fingerprint:
         raise UserError(
             f"{run.split_path} is damaged, and the dataset now gives other rows: delete "

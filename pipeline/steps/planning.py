@@ -5,24 +5,24 @@ from importlib.metadata import version
 from pathlib import Path
 
 import numpy as np
-import torch
 
 from pipeline.config.registry import BACKBONES, HEADS, LOSSES
 from pipeline.config.schema import HeadSpec, NetSpec, Recipe
+from pipeline.data.downloads.preflight import check_downloads
 from pipeline.data.duplicates import duplicate_groups, shared_with_test
 from pipeline.data.grouping import MAX_SEARCHED
 from pipeline.data.readers.listing import examples
-from pipeline.data.sources import is_local
+from pipeline.data.sources import FORMER_MIRROR, fetch_dataset, is_local, planned_downloads
 from pipeline.data.split import Split, save_split
 from pipeline.heads.base import resolve_head
-from pipeline.methods.nets import load_pretrained
 from pipeline.models.backbone import backbone_name
-from pipeline.models.weights import find_weights, is_published, weights_source
+from pipeline.models.weights import find_weights, has_second_source, is_published, weights_source
 from pipeline.runtime.console import log
-from pipeline.runtime.device import best_device, best_dtype, seeded
+from pipeline.runtime.device import best_device, best_dtype
 from pipeline.runtime.errors import UserError
-from pipeline.steps.dataset import prepare_split, stamp, unchanged_split
+from pipeline.steps.dataset import prepare_split, stamp, stays_on_mirror, unchanged_split
 from pipeline.steps.leakage import check_leakage
+from pipeline.steps.preflight import WorkspaceNeeds, check_local_weights, recipe_downloads, try_net
 from pipeline.store.artefacts import digest
 from pipeline.store.hashes import content_hash, content_hashes
 from pipeline.store.record import HeadRecord, NetRecord, Record, Request
@@ -32,7 +32,9 @@ PACKAGES = ("scene-pipeline", "torch", "timm", "transformers", "pillow", "liblin
 SHOWN_UNREADABLE = 10
 
 
-def plan_run(run: Run, request: Request, recipe: Recipe, force: bool) -> None:
+def plan_run(
+    run: Run, request: Request, recipe: Recipe, force: bool, extracts: bool = False
+) -> None:
     """Write the record and the split of a run. Every refusal comes before the first write.
 
     Args:
@@ -40,18 +42,18 @@ def plan_run(run: Run, request: Request, recipe: Recipe, force: bool) -> None:
         request: the dataset and other options of the command.
         recipe: the recipe of `request`.
         force: split anew, and discard what was trained.
+        extracts: whether the command goes on to the features, which must then fit the disk too.
     """
-    # Weights first, those of fine-tuned nets before all: their failure should wait for no download.
-    ordered = sorted(recipe.nets, key=lambda name: recipe.nets[name].solver is None)
-    weights = {name: find_weights(recipe.nets[name], name) for name in ordered}
     local = is_local(request.dataset)
     source = str(Path(request.dataset).expanduser().absolute()) if local else request.dataset
     root = Path(request.root).expanduser().absolute() if request.root else None
+    continued = None if force else run
+    weights = _fetch_sources(request, recipe, source, root, continued)
     earlier = run.record if run.record_path.exists() else None
     kept = None
     if earlier and run.split_path.exists() and not force:
         kept = unchanged_split(run, source, root, request.split, recipe)
-    split = kept or prepare_split(source, root, request.split, recipe)
+    split = kept or prepare_split(source, root, request.split, recipe, earlier=continued)
     _describe(split)
     for path in filter(None, weights.values()):
         check_leakage(path, split, by_folds=bool(recipe.folds))
@@ -63,7 +65,7 @@ def plan_run(run: Run, request: Request, recipe: Recipe, force: bool) -> None:
         request=request,
         recipe=recipe,
         precision=dtype if recipe.precision == "auto" else recipe.precision,
-        nets=_net_records(recipe, weights, split, request.seed),
+        nets=_planned_nets(recipe, weights, split, request.seed, continued),
         heads={name: _head_record(spec, recipe) for name, spec in recipe.heads.items()},
         fingerprint=split.fingerprint(),
         fit_fingerprint=_fit_fingerprint(split, recipe),
@@ -77,7 +79,7 @@ def plan_run(run: Run, request: Request, recipe: Recipe, force: bool) -> None:
     )
     if earlier and not force:
         _refuse_to_replace(run, record)
-    _check_nets(run, record, weights, split)
+    _check_nets(run, record, split, extracts)
 
     if earlier:
         # Where the earlier record was forced too, this is the same command being resumed.
@@ -88,6 +90,26 @@ def plan_run(run: Run, request: Request, recipe: Recipe, force: bool) -> None:
         record = record.model_copy(update={"extracted": run.record.extracted})
     save_split(run.split_path, split)
     run.save(record)
+
+
+def _fetch_sources(
+    request: Request, recipe: Recipe, source: str, root: Path | None, continued: Run | None
+) -> dict[str, Path | None]:
+    """Check every download, then make them. Returns each net's weights file."""
+    check_local_weights(recipe)
+    on_mirror = continued is not None and stays_on_mirror(continued, source, root)
+    if on_mirror:
+        log(
+            f"This run began on the mirror hf:{FORMER_MIRROR}, and stays on it. For the official "
+            "partition, give another --name, or replace the run with --force."
+        )
+    data = [] if on_mirror else planned_downloads(source, root, request.split)
+    check_downloads([*data, *recipe_downloads(recipe)])
+    # Weights first: they are small, and their failure should not wait for the images.
+    weights = {name: find_weights(spec, name) for name, spec in recipe.nets.items()}
+    if data:
+        fetch_dataset(source, root, request.split)
+    return weights
 
 
 def _describe(split: Split) -> None:
@@ -167,10 +189,32 @@ def _weights_hash(path: Path | None) -> str:
     return content_hash(path) if path else ""
 
 
-def _net_records(
-    recipe: Recipe, weights: dict[str, Path | None], split: Split, seed: int
+def _planned_nets(
+    recipe: Recipe, weights: dict[str, Path | None], split: Split, seed: int, continued: Run | None
 ) -> dict[str, NetRecord]:
+    """A net that has begun keeps its record if only the source of its weights has changed.
+
+    That happens on another machine or with an emptied cache, and must not cost its training.
+    """
     hashes = {name: _weights_hash(path) for name, path in weights.items()}
+    nets = _net_records(recipe, hashes, split, seed)
+    if continued is None or not continued.record_path.exists():
+        return nets
+    old = {name: net for name, net in continued.record.nets.items() if name in nets}
+    for name, net in old.items():
+        if has_second_source(net.weights) and net.weights == nets[name].weights:
+            hashes[name] = net.weights_hash
+    as_before = _net_records(recipe, hashes, split, seed)
+    for name, net in old.items():
+        snapshots = continued.unfinished_folder.glob(f"*{net.key}*")
+        if as_before[name].key == net.key and (continued.net_path(name).exists() or any(snapshots)):
+            nets[name] = as_before[name]
+    return nets
+
+
+def _net_records(
+    recipe: Recipe, hashes: dict[str, str], split: Split, seed: int
+) -> dict[str, NetRecord]:
     training = (
         split.fingerprint("train"),
         recipe.views.stated("count", "dense"),
@@ -212,22 +256,17 @@ def _net_records(
     }
 
 
-def _check_nets(run: Run, record: Record, weights: dict[str, Path | None], split: Split) -> None:
+def _check_nets(run: Run, record: Record, split: Split, extracts: bool) -> None:
     """Load each net whose weights or readers are new, so that a slip changes no run."""
     planned, recipe = Run(run.workspace, run.name), record.recipe
     planned.record = record
     same_heads = run.record_path.exists() and run.recipe.heads == recipe.heads
-    for name, spec in recipe.nets.items():
+    needs = WorkspaceNeeds(run.workspace)
+    for name in recipe.nets:
         if same_heads and not record.forcing and planned.net_state(name) == "done":
             continue
-        with seeded(0), torch.no_grad():
-            net = load_pretrained(spec, weights[name], recipe.views.crop, split.classes).eval()
-            blank = torch.zeros(1, 3, recipe.views.crop, recipe.views.crop)
-            outputs = [output for output, value in net(blank).items() if value.ndim == 2]
-        for wanted in (each for head in recipe.heads.values() for each in head.inputs):
-            owner, _, output = wanted.partition(".")
-            if owner == name and output not in outputs:
-                raise UserError(f"Net {name} has no output {output}; it has {', '.join(outputs)}.")
+        needs.add(run, recipe, name, try_net(recipe, name, split.classes), split)
+    needs.check(extracts)
 
 
 def _outdated_nets(old: Record, new: Record) -> list[str]:

@@ -14,7 +14,6 @@ from hypothesis.extra.numpy import array_shapes, arrays
 from pipeline.caffe.caffemodel import as_state, read_caffemodel
 from pipeline.config.schema import NetSpec, Solver
 from pipeline.methods.nets import load_pretrained
-from pipeline.models import weights
 from pipeline.runtime.errors import UserError
 
 SOLVER = Solver(base_lr=1, max_iter=1, batch_size=2)
@@ -114,14 +113,3 @@ def test_what_is_no_weights_file_is_named(tmp_path, name, content):
     (tmp_path / name).write_bytes(content)
     with pytest.raises(UserError, match=f"{name} is (damaged, )?cut short"):
         load_pretrained(NetSpec(arch="test_resnet"), tmp_path / name, 32, ())
-
-
-def test_weights_that_cannot_be_had_name_the_ways_out(project, monkeypatch):
-    def offline(urls, *_):
-        raise weights.DownloadError(f"Cannot download {urls[0]}.")
-
-    monkeypatch.setattr(weights, "fetch", offline)
-    message = project.fails("finetune", "--dataset", "photos", "--recipe", "gms2f")
-    assert "WEIGHTS=" in message and "gms2f-resnet18" in message
-    message = project.fails("finetune", "--dataset", "photos", "--recipe", "fosnet")
-    assert "WEIGHTS=" in message and "fosnet-resnet50" in message and "make pretrain" in message

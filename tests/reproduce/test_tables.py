@@ -34,7 +34,7 @@ def test_tables_are_listed_and_a_dry_run_only_plans(project):
     listed = project.ok("reproduce").stdout.splitlines()
     assert [line.split()[0] for line in listed] == ["gms2f", *(f"fosnet-{n}" for n in range(1, 7))]
     plan = project.ok("reproduce", "gms2f", "--dry-run").stdout
-    assert "needs 21 run(s)" in plan and "SUN397.tar.gz, 39 GB" in plan
+    assert "needs 21 run(s)" in plan and "hf:1aurent/SUN397, 39.5 GB" in plan
     assert "googlenet-places205" in plan and "70,000 steps of 20" in plan
     assert not Workspace().folder.exists()
 
@@ -129,8 +129,10 @@ def test_a_swapped_recipe_changes_only_in_the_tables_variables():
 
 
 def test_departures_are_from_each_tables_own_protocol(project):
-    assert departures(project, "fosnet-4") == []
-    assert {line.split()[1] for line in departures(project, "fosnet-6")} == {"object"}
+    crops = "augmentation: scene has random crops of the resized image, not of the original"
+    assert departures(project, "fosnet-4") == [crops]
+    subjects = {line.split()[1] for line in departures(project, "fosnet-6")}
+    assert subjects == {"object", "scene", "ccm-ccg-bn"}
     lines = departures(project, "fosnet-6", "--dataset", "photos", "--recipe", "fosnet-cpu")
     assert "net: object is resnet50, not resnet18" in lines
     assert not any(re.search("end to end|scl_gamma|partial_conv|net: scene", x) for x in lines)

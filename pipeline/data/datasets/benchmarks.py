@@ -1,49 +1,91 @@
-"""Getting a benchmark's images, from a local copy, its archives or its mirror on the hub."""
+"""Getting a benchmark's images, from a local copy, its archives or its copy on the hub."""
 
 from dataclasses import replace
-from functools import cache
 from pathlib import Path
 
 from pipeline.data.assembly import benchmark_split
-from pipeline.data.datasets.catalogue import Benchmark, Remote
+from pipeline.data.datasets.catalogue import Benchmark
 from pipeline.data.datasets.official_lists import (
+    find_list,
     list_by_partition,
     list_source,
     local_list,
     partition_lists,
 )
 from pipeline.data.datasets.places import CATEGORIES, class_folder_layout, list_places
+from pipeline.data.datasets.rebuild import RebuiltTree
 from pipeline.data.datasets.scene15 import scene15_split
 from pipeline.data.downloads.archives import is_archive, unpack
-from pipeline.data.downloads.files import DownloadError
-from pipeline.data.readers import hub
-from pipeline.data.split import Split
-from pipeline.runtime.console import log
+from pipeline.data.downloads.preflight import Download
+from pipeline.data.downloads.retries import DownloadError
+from pipeline.data.split import Samples, Split
 from pipeline.runtime.errors import UserError
 
+ROOT_OPTION = "ROOT=DIR (--root)"
 
-def load_benchmark(spec: Benchmark, root: Path | None, number: int) -> Split:
-    """Split `number` of `spec`, from the local copy `root` or else downloaded."""
-    if root is not None:
-        return _from_folders(spec, [_local_copy(root)], number)
-    if _has_fallen_back(spec):
-        return _from_mirror(spec, number)
+
+def load_benchmark(spec: Benchmark, root: Path | None, number: int, known: Samples | None) -> Split:
+    """Split `number` of `spec`, from the local copy `root` or else downloaded.
+
+    The images of the rows `known` are not decoded again.
+    """
+    folders = fetch_benchmark(spec, root, number)
+    if spec.classes:
+        return scene15_split(spec, folders[0], number, known)
+    if CATEGORIES in spec.lists:
+        return benchmark_split(list_places(spec, folders), spec.name, number, known)
+    listing = list_by_partition(spec, folders[0], number)
+    if tree := _rebuilt_tree(spec, root):
+        listing = replace(listing, notes=[tree.note])
+    return benchmark_split(listing, spec.name, number, known)
+
+
+def fetch_benchmark(spec: Benchmark, root: Path | None, number: int) -> list[Path]:
+    """The folders of the images that `load_benchmark` reads for `spec`, `root` and `number`.
+
+    The lists are fetched too, and first: their failure should not wait for the images.
+    """
+    local = _local_copy(root) if root else None
     try:
-        archives = [archive.fetch() for archive in spec.archives]
+        for name in _lists(spec, local, number):
+            find_list(spec, local, name)
+        if local:
+            return [local]
+        if tree := _rebuilt_tree(spec, root):
+            return [tree.fetch(number)]
+        return [unpack(archive.fetch()) for archive in spec.archives]
     except DownloadError as error:
-        if not spec.hub_mirror:
-            raise DownloadError(f"{error} Or give a local copy with --root.") from error
-        return _from_mirror(spec, number)
-    return _from_folders(spec, [unpack(archive) for archive in archives], number)
+        raise error.with_advice(f"Or pass a local copy with {_list_option(root)}.") from error
 
 
-def benchmark_downloads(spec: Benchmark, root: Path | None, number: int) -> list[Remote]:
-    """What `load_benchmark` would download, given the same arguments."""
-    if root is None and _has_fallen_back(spec):
+def benchmark_downloads(spec: Benchmark, root: Path | None, number: int) -> list[Download]:
+    """What `load_benchmark` would download for `spec`, `root` and `number`. It makes no request."""
+    if root and is_archive(root):  # which lists it holds shows only once it is unpacked
         return []
-    lists = [name for name in _lists(spec, root, number) if not local_list(spec, root, name)]
-    remotes = ([] if root else spec.archives) + [list_source(spec, name) for name in lists]
-    return list({remote.name: remote for remote in remotes if not remote.is_cached()}.values())
+    local = _local_copy(root) if root else None
+    names = _lists(spec, local, number)
+    if local:
+        images = []
+    elif (tree := _rebuilt_tree(spec, root)) is None:
+        images = [each.as_download(ROOT_OPTION) for each in spec.archives if not each.is_cached()]
+    elif tree.has_split(number):
+        images = []
+    else:
+        images, names = [tree.as_download(ROOT_OPTION)], list(spec.lists)
+    lists = [list_source(spec, name) for name in names if not local_list(spec, local, name)]
+    option = _list_option(root)
+    return images + [each.as_download(option, True) for each in lists if not each.is_cached()]
+
+
+def _list_option(root: Path | None) -> str:
+    return f"{ROOT_OPTION} that holds the lists too" if root else ROOT_OPTION
+
+
+def _rebuilt_tree(spec: Benchmark, root: Path | None) -> RebuiltTree | None:
+    """None if the images come from `root` or from archives."""
+    if root or not spec.hub_copy or all(archive.is_cached() for archive in spec.archives):
+        return None
+    return RebuiltTree(spec, spec.hub_copy)
 
 
 def _lists(spec: Benchmark, root: Path | None, number: int) -> list[str]:
@@ -61,43 +103,3 @@ def _local_copy(root: Path) -> Path:
         problem = "is not a folder, tar or zip file" if root.exists() else "does not exist"
         raise UserError(f"--root {root} {problem}. Correct it, or leave it out to download.")
     return root
-
-
-def _from_folders(spec: Benchmark, folders: list[Path], number: int) -> Split:
-    if spec.classes:
-        return scene15_split(spec, folders[0], number)
-    if CATEGORIES in spec.lists:
-        return benchmark_split(list_places(spec, folders), spec.name, number)
-    return benchmark_split(list_by_partition(spec, folders[0], number), spec.name, number)
-
-
-def _has_fallen_back(spec: Benchmark) -> bool:
-    has_archives = all(archive.is_cached() for archive in spec.archives)
-    return bool(spec.hub_mirror) and not has_archives and hub.is_cached(spec.hub_mirror)
-
-
-def _from_mirror(spec: Benchmark, number: int) -> Split:
-    mirror = f"hf:{spec.hub_mirror}"
-    if number != 1:
-        raise UserError(
-            f"The official host of {spec.name} failed, and its mirror {mirror} has one split only. "
-            f"Use --split 1, or give a local copy with --root for split {number}."
-        )
-    _announce_mirror(spec.name, mirror, hub.folder(spec.hub_mirror))
-    protocol = f"the split of the mirror {mirror}, not an official partition"
-    listing = replace(hub.list_hub(spec.hub_mirror), protocol=protocol)
-    split = benchmark_split(listing, spec.name, number)
-    if (len(split.train), len(split.test)) != (spec.train_size, spec.test_size):
-        raise UserError(
-            f"{mirror} has {len(split.train):,} training and {len(split.test):,} test images, so "
-            f"it is not {spec.name}. Give a local copy with --root, or use --dataset {mirror}."
-        )
-    return split
-
-
-@cache  # once a process, however many stages load the split
-def _announce_mirror(name: str, mirror: str, folder: Path) -> None:
-    log(
-        f"The official host of {name} failed, so its images come from {mirror}, kept in {folder}. "
-        "Results are not on an official partition; --root with a local copy gives those."
-    )

@@ -2,10 +2,11 @@
 
 import tomllib
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
-from pipeline.data.downloads.files import cached_path, fetch
+from pipeline.data.downloads.files import cached_path, fetch, probe
+from pipeline.data.downloads.preflight import Download
 from pipeline.runtime import locations
 
 BENCHMARKS = ("scene15", "mit67", "sun397", "places365", "places365-challenge")
@@ -19,13 +20,13 @@ class Remote:
         name: its name in the cache.
         urls: its mirrors, tried in order.
         checksum: "algorithm:hex".
-        size: as shown to the user.
+        size: its bytes, roughly.
     """
 
     name: str
     urls: list[str]
     checksum: str
-    size: str = ""
+    size: int = 0
 
     def fetch(self) -> Path:
         """Its path in the cache, after downloading it if need be."""
@@ -35,8 +36,18 @@ class Remote:
         """Whether `fetch` would download nothing."""
         return cached_path(self.urls, self.name, self.checksum).is_file()
 
-    def __str__(self) -> str:
-        return f"{self.name}, {self.size}"
+    def as_download(self, option: str, is_list: bool = False) -> Download:
+        """What `fetch` would download. `option` and `is_list` are as for `Download`."""
+        ask = partial(probe, self.urls, self.name, self.checksum, self.size)
+        return Download(self.name, ask, locations.cache(), self.size, option, is_list=is_list)
+
+
+@dataclass(frozen=True)
+class HubCopy:
+    """A hub `repository` of about `size` bytes with a benchmark's images and their file names."""
+
+    repository: str
+    size: int
 
 
 @dataclass(frozen=True)
@@ -58,7 +69,7 @@ class Benchmark:
     test_folders: list[str] = field(default_factory=list)  # and test images, if they lie apart
     class_folder_layouts: list[str] = field(default_factory=list)  # and train/ with val/
     classes: dict[str, dict] = field(default_factory=dict)  # where no list names them
-    hub_mirror: str = ""
+    hub_copy: HubCopy | None = None  # downloaded in place of the archives
 
 
 @cache
@@ -69,9 +80,11 @@ def benchmark(name: str) -> Benchmark:
     fields["archives"] = [Remote(**archive) for archive in fields["archives"]]
     if "list_archive" in fields:
         fields["list_archive"] = Remote(**fields["list_archive"])
+    if "hub_copy" in fields:
+        fields["hub_copy"] = HubCopy(**fields["hub_copy"])
     fields["lists"] = {
         list_name: Remote(
-            list_name, [base + list_name for base in group["under"]], checksum, group["size"]
+            list_name, [base + list_name for base in group["under"]], checksum, group.get("size", 0)
         )
         for group in fields.get("lists", [])
         for list_name, checksum in group["checksums"].items()

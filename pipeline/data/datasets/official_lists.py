@@ -1,7 +1,7 @@
 """A benchmark's own lists: from the local copy where it has them, else downloaded."""
 
 import hashlib
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 from pipeline.data.datasets.catalogue import Benchmark, Remote
 from pipeline.data.downloads.archives import unpack
@@ -16,13 +16,19 @@ def list_by_partition(spec: Benchmark, root: Path, number: int) -> Listing:
     Each line of a list is a path, whose folder names the class.
     """
     files = [find_list(spec, root, name) for name in partition_lists(spec, number)]
-    train, test = ([_entry(line) for _, line in read_lines(file)] for file in files)
+    train, test = map(read_list, files)
     tops = {path.partition("/")[0] for path, _ in train}
     images = max(
         (root / folder for folder in spec.image_folders),
         key=lambda folder: sum((folder / top).is_dir() for top in tops),
     )
     return Listing(images, {"train": train, "test": test}, *protocol_of(spec, files, number))
+
+
+def read_list(file: Path) -> list[Entry]:
+    """The path and class of each line of `file`, a list of MIT67 or SUN397."""
+    paths = [line.replace("\\", "/").lstrip("/") for _, line in read_lines(file)]
+    return [(path, without_initial(path.rpartition("/")[0])) for path in paths]
 
 
 def partition_lists(spec: Benchmark, number: int) -> list[str]:
@@ -57,11 +63,6 @@ def list_source(spec: Benchmark, name: str) -> Remote:
     """The download that holds the list `name` of `spec`: itself, or an archive of lists."""
     remote = spec.lists[name]
     return spec.list_archive if spec.list_archive and not remote.urls else remote
-
-
-def _entry(line: str) -> Entry:
-    path = line.replace("\\", "/").lstrip("/")
-    return path, without_initial(str(PurePosixPath(path).parent))
 
 
 def _is_official(file: Path, remote: Remote) -> bool:

@@ -9,20 +9,21 @@ from pipeline.data.assembly import benchmark_split
 from pipeline.data.datasets.catalogue import Benchmark
 from pipeline.data.readers.listing import Entry, Listing, examples
 from pipeline.data.readers.walk import iter_images
-from pipeline.data.split import Split
+from pipeline.data.split import Samples, Split
 from pipeline.data.splitting import draw_per_class
 from pipeline.runtime.errors import UserError
 
 
-def scene15_split(spec: Benchmark, root: Path, number: int) -> Split:
+def scene15_split(spec: Benchmark, root: Path, number: int, known: Samples | None) -> Split:
     """Random split `number` of the copy of `spec` under `root`.
 
-    A copy's own train/ and test/ are merged: they are no part of the protocol.
+    A copy's own train/ and test/ are merged: they are no part of the protocol. The images of the
+    rows `known` are not decoded again.
     """
     entries = _find_images(spec, root)
     _check_counts(spec, root, entries)
     listing = Listing(root, {"train": entries}, spec.protocol.format(number=number), official=True)
-    whole = benchmark_split(listing, spec.name, number)
+    whole = benchmark_split(listing, spec.name, number, known)
     train, test = draw_per_class(whole.train, spec.train_size // len(spec.classes), number)
     return replace(whole, train=train, test=test)
 

@@ -12,6 +12,7 @@ from pipeline.runtime.console import progress
 from pipeline.runtime.errors import UserError
 from pipeline.store.cache import build_once
 from pipeline.store.hashes import content_hash
+from pipeline.store.space import Space, require_space
 
 SUFFIXES = (".zip", ".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tbz2", ".tar.xz", ".txz")
 DAMAGE = (
@@ -38,6 +39,8 @@ def unpack(archive: Path) -> Path:
 
 
 def _extract(archive: Path, folder: Path) -> None:
+    # Images hardly compress, so the contents are about as large as the archive.
+    require_space(f"unpacking {archive.name}", [Space(locations.cache(), archive.stat().st_size)])
     extract = _extract_zip if archive.name.lower().endswith(".zip") else _extract_tar
     try:
         extract(archive, folder)

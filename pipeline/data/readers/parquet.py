@@ -2,10 +2,9 @@
 
 import json
 from collections.abc import Iterator, Mapping
-from pathlib import Path, PurePosixPath
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
-from pipeline.data.readers.walk import is_image_name
 from pipeline.runtime.errors import UserError
 
 BATCH = 32  # rows in memory at a time
@@ -13,33 +12,31 @@ LABEL_COLUMNS = ("label", "labels")
 Names = Mapping[str, Mapping[int, str]]  # by column, the name of each class number
 
 
-def write_images(
-    file: Path, folder: Path, source: str, known_names: Names
-) -> list[tuple[str, str | None]]:
-    """Write each image's bytes unchanged. Returns its file name and class, None if it has none.
+class Row(NamedTuple):
+    """An image's stored `path` and `data`, and its class (`label`). Each may be empty."""
+
+    path: str
+    data: bytes
+    label: str | None
+
+
+def read_images(file: Path, source: str, known_names: Names) -> Iterator[Row]:
+    """The rows of a Parquet file, with each image's bytes unchanged.
 
     Args:
         file: the Parquet file.
-        folder: where the images go.
         source: the dataset's name, for messages.
         known_names: class names to use where the file has none.
     """
     from pyarrow import ArrowException  # slow to import, and not needed once cached
 
-    rows: list[tuple[str, str | None]] = []
     try:
         for image, label in _read_rows(file, source, known_names):
-            stored = image.get("path") or ""
-            suffix = PurePosixPath(stored).suffix.lower() if is_image_name(stored) else ".jpg"
-            name = f"{len(rows):06}{suffix}"
-            if image.get("bytes") and label is not None:
-                (folder / name).write_bytes(image["bytes"])
-            rows.append((name, label))
+            yield Row(image.get("path") or "", image.get("bytes") or b"", label)
     except ArrowException as error:
         raise UserError(
             f"{file.name} of {source} is not a sound Parquet file. Try again, or tell its owner."
         ) from error
-    return rows
 
 
 def _read_rows(

@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 from data_fixtures import (
+    encoded,
     named,
-    parquet_bytes,
     picture,
     serving,
     sha256,
@@ -15,11 +15,13 @@ from data_fixtures import (
     write,
     write_pictures,
 )
+from PIL import Image
 
-from pipeline.data import sources
+from pipeline.data import assembly, sources
 from pipeline.data.datasets import places
 from pipeline.data.datasets.catalogue import BENCHMARKS, Remote, benchmark
 from pipeline.data.datasets.official_lists import list_by_partition
+from pipeline.data.downloads.preflight import describe_downloads
 from pipeline.data.duplicates import duplicate_groups
 from pipeline.data.sources import load_split, planned_downloads, split_count, training_size
 from pipeline.data.split import NO_SAMPLES
@@ -51,7 +53,7 @@ def miniature(server, monkeypatch):
     """Stands a small benchmark on the local server in the place of a real one."""
 
     def remote(name, data):
-        return Remote(name, [server.add(f"/{name}", data)], sha256(data), "1 kB")
+        return Remote(name, [server.add(f"/{name}", data)], sha256(data))
 
     def install(name, archives, lists, packed=(), **fields):
         tars = [tar_bytes({path: picture(path) for path in paths}) for paths in archives]
@@ -73,8 +75,11 @@ def test_what_is_known_without_any_data():
     assert [split_count(name) for name in BENCHMARKS] == [10, 1, 10, 1, 1]
     sizes = [training_size(name) for name in (*BENCHMARKS, "sample")]
     assert sizes == [1500, 5360, 19850, 1803460, 8026628, None]
-    assert planned_downloads("scene15", None) == ["scene_categories.zip, 92 MB"]
-    assert planned_downloads("sun397", None, 3)[1].startswith("Training_03.txt")
+    plans = [describe_downloads(planned_downloads(name, None)) for name in ("scene15", "sun397")]
+    assert plans == [
+        "To download: scene_categories.zip, 92 MB.",
+        "To download: the images of sun397 from hf:1aurent/SUN397, 39.5 GB; 20 lists, 16 MB.",
+    ]
 
 
 def test_a_download_gives_the_split_of_a_local_copy(miniature, server, tmp_path):
@@ -116,22 +121,23 @@ def test_a_failed_download_points_to_root(miniature, server):
         load_split("mit67")
 
 
-def test_sun397_falls_back_to_its_mirror_for_good(miniature, server, capsys):
-    miniature("sun397", [["unused"]], {}, train_size=2, test_size=2)
-    server.pages.clear()
-    files = {
-        f"{part}.parquet": parquet_bytes(part, [0, 1], ["a", "b"]) for part in ("train", "test")
-    }
-    server.add_hub_dataset("tanganke/sun397", files)
-    split = load_split("sun397")
-    assert (split.dataset, split.official) == ("sun397", False)
-    assert "not an official partition" in split.protocol
-    assert "tanganke/sun397" in capsys.readouterr().err
-    server.requests.clear()
-    assert load_split("sun397").fingerprint() == split.fingerprint()
-    with pytest.raises(UserError, match="one split only"):
-        load_split("sun397", number=2)
-    assert server.requests == planned_downloads("sun397", None) == []
+def test_images_that_do_not_decode_are_named_and_left_out(miniature, tmp_path):
+    paths = [f"{name}/{n}.jpg" for n in range(60) for name in ("bar", "gym")]
+    lists = dict(zip(MIT_LISTS, (paths[:100], paths[100:]), strict=True))
+    miniature("mit67", [], {name: "\n".join(lines).encode() for name, lines in lists.items()})
+    root = write_pictures(tmp_path / "copy", *paths)
+    jpeg = encoded(Image.effect_noise((64, 64), 50), "JPEG")
+    write(root / "bar/0.jpg", jpeg[: len(jpeg) // 2])
+    write(root / "gym/59.jpg", b"no picture")
+    split = load_split("mit67", root)
+    assert (len(split.train), len(split.test), split.official) == (100, 19, True)
+    assert split.unreadable == {"gym/59.jpg": "not an image in a supported format"}
+    assert split.protocol == "official split, less 1 undecodable image(s)"
+    assert split.notes == ("1 image(s) have corrupt data and are used as they are: bar/0.jpg.",)
+    assert load_split("mit67", root, known=split.all_rows).fingerprint() == split.fingerprint()
+    write(root / "gym/58.jpg", b"")
+    with pytest.raises(UserError, match=r"2 of the 120 images .* do not decode: gym/58\.jpg"):
+        load_split("mit67", root)
 
 
 def test_both_layouts_of_places365_give_one_split(miniature, tmp_path):
@@ -187,7 +193,8 @@ def test_the_real_lists(shared, name, number, classes):
     assert [len({label for _, label in rows}) for rows in listing.parts.values()] == [classes] * 2
 
 
-def test_scene15_is_drawn_alike_everywhere_and_under_any_names(shared, tmp_path):
+def test_scene15_is_drawn_alike_everywhere_and_under_any_names(shared, tmp_path, monkeypatch):
+    monkeypatch.setattr(assembly, "undecodable", lambda *_, **__: {})  # it takes seconds
     original = shared / "data/scene15"
     split = load_split("scene15", original, known=NO_SAMPLES)
     assert np.bincount(split.train.labels).tolist() == [100] * 15

@@ -7,12 +7,14 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from data_fixtures import serving, sha256, tar_bytes, write
+from data_fixtures import disconnect, serving, sha256, tar_bytes, write
 from safetensors.numpy import save
 
 from pipeline.config.schema import NetSpec
+from pipeline.data.downloads import retries
 from pipeline.data.downloads.archives import is_archive, unpack
-from pipeline.data.downloads.files import DownloadError, cached_path, fetch
+from pipeline.data.downloads.files import cached_path, fetch, probe
+from pipeline.data.downloads.retries import DownloadError
 from pipeline.models import weights
 from pipeline.runtime import locations
 from pipeline.runtime.errors import UserError
@@ -89,6 +91,52 @@ def test_a_download_goes_on_where_it_stopped(server, first_bytes, headers, sent_
     server.bytes_sent = 0
     assert fetch(urls, "a.bin", sha256(LARGE)).read_bytes() == LARGE
     assert (server.bytes_sent, cached_files("downloads")) == (sent_again, ["a.bin"])
+
+
+def test_a_busy_host_is_asked_again_after_ever_longer_waits(server):
+    urls = [server.url + "/gone", server.add("/a", DATA)]
+    server.faults["/a"] = [503, 429, 502]
+    assert fetch(urls, "a.bin").read_bytes() == DATA
+    assert (server.waits, server.requests.count("/gone")) == ([1, 2, 4], 1)
+    server.faults["/a"], server.waits[:] = [503] * 7, []
+    with pytest.raises(DownloadError, match=r"HTTP 404.*HTTP 503"):
+        fetch(urls, "b.bin")
+    assert server.waits == [1, 2, 4, 8, 16, 32]
+
+
+def test_a_download_that_advances_outlasts_any_number_of_cuts(server):
+    data = LARGE * 2
+    urls = [server.add("/a", data, {"Accept-Ranges": "bytes"})]
+    server.faults["/a"] = [slice(1 << 16)] * 9
+    assert fetch(urls, "a.bin", sha256(data)).read_bytes() == data
+    assert (server.waits, server.bytes_sent) == ([1] * 9, len(data))
+
+
+def test_a_connection_that_drops_is_waited_for_and_one_that_was_never_there_is_not(
+    server, monkeypatch
+):
+    urls = [server.add("/a", LARGE, {"Accept-Ranges": "bytes"})]
+    server.faults["/a"] = [slice(1 << 16)]
+    with monkeypatch.context() as outage:
+        moves = [lambda: disconnect(outage), lambda: None, outage.undo]
+        with monkeypatch.context() as patch:
+            patch.setattr(retries, "sleep", lambda _: moves.pop(0)())
+            assert fetch(urls, "a.bin", sha256(LARGE)).read_bytes() == LARGE
+    disconnect(monkeypatch)
+    with pytest.raises(DownloadError, match="no answer"):
+        fetch(urls, "b.bin")
+    assert moves == server.waits == []
+
+
+def test_a_probe_counts_what_is_left_and_the_room_to_unpack_it(server):
+    address = [server.add("/a", LARGE)], "a.tar", sha256(LARGE)
+    assert probe(*address) == (5 << 16, 10 << 16)
+    server.faults["/a"] = [slice(2 << 16), 404]
+    with pytest.raises(DownloadError):
+        fetch(*address)
+    assert probe(*address) == (3 << 16, 8 << 16)
+    with pytest.raises(DownloadError, match="a web page"):
+        probe([server.add("/b", b"<html>Log in")], "b.bin")
 
 
 def test_what_a_killed_download_left_is_cleared(server):

@@ -46,6 +46,13 @@ def test_an_interrupted_download_keeps_its_finished_shards(server):
     assert files == {"", last}
 
 
+def test_a_shard_is_asked_for_again_and_must_have_the_hubs_checksum(server):
+    page = f"/datasets/owner/scenes/resolve/{REVISION}/data/test-00000-of-00001.parquet"
+    server.faults[page] = [503, slice(None, None, -1)]
+    assert len(load(server, SHARDS).test) == 2
+    assert server.waits == [1, 2]
+
+
 def test_a_set_that_is_not_divided_is_drawn(server):
     split = load(server, {"scenes.parquet": parquet_bytes("all", ["a", "b"] * 5)})
     assert (split.classes, len(split.train), len(split.test)) == (("a", "b"), 8, 2)
