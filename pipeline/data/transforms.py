@@ -12,7 +12,7 @@ from pipeline.data.decode import ImageSource, open_image
 
 
 def read_resized(source: ImageSource, views: Views, strict: bool = True) -> np.ndarray:
-    """`source`, decoded as by `decode_for` and resized: uint8 [resize, resize, 3]."""
+    """`source`, decoded as by `decode_for` and resized: [resize, resize, 3]; uint8, or for a plain crop also float32."""
     return resize(decode_for(source, views, strict), views)
 
 
@@ -58,7 +58,7 @@ def centre_view(count: int) -> int:
 
 
 def to_rgb(pixels: Tensor) -> Tensor:
-    """uint8 [n, height, width, 3] to [n, 3, height, width] in 0..1, channels last in memory."""
+    """[n, height, width, 3] in 0..255 to [n, 3, height, width] in 0..1, channels last in memory."""
     return pixels.permute(0, 3, 1, 2).float() / 255
 
 
@@ -76,12 +76,12 @@ def cut_views(images: Tensor, views: Views) -> Tensor:
 def random_view(
     resized: np.ndarray, views: Views, net: NetSpec, rng: np.random.Generator
 ) -> np.ndarray:
-    """One training crop, uint8 [crop, crop, 3].
+    """One training crop, [crop, crop, 3].
 
     Args:
         resized: uint8 [resize, resize, 3].
         views: gives the two sizes.
-        net: gives the kind of augmentation.
+        net: gives the kind of augmentation, and whether to mirror.
         rng: the only source of randomness.
     """
     if net.augment == "rescale":
@@ -90,7 +90,7 @@ def random_view(
         anywhere = rng.integers(0, views.resize - views.crop + 1, size=2)
         top, left = corners(views)[rng.integers(5)] if net.augment == "ten-crop" else anywhere
         view = resized[top : top + views.crop, left : left + views.crop]
-    return view[:, ::-1] if rng.random() < 0.5 else view
+    return view[:, ::-1] if net.mirror and rng.random() < 0.5 else view
 
 
 def _rescaled(

@@ -40,6 +40,10 @@ def test_each_allowed_window_and_its_mirror_image_are_equally_likely(augment, co
     assert all(abs(count - expected) < 4 * expected**0.5 for count in counts.values())
 
 
+def test_mirroring_can_be_switched_off():
+    assert not crops(20, 16, mirror=False)[1].any()
+
+
 def test_rescaling_takes_a_uniform_share_of_the_area_at_an_aspect_up_to_four_thirds():
     found, mirrored = crops(128, 16, augment="rescale", min_area=0.2)
     # The centres of pixels 1 and 14 lie 13/16 of the box apart, clear of the image's border.

@@ -73,13 +73,13 @@ def _net(name: str, ours: NetSpec, theirs: NetSpec | None) -> Iterator[str]:
     if theirs is None:
         yield f"net: {name} is not in the paper"
         return
-    family, their_family = (spec.arch.partition(".")[0] for spec in (ours, theirs))
+    family, their_family = (spec.arch_name.partition(".")[0] for spec in (ours, theirs))
     if family != their_family:
         yield f"net: {name} is {family}, not {their_family}"
     # Where the paper's recipe names no weights, a published net stands in for the authors' own.
     if ours.weights != theirs.weights or theirs.weights is None:
         yield f"weights: {name} starts from {_origin(ours)}"
-    if ours.arch == "googlenet":
+    if ours.arch == "googlenet" and not isinstance(ours.mean, str):
         yield "input: the release's channel means are subtracted, not a mean image"
     if ours.augment == theirs.augment == "rescale":
         yield f"augmentation: {name} has random crops of the resized image, not of the original"
@@ -88,7 +88,7 @@ def _net(name: str, ours: NetSpec, theirs: NetSpec | None) -> Iterator[str]:
 
 def _origin(net: NetSpec) -> str:
     if net.weights is None:
-        return f"the published {net.arch}"
+        return f"the published {net.arch_name}"
     if net.weights == "scratch":
         return "random weights"
     return net.weights if net.weights.startswith("hf:") else Path(net.weights).name
@@ -97,7 +97,14 @@ def _origin(net: NetSpec) -> str:
 def _training(name: str, ours: NetSpec, theirs: NetSpec) -> Iterator[str]:
     if ours.solver != theirs.solver:
         yield f"schedule: {name} has {_solvers(ours.solver, theirs.solver)}"
-    keys = NetSpec.model_fields.keys() - {"kind", "arch", "weights", "param", "solver"}
+    keys = NetSpec.model_fields.keys() - {
+        "kind",
+        "arch",
+        "weights",
+        "param",
+        "solver",
+        "files_hash",
+    }
     changed = [_changes(*(net.model_dump(mode="json", include=keys) for net in (ours, theirs)))]
     frozen = [layer for layer, rates in ours.param.items() if rates.lr_mult == 0]
     if ours.param != theirs.param:
