@@ -10,8 +10,10 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict, ValidationError, create_model
 
+from pipeline.config.backbone_change import forget_backbone
+from pipeline.config.caffe_nets import complete_caffe_nets, solver_table
 from pipeline.config.registry import BACKBONES, HEADS, LOSSES, is_built_in
-from pipeline.config.schema import HeadSettings, HeadSpec, Recipe, Settings
+from pipeline.config.schema import HeadSettings, HeadSpec, Recipe, Settings, is_caffe, is_prototxt
 from pipeline.runtime.errors import UserError
 from pipeline.runtime.locations import bundled
 
@@ -44,14 +46,16 @@ def load_recipe(
     """
     try:
         table = _read(_find(name, Path()))
-        _merge(table, _subtables(table, "datasets").get(dataset, {}))
+        _apply(table, _subtables(table, "datasets").get(dataset, {}))
         table.pop("datasets", None)
-        for assignment in sets:
+        # A new backbone comes first, so that the other assignments are not taken for the old one's.
+        for assignment in sorted(sets, key=lambda text: not _key(text).endswith(".arch")):
             _assign(table, assignment)
     except RecursionError:
         raise UserError(f"Recipe {name}: its arrays or tables are nested too deeply.") from None
     if weights:
         table["nets"][_main_net(table)]["weights"] = weights
+    complete_caffe_nets(table)
     if isinstance(views := table.setdefault("views", {}), dict):
         views.setdefault("colour_profiles", colour_profiles)
     with _naming(name):
@@ -163,7 +167,7 @@ def _read(path: Path, children: tuple[Path, ...] = ()) -> Table:
     _anchor_files(own, path.parent)
     parent = own.pop("extends", None)
     table = _read(_find(str(parent), path.parent), (*children, path.resolve())) if parent else {}
-    _merge(table, own)
+    _apply(table, own)
     return table
 
 
@@ -172,10 +176,26 @@ def _anchor_files(table: Table, folder: Path) -> None:
     for key, value in table.items():
         if isinstance(value, dict):
             _anchor_files(value, folder)
-        elif key in ("weights", "solver", "extends") and value not in recipe_names():
+        elif _names_a_file(key, value):
             file = folder / str(value).replace("\\", "/")
             if file.is_file():
                 table[key] = str(file.absolute())
+
+
+def _names_a_file(key: str, value: Any) -> bool:
+    if key == "arch":
+        return is_prototxt(str(value))
+    return key in ("weights", "solver", "extends", "mean") and value not in recipe_names()
+
+
+def _apply(table: Table, changes: Table) -> None:
+    """Merge `changes` into the recipe `table`. A new backbone takes the old one's keys away."""
+    nets, changed = table.get("nets"), changes.get("nets")
+    if isinstance(nets, dict) and isinstance(changed, dict):
+        for name in nets.keys() & changed.keys():
+            if all(isinstance(net, dict) and "arch" in net for net in (nets[name], changed[name])):
+                forget_backbone(nets[name], str(changed[name]["arch"]))
+    _merge(table, changes)
 
 
 def _merge(table: Table, changes: Table) -> None:
@@ -187,20 +207,20 @@ def _merge(table: Table, changes: Table) -> None:
                 table[key] = {}
             _merge(table[key], value)
         elif key.endswith("solver") and isinstance(value, str) and "inputs" not in table | changes:
-            from pipeline.caffe.prototxt import read_solver
-
-            # Caffe keeps the batch size in the net's file, so the recipe's own stays.
-            batch_size = table.get(key, {}).get("batch_size", 20)
-            table[key] = read_solver(Path(value)) | {"batch_size": batch_size}
+            table[key] = solver_table(Path(value), table.get(key))
         else:
             table[key] = value
 
 
+def _key(assignment: str) -> str:
+    return assignment.partition("=")[0].strip()
+
+
 def _assign(table: Table, assignment: str) -> None:
-    key, equals, text = assignment.partition("=")
+    _, equals, text = assignment.partition("=")
     if not equals:
         raise UserError(f"--set takes KEY=VALUE, not {assignment!r}.")
-    path = key.strip().split(".")
+    path = _key(assignment).split(".")
     if path[0] == "solver":
         path = ["nets", _main_net(table, tuned_only=True), *path]
     try:
@@ -209,13 +229,15 @@ def _assign(table: Table, assignment: str) -> None:
         change = text  # a bare word, as shells leave it
     for part in reversed(path):
         change = {part: change}
-    _merge(table, change)
+    _apply(table, change)
 
 
 def _main_net(table: Table, tuned_only: bool = False) -> str:
     """The net that `solver.KEY` and --weights mean."""
     nets = _subtables(table, "nets")
     names = [name for name, net in nets.items() if "solver" in net]
+    if not names and tuned_only:  # a solver turns a frozen Caffe net into a fine-tuned one
+        names = [name for name, net in nets.items() if is_caffe(str(net.get("arch")))]
     if not names and tuned_only:
         raise UserError("This recipe fine-tunes no net, so it has no solver to set.")
     if len(names := names or list(nets)) != 1:

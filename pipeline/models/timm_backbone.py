@@ -2,7 +2,8 @@
 
 import sys
 import threading
-from contextlib import suppress
+from contextlib import ExitStack, suppress
+from functools import cache
 from typing import Any
 
 import torch
@@ -13,25 +14,11 @@ from pipeline.config.schema import NetSpec
 from pipeline.models.backbone import Backbone, State
 from pipeline.models.base import ModelConfig, Outputs, Windows, cut, pool, tokens_as_map
 from pipeline.models.checkpoints import Checkpoint
+from pipeline.models.timm_weights import normalisation, timm_defaults
+from pipeline.runtime.device import seeded
 from pipeline.runtime.errors import UserError
 
 _this_thread = threading.local()
-
-
-def timm_defaults(arch: str) -> Any:
-    """timm's description of the published weights of `arch`."""
-    import timm
-
-    try:
-        defaults = timm.get_pretrained_cfg(arch) if timm.is_model(arch) else None
-    except RuntimeError:  # an unknown tag after the dot
-        defaults = None
-    if defaults is None:
-        raise UserError(
-            f"No net {arch}: give googlenet, a timm model, a SigLIP repository, or a backbone of "
-            "your own with `pipeline --plugin FILE.py`."
-        )
-    return defaults
 
 
 def _classifier_layers(arch: str) -> list[str]:
@@ -63,13 +50,22 @@ class TimmBackbone(Backbone):
         )
         try:
             with self._probing():
-                last = self.last_map(torch.zeros(1, 3, config.size, config.size))
+                last = self.trunk.forward_features(torch.zeros(1, 3, config.size, config.size))
         except (RuntimeError, AssertionError):
             side = defaults.input_size[-1]
             raise UserError(f"{config.arch} needs views.crop = {side}.") from None
         self._last_ndim = last.ndim if isinstance(last, Tensor) else 0  # some have two branches
         self.is_convolutional = self._last_ndim == 4 and last.shape[1] == self.trunk.num_features
+        # Some CNNs, such as MambaOut, keep the channels last. So does Swin, which has one size.
+        self._is_permuted = (
+            config.kind != "frozen"
+            and self._last_ndim == 4
+            and not (self.is_convolutional or defaults.fixed_input_size)
+        )
+        self.is_convolutional |= self._is_permuted
         self._is_resnet = isinstance(self.trunk, ResNet)
+        self._has_head = not (config.kind == "places" and self.is_convolutional)
+        self._removed = () if self._has_head else self._remove_head(last)
         self.has_foldable_norms = isinstance(self.trunk, ResNet | SENet)
         # The last layer at each stride, as the model itself lists them: positions and details.
         listed = getattr(self.trunk, "feature_info", [])
@@ -80,6 +76,23 @@ class TimmBackbone(Backbone):
             # The hooks stay for good: one added for a single pass would see other threads' passes.
             for _, layer in self._stages[:2]:
                 self.trunk.get_submodule(layer["module"]).register_forward_hook(_collect_map)
+
+    def _remove_head(self, last: Tensor) -> tuple[str, ...]:
+        """Take away the layers after the `last` map, and return their names.
+
+        A PlacesNet classifies the cells of that map, so MobileNet's hidden layer would get no
+        gradient.
+        """
+        called: set[nn.Module] = set()
+        with ExitStack() as hooks, self._probing():
+            for module in self.trunk.modules():
+                hooks.enter_context(module.register_forward_hook(lambda m, *_: called.add(m)))
+            self.trunk.forward_head(last, pre_logits=True)
+        children = self.trunk.named_children()
+        names = [name for name, child in children if called & set(child.modules())]
+        for name in names:
+            self.trunk.add_module(name, nn.Identity())
+        return tuple(names)
 
     def maps(self, x: Tensor) -> list[Tensor]:
         """Normalised [n, 3, height, width] to a CNN's maps at its last three strides."""
@@ -92,15 +105,19 @@ class TimmBackbone(Backbone):
             last = self.last_map(x)
         finally:
             _this_thread.maps = None
-        return [*earlier, last]
+        return [*map(self.as_map, earlier), last]
 
     def last_map(self, x: Tensor) -> Tensor:
         """Normalised [n, 3, height, width] to a CNN's last map, or a transformer's tokens."""
-        return self.trunk.forward_features(x)
+        last = self.trunk.forward_features(x)
+        return self.as_map(last) if self._is_permuted else last
 
     def embed(self, last: Tensor) -> Tensor:
         """The `last` map through the model's own head, short of its classifier: [n, dim]."""
+        if not self._has_head:
+            return pool(last)
         last = last.float() if isinstance(last, Tensor) else last
+        last = last.permute(0, 2, 3, 1) if self._is_permuted else last
         return self.trunk.forward_head(last, pre_logits=True)
 
     def forward(self, rgb: Tensor, windows: Windows | None = None) -> Outputs:
@@ -133,7 +150,8 @@ class TimmBackbone(Backbone):
         """Tokens, or a map in either layout, as [n, channels, height, width]."""
         if activations.ndim == 3:
             return tokens_as_map(self._patches(activations))
-        return activations if self.is_convolutional else activations.permute(0, 3, 1, 2)
+        channels_first = self.is_convolutional and not self._is_permuted
+        return activations if channels_first else activations.permute(0, 3, 1, 2)
 
     def unfuse_attention(self) -> None:
         """Compute attention as plain matrix products."""
@@ -149,16 +167,28 @@ class TimmBackbone(Backbone):
 
     @classmethod
     def default_weights(cls, arch: str) -> str:
-        """The hub repository that timm lists for `arch`, or "required" if it lists none."""
-        repository = timm_defaults(arch).hf_hub_id
-        return f"hf:{repository}" if repository else "required"
+        """The hub repository or the URL that timm lists for `arch`, or else "required"."""
+        defaults = timm_defaults(arch)
+        return f"hf:{defaults.hf_hub_id}" if defaults.hf_hub_id else defaults.url or "required"
+
+    @staticmethod
+    @cache
+    def layer_names(arch: str) -> frozenset[str]:
+        """The top-level layers of `arch` that have parameters, as `param` names them."""
+        import timm
+
+        if not timm.is_model(family := arch.partition(".")[0]):
+            return frozenset()
+        with seeded(0):  # the random starting values must not advance the caller's generator
+            model = timm.create_model(family, num_classes=0)
+        return frozenset(name.partition(".")[0] for name, _ in model.named_parameters())
 
     @classmethod
     def describe(cls, spec: NetSpec, checkpoint: Checkpoint | None, size: int) -> dict[str, Any]:
         """The architecture that `checkpoint` fits, its normalisation and its class count."""
         arch = _arch_of(checkpoint, spec.arch) if checkpoint else spec.arch
-        defaults = timm_defaults(arch)
-        fields = {"arch": arch, "mean": defaults.mean, "std": defaults.std}
+        mean, std = normalisation(spec, arch, checkpoint.path if checkpoint else None)
+        fields: dict[str, Any] = {"arch": arch, "mean": mean, "std": std}
         if spec.kind == "frozen":
             state = checkpoint.state if checkpoint else {}
             fields["classes"] = len(state.get(f"{_classifier_layers(arch)[0]}.weight", ()))
@@ -166,15 +196,20 @@ class TimmBackbone(Backbone):
 
     def convert(self, state: State) -> State:
         """`state` under this net's names, without the classifier unless the net is frozen."""
-        if self.config.kind != "frozen":
-            replaced = tuple(f"{layer}." for layer in _classifier_layers(self.config.arch))
-            state = {name: value for name, value in state.items() if not name.startswith(replaced)}
         # timm's own conversion for the family. It resamples position embeddings to our crop.
         adapt = getattr(sys.modules[type(self.trunk).__module__], "checkpoint_filter_fn", None)
+        state = self._without_head(state)
         # If these are another net's tensors, loading them will say so.
         with suppress(LookupError, ValueError, RuntimeError):
             state = adapt(state, self.trunk) if adapt else state
-        return super().convert(state)
+        return super().convert(self._without_head(state))  # the conversion renames some heads
+
+    def _without_head(self, state: State) -> State:
+        if self.config.kind == "frozen":
+            return state
+        heads = {layer.partition(".")[0] for layer in _classifier_layers(self.config.arch)}
+        heads, kept = heads | set(self._removed), self.trunk.state_dict()
+        return {k: v for k, v in state.items() if k in kept or k.partition(".")[0] not in heads}
 
 
 def _collect_map(_layer: nn.Module, _inputs: Any, output: Any) -> None:
