@@ -18,7 +18,9 @@ head_option = click.option("--head", metavar="NAME", help="A head other than the
 model_option = click.option(
     "--model", type=click.Path(path_type=Path), help="An exported .safetensors, in place of a run."
 )
-float32_option = click.option("--float32", is_flag=True, help="Do without mixed precision.")
+float32_option = click.option(
+    "--float32", is_flag=True, help="Run the nets in float32, not in int8 or mixed precision."
+)
 
 
 def repairing(command: Callable[..., None]) -> Callable[..., None]:
@@ -69,4 +71,18 @@ def open_run(name: str | None) -> "Run":
 
     run = Workspace().open(name)
     log(f"Run: {run.name}")
+    return run
+
+
+def open_model_run(name: str | None) -> "Run":
+    """`open_run`, with a warning if the dataset has changed: its model stays usable."""
+    from pipeline.runtime.console import log
+    from pipeline.steps.dataset import looks_changed
+
+    run = open_run(name)
+    if run.is_ready and looks_changed(run):
+        log(
+            "The dataset's files were touched after this model was trained, and it knows nothing "
+            f"of that. To bring it up to date: {run.record.request.command('run')}"
+        )
     return run
