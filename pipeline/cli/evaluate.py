@@ -8,7 +8,13 @@ from typing import Any
 import click
 
 from pipeline.cli.options import model_option, open_run, repairing, run_option
-from pipeline.cli.printing import aligned, comparison_lines, evaluation_lines, model_lines
+from pipeline.cli.printing import (
+    aligned,
+    comparison_lines,
+    evaluation_lines,
+    model_lines,
+    status_lines,
+)
 from pipeline.runtime.errors import UserError
 
 TABLE_FORMATS = click.Choice(["text", "markdown", "csv", "latex"])
@@ -145,7 +151,7 @@ def reproduce(
 @click.command()
 @run_option
 def status(run_name: str | None) -> None:
-    """List the runs, what is done or stale, and the next command."""
+    """List the runs with their progress or accuracy, and the next command."""
     from pipeline.steps import status as step
     from pipeline.store.workspace import Workspace
 
@@ -153,7 +159,10 @@ def status(run_name: str | None) -> None:
     chosen, next_command = (
         (workspace.open(run_name).name, None) if run_name else workspace.current()
     )
-    if next_command:
+    is_live = False
+    if chosen and next_command and (is_live := workspace.run(chosen).is_in_use):
+        next_command = None
+    elif next_command:
         click.echo(f"The last finetune, of run {chosen}, did not finish.")
         chosen = None
     for run in workspace.runs():
@@ -164,9 +173,13 @@ def status(run_name: str | None) -> None:
                 raise
             click.echo(f"  {run.name}\n    {error}")
             continue
-        steps = ", ".join(f"{step} {state}" for step, state in found.steps.items())
-        click.echo(f"{'*' if run.name == chosen else ' '} {run.name}\n    {steps}")
-        next_command = found.next_command if run.name == chosen else next_command
+        click.echo(f"{'*' if run.name == chosen else ' '} {run.name}")
+        click.echo("\n".join(f"    {line}" for line in status_lines(found)))
+        if run.name == chosen:
+            next_command, is_live = found.next_command, is_live or found.is_live
+    if is_live:
+        click.echo(f"Run {chosen} is under way: wait for it.")
+        return
     if next_command is None:
         click.echo(f"There is no current run in {workspace.folder}.")
     click.echo(f"Next: {next_command or 'pipeline run --dataset sample'}")

@@ -1,7 +1,10 @@
 """Results as lines of text."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from pipeline.steps.status import Status
 
 
 def aligned(rows: Sequence[Sequence[str]]) -> Iterator[str]:
@@ -32,9 +35,8 @@ def evaluation_lines(summary: dict[str, Any]) -> Iterator[str]:
     )
     header = ["head", "top-1", "95% interval", "top-5", "mean class", "paper", "held out"]
     header += ["confidence", "trained"]
-    rows = [
-        _head_row(name, head, summary["default_head"]) for name, head in summary["heads"].items()
-    ]
+    heads = summary["heads"] | summary["kept_heads"]
+    rows = [_head_row(name, head, summary["default_head"]) for name, head in heads.items()]
     filled = [column for column in zip(header, *rows, strict=True) if any(column[1:])]
     yield from aligned(list(zip(*filled, strict=True)))
     if summary["default_head"] in summary["heads"]:
@@ -89,6 +91,25 @@ def _head_row(name: str, head: dict[str, Any], default: str) -> list[str]:
 
 def _interval(ends: Sequence[float], form: str = ".1f") -> str:
     return " to ".join(format(end, form) for end in ends)
+
+
+def status_lines(found: "Status") -> Iterator[str]:
+    """What `status` has `found` for one run."""
+    yield ", ".join(f"{step} {state}" for step, state in found.steps.items())
+    if now := found.progress:
+        left = "" if now["seconds_left"] is None else f", {_duration(now['seconds_left'])} left"
+        yield f"training {now['name']}: step {now['step']:,} of {now['steps']:,}{left}"
+    elif found.is_live:
+        yield "a process is working on it"
+    if found.accuracy:
+        yield "top-1 of {}: {:.2f}".format(*found.accuracy)
+
+
+def _duration(seconds: float) -> str:
+    if seconds < 90:
+        return f"about {max(seconds, 1):.0f} s"
+    hours, minutes = divmod(round(seconds / 60), 60)
+    return f"about {hours} h {minutes} min" if hours else f"about {minutes} min"
 
 
 def comparison_lines(result: dict[str, Any]) -> Iterator[str]:

@@ -41,7 +41,9 @@ def _finetuned(
     log(f"Run: {run.name}")
     command = request.command() + (" --force" if force else "")
     with ExitStack() as processes:
-        # Entered before the slow imports, in which a kill may fall.
+        # Both are entered before the slow imports, in which a kill or a `status` may fall.
+        if is_main_process():
+            processes.enter_context(workspace.claiming(run))
         with workspace.making(run, command) if is_main_process() else nullcontext():
             from pipeline.steps.finetune import finetune
             from pipeline.training.distributed import process_group
@@ -118,7 +120,7 @@ def svm(features: Path | None, run_name: str | None, **options: Any) -> None:
     """Fit the linear SVMs on the stored features.
 
     G-MS2F's is Model-F: one SVM on the joined features of the net's three stages. Options left out
-    come from the recipe.
+    come from the recipe. The fit before is kept, under a name such as model-f@cost=1.
     """
     from pipeline.steps.svm import fit_svms, score_arrays
 

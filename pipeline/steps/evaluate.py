@@ -13,7 +13,28 @@ from pipeline.store.run import Run
 def evaluate(run: Run) -> Info:
     """What `evaluate --json` prints for `run`."""
     run.require_features()
-    return summarise(Results(run, current_split(run)))
+    results = Results(run, current_split(run))
+    summary = summarise(results)
+    for name, head in summary["heads"].items():
+        if "top1" in head:
+            run.note_top1(name, head["top1"])
+    standing = [run.head_info(name) for name in summary["heads"]]
+    kept = {name: run.head_info(name) for name in run.kept_heads()}
+    others = {n: _figures(results, n, info) for n, info in kept.items() if info not in standing}
+    return summary | {"kept_heads": others}
+
+
+def _figures(results: Results, head: str, info: Info, paper_top1: float | None = None) -> Info:
+    test = results.split.test
+    scores = measure(results.log_probabilities(head), test.labels) if test else {}
+    facts = {
+        "paper_top1": paper_top1,
+        "calibrated": bool(info["held_out"]),
+        "held_out": info["held_out"],
+        "trained": info["trained"],
+        "width": sum(info["widths"]),
+    }
+    return scores | facts | info["chosen"]
 
 
 def summarise(results: Results) -> Info:
@@ -24,17 +45,7 @@ def summarise(results: Results) -> Info:
     if not infos:
         run.require_head(None)
     figures = paper_figures(run.recipe.paper, run.record.source)
-    heads = {}
-    for name, info in infos.items():
-        scores = measure(results.log_probabilities(name), split.test.labels) if split.test else {}
-        heads[name] = scores | {
-            "paper_top1": figures.get(name),
-            "calibrated": bool(info["held_out"]),
-            "held_out": info["held_out"],
-            "trained": info["trained"],
-            "width": sum(info["widths"]),
-        }
-        heads[name] |= info["chosen"]
+    heads = {name: _figures(results, name, info, figures.get(name)) for name, info in infos.items()}
     return {
         "run": run.name,
         "dataset": split.dataset,

@@ -32,6 +32,12 @@ class Results:
             raise MissingFeatures(self.run)
         return table
 
+    def note_top1(self, head: str) -> None:
+        """Keep the test accuracy of the fitted `head` for `status`, unless that is done."""
+        if (test := self.split.test) and self.run.noted_top1(head) is None:
+            correct = self.log_probabilities(head).argmax(1) == test.labels
+            self.run.note_top1(head, 100 * float(correct.mean()))
+
     def log_probabilities(self, head: str, part: str = "test") -> np.ndarray:
         """[rows, classes] of `head` on `part`, calibrated if the head is."""
         classifier = load_classifier(self.run.head_path(self.run.require_head(head)))

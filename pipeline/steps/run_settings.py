@@ -16,7 +16,7 @@ def settings_of(run: Run, heads: Sequence[str]) -> Info:
     used = {key: table[key] for key in sorted(_OF_WHOLE_RUN)} | {"precision": record.precision}
     infos = {head: run.head_info(head) for head in heads}
     used["nets"] = {
-        net: table["nets"][net] | {"weights": _weights(run, net)}
+        net: table["nets"][net] | _sources(run, net)
         for head in heads
         for net in (*run.head_spec(head).nets, *recipe.joint_nets)
     }
@@ -50,6 +50,14 @@ def differing(rows: Sequence[Info]) -> list[str]:
 def _part(key: str) -> str:
     first, *rest = key.split(".")
     return f"{first}.{rest[0]}" if first in ("nets", "heads") else first
+
+
+def _sources(run: Run, net: str) -> Info:
+    return {
+        "arch": run.recipe.nets[net].arch_name,
+        "weights": _weights(run, net),
+        "int8": run.record.nets[net].int8,
+    }
 
 
 def _weights(run: Run, net: str) -> str:

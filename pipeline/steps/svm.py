@@ -6,18 +6,58 @@ from typing import Any
 
 import numpy as np
 
+from pipeline.runtime.console import log
 from pipeline.runtime.errors import UserError
 from pipeline.store.artefacts import Info
-from pipeline.store.run import Run
+from pipeline.store.atomic import write_bytes
+from pipeline.store.run import KEPT, Run
 
 ARRAYS = ("x_train", "y_train", "x_test", "y_test")
 
 
 def fit_svms(run: Run, **options: Any) -> dict[str, Info]:
-    """Fit the SVM heads of `run`, with `options` (cost, bias, solver) in place of the recipe's."""
-    from pipeline.steps.head_fitting import fit_step
+    """Fit the SVM heads of `run`, with `options` (cost, bias, solver) in place of the recipe's.
 
-    return fit_step(run, run.heads_of("svm"), **options)
+    The new fit takes the head's name. It and the one that it replaces are also kept under names
+    that state their options.
+    """
+    from pipeline.heads.base import resolve_head
+    from pipeline.steps.dataset import current_split
+    from pipeline.steps.head_fitting import fit_heads, is_fitted_as
+    from pipeline.steps.results import Results
+
+    with run.locked():
+        run.require_features()
+        results, infos = Results(run, current_split(run)), {}
+        for head in run.heads_of("svm"):
+            spec = run.recipe.heads[head].model_copy(update=options)
+            name = _kept_name(run, head, resolve_head(spec)[1].model_dump(mode="json"))
+            earlier = None
+            if run.head_state(head) == "done":
+                earlier = _kept_name(run, head, run.head_info(head)["spec"])
+            if (options or earlier not in (None, name)) and not is_fitted_as(run, head, spec):
+                fit_heads(results, {name: spec})  # first, so that a failure changes nothing
+                if earlier and earlier != name:
+                    _copy(run, head, earlier)
+                    log(f"The earlier fit of {head} is kept as {earlier}.")
+                _copy(run, name, head)
+            infos |= fit_heads(results, {head: spec})
+        return infos
+
+
+def _kept_name(run: Run, head: str, spec: Info) -> str:
+    """Such as "model-f@cost=10": the cost in `spec`, and what else is not the recipe's."""
+    stated, costs = run.recipe.heads[head].model_dump(), spec.get("cost", [])
+    parts = [f"cost={costs[0]:.12g}" if len(costs) == 1 else "cost=chosen"]
+    if spec.get("bias") != stated.get("bias"):
+        parts.append(f"bias={spec['bias']:.12g}")
+    if spec.get("solver") != stated.get("solver"):
+        parts.append(f"solver={spec['solver']}")
+    return head + KEPT + ",".join(parts)
+
+
+def _copy(run: Run, source: str, target: str) -> None:
+    write_bytes(run.head_path(target), run.head_path(source).read_bytes())
 
 
 def score_arrays(path: Path, cost: float = 1, bias: float = 1, solver: Any = "liblinear") -> float:

@@ -10,17 +10,29 @@ from pipeline.runtime.console import log
 from pipeline.runtime.errors import UserError
 
 SILENT_WAIT_SECONDS = 2
+PROBE_SECONDS = 0.05  # far longer than `is_locked` holds a lock
 
 
 @contextmanager
 def try_lock(file: Path, work: str) -> Iterator[None]:
     """Turn this process away if another holds the lock."""
     try:
-        held = FileLock(file).acquire(blocking=False)
+        held = FileLock(file).acquire(timeout=4 * PROBE_SECONDS)
     except Timeout:
         raise UserError(f"Another process is {work}: wait for it.") from None
     with held:
         yield
+
+
+def is_locked(file: Path) -> bool:
+    """Whether a process holds the lock `file`."""
+    try:
+        with FileLock(file).acquire(timeout=PROBE_SECONDS):
+            return False
+    except Timeout:
+        return True
+    except OSError:  # a folder that can only be read
+        return False
 
 
 @contextmanager

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.config.schema import DType, Recipe, Settings
+from pipeline.runtime import FeatureDType
 from pipeline.store.artefacts import digest
 
 
@@ -54,6 +55,7 @@ class NetRecord(Settings):
     weights: str  # where it started: a catalogue name, a hub repository or a file's name
     weights_hash: str
     published: bool  # fetched by name, not a file that the user gave
+    int8: bool = False  # its features are computed in int8, whatever the run's precision
 
 
 class HeadRecord(Settings):
@@ -83,3 +85,7 @@ class Record(Settings):
     forcing: bool = False  # a command with --force has begun and not yet ended
     ready: bool = False  # every net is finished
     extracted: str = ""  # the key of the last finished extraction
+
+    def dtype_of(self, net: str) -> FeatureDType:
+        """The number format that the features of `net` are computed in."""
+        return "int8" if self.nets[net].int8 else self.precision

@@ -12,9 +12,10 @@ from typing import Any, Literal
 
 from pydantic import ValidationError
 
-from pipeline.config.schema import DType, HeadSpec, Recipe, Views
+from pipeline.config.schema import HeadSpec, Recipe, Views
+from pipeline.runtime import FeatureDType
 from pipeline.runtime.errors import UserError
-from pipeline.store.artefacts import Info, digest, read_info, read_json, save_json
+from pipeline.store.artefacts import DamagedFile, Info, digest, read_info, read_json, save_json
 from pipeline.store.atomic import sweep, write_bytes
 from pipeline.store.migrations import head_from_version_1, run_from_version_1
 from pipeline.store.record import HeadRecord, Record
@@ -26,7 +27,7 @@ DECODING_VERSION = 1
 KEPT = "@"
 
 
-def features_key(net_id: str, views: Views, dtype: DType) -> str:
+def features_key(net_id: str, views: Views, dtype: FeatureDType) -> str:
     """Names the features of the net `net_id` under these `views` and this `dtype`."""
     return digest(net_id, views.stated(), DECODING_VERSION, dtype)
 
@@ -52,6 +53,10 @@ class Run:
         self.report_path = self.folder / "report.html"
         self.joint_head_path = self.folder / "nets" / "joint-head.safetensors"
         self.unfinished_folder = self.folder / "unfinished"
+        self.curves_folder = self.folder / "curves"
+        self.progress_path = self.folder / "progress.json"
+        self.lock_path = self.folder / ".lock"
+        self._holds_lock = False
 
     @cached_property
     def record(self) -> Record:
@@ -82,14 +87,29 @@ class Run:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """Only one process changes a run at a time."""
-        from pipeline.store.locks import try_lock  # `status` takes no lock, and saves the import
+        """Only one process changes a run at a time. The holder may enter the block again."""
+        from pipeline.store.locks import try_lock  # `status` seldom needs it, and saves the import
 
-        self.folder.mkdir(parents=True, exist_ok=True)
-        with try_lock(self.folder / ".lock", f"working on run {self.name}"):
-            sweep(self.folder)
-            self.reload()
+        if self._holds_lock:
             yield
+            return
+        self.folder.mkdir(parents=True, exist_ok=True)
+        with try_lock(self.lock_path, f"working on run {self.name}"):
+            sweep(self.folder)
+            self.progress_path.unlink(missing_ok=True)  # a killed training leaves it
+            self.reload()
+            self._holds_lock = True
+            try:
+                yield
+            finally:
+                self._holds_lock = False
+
+    @property
+    def is_in_use(self) -> bool:
+        """Whether another process is working on the run."""
+        from pipeline.store.locks import is_locked
+
+        return not self._holds_lock and self.lock_path.exists() and is_locked(self.lock_path)
 
     @contextmanager
     def undone_if_refused(self) -> Iterator[None]:
@@ -99,7 +119,7 @@ class Run:
         """
 
         def work() -> set[Path]:
-            return set(self.folder.glob("*/**/*.*"))
+            return set(self.folder.glob("*/**/*.*")) - set(self.curves_folder.rglob("*"))
 
         plans = self.record_path, self.split_path
         before, work_before = {p: p.read_bytes() for p in plans if p.exists()}, work()
@@ -123,6 +143,11 @@ class Run:
             return self.record.request.command()
         return f"pipeline {verb} --run {shlex.quote(self.name)}"
 
+    def _advice(self, verb: str) -> str:
+        if self.is_in_use:
+            return "Another process is working on the run: wait for it. See: pipeline status"
+        return f"Run: {self.command(verb)}"
+
     def relocated(self, path: str) -> Path:
         """Where a recorded path is now. It may have been moved or copied with the workspace."""
         moved = Path(
@@ -138,7 +163,7 @@ class Run:
         """The folder of `net`: in the run if it is fine-tuned, else shared by the workspace."""
         if self.recipe.is_tuned(net):
             return self.folder / "nets" / net
-        arch = re.sub(r"[^\w.-]", "_", self.recipe.nets[net].arch)
+        arch = re.sub(r"[^\w.-]", "_", self.recipe.nets[net].arch_name)
         return self.workspace / "frozen" / f"{arch}-{self.record.nets[net].key}"
 
     def net_path(self, net: str) -> Path:
@@ -161,8 +186,9 @@ class Run:
         return None
 
     def discard_training(self) -> None:
-        """Delete the snapshots, fine-tuned nets and heads."""
-        for folder in (self.unfinished_folder, self.folder / "heads", self.folder / "nets"):
+        """Delete the snapshots, curves, fine-tuned nets and heads."""
+        results = self.curves_folder, self.folder / "heads", self.folder / "nets"
+        for folder in (self.unfinished_folder, *results):
             if folder.exists():
                 shutil.rmtree(folder)
 
@@ -180,15 +206,13 @@ class Run:
     def require_nets(self) -> None:
         """Refuse to go on unless `finetune` has finished."""
         if not self.is_ready:
-            raise UserError(
-                f"Run {self.name} is not fine-tuned yet. Run: {self.command('finetune')}"
-            )
+            raise UserError(f"Run {self.name} is not fine-tuned yet. {self._advice('finetune')}")
 
     # Features
 
     def features_key(self, net: str) -> str:
         """A hash of everything that shapes the features of `net`."""
-        return features_key(self.record.nets[net].id, self.recipe.views, self.record.precision)
+        return features_key(self.record.nets[net].id, self.recipe.views, self.record.dtype_of(net))
 
     def features_folder(self, net: str) -> Path:
         """Where the shards of `net` lie."""
@@ -211,7 +235,7 @@ class Run:
         """Refuse to go on unless `extract-features` has finished."""
         self.require_nets()
         if (state := self.features_state) != "done":
-            raise UserError(f"The features are {state}. Run: {self.command('extract-features')}")
+            raise UserError(f"The features are {state}. {self._advice('extract-features')}")
 
     # Heads
 
@@ -241,6 +265,24 @@ class Run:
     def head_info(self, head: str) -> Info:
         """The description in the file of `head`."""
         return head_from_version_1(read_info(self.head_path(head), "head", verified=True))
+
+    def note_top1(self, head: str, top1: float) -> None:
+        """Keep the test accuracy `top1` of `head` for `status`, which cannot afford to run it."""
+        if self.noted_top1(head) != top1:
+            with suppress(OSError):  # a workspace that can only be read is still evaluated
+                score = {"key": self._score_key(head), "top1": top1}
+                save_json(self.head_path(head).with_suffix(".json"), "score", score)
+
+    def noted_top1(self, head: str) -> float | None:
+        """What `note_top1` kept, if it was for this fit of `head` and today's test images."""
+        try:
+            score = read_json(self.head_path(head).with_suffix(".json"), "score")
+        except (FileNotFoundError, DamagedFile):
+            return None
+        return score.get("top1") if score.get("key") == self._score_key(head) else None
+
+    def _score_key(self, head: str) -> str:
+        return digest(self.record.fingerprint, read_info(self.head_path(head), "head"))
 
     def head_step(self, head: str) -> str:
         """The command that fits `head`."""
@@ -281,7 +323,7 @@ class Run:
             raise UserError(f"Run {self.name} has no head {name}: {known}.")
         if (state := self.head_state(name)) != "done":
             self.require_features()
-            raise UserError(f"Head {name} is {state}. Run: {self.command(self.head_step(name))}")
+            raise UserError(f"Head {name} is {state}. {self._advice(self.head_step(name))}")
         return name
 
 

@@ -3,7 +3,7 @@
 import errno
 import json
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from pipeline.runtime import locations
@@ -28,23 +28,34 @@ class Workspace:
         return [self.run(path.parent.name) for path in sorted(self.folder.glob("runs/*/run.json"))]
 
     @contextmanager
+    def claiming(self, run: Run) -> Iterator[None]:
+        """Hold the lock of `run`, so that it counts as live. A refusal leaves no empty folders."""
+        new = [path for path in (run.folder, run.folder.parent, self.folder) if not path.exists()]
+        with run.locked():
+            try:
+                yield
+            except UserError:
+                with suppress(OSError):  # each goes only if it is empty
+                    if new and not run.record_path.exists():
+                        run.lock_path.unlink(missing_ok=True)
+                    for folder in filter(Path.exists, new):
+                        folder.rmdir()
+                raise
+
+    @contextmanager
     def making(self, run: Run, command: str) -> Iterator[None]:
         """Make `run` the current one, marked as unfinished until the block ends.
 
         So a crash never leaves the run before it current. A refusal that leaves `run` as it was
-        is undone. `command` is the line that goes on with it.
+        is undone. `command` is the line that goes on with it. The caller is `claiming` the run.
         """
-        before, record, is_new = self.current(), _content(run.record_path), not self.folder.exists()
-        with run.locked() if run.folder.exists() else nullcontext():  # one in use is left alone
-            self._point_to(run.name, command)
+        before, record = self.current(), _content(run.record_path)
+        self._point_to(run.name, command)
         try:
             yield
         except UserError:
             if self.current() == (run.name, command) and _content(run.record_path) == record:
                 self._point_to(*before)
-                for folder in (self.folder / "runs", self.folder) if is_new else ():
-                    with suppress(OSError):  # only if it is empty
-                        folder.rmdir()
             raise
         if self.current()[0] == run.name:  # a run that was begun meanwhile stays the current one
             self._point_to(run.name, None)
@@ -72,6 +83,11 @@ class Workspace:
         """The named run, or else the current one."""
         if name is None:
             name, unfinished = self.current()
+            if name and unfinished and self.run(name).is_in_use:
+                raise UserError(
+                    f"Run {name} is still being fine-tuned: wait for it, or name another with "
+                    "--run. See: pipeline status"
+                )
             if unfinished:
                 raise UserError(
                     f"The last finetune, of run {name}, did not finish. To use what a run holds, "

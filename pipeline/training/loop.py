@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,6 +19,7 @@ from pipeline.store.artefacts import Info
 from pipeline.training.checkpoints import Checkpoints
 from pipeline.training.distributed import SINGLE_PROCESS, DistContext
 from pipeline.training.losses import Metrics
+from pipeline.training.monitor import Monitor
 from pipeline.training.optimizers import Group, make_optimizer
 from pipeline.training.sampler import micro_batches
 from pipeline.training.schedule import Schedule
@@ -41,6 +42,7 @@ class Training:
         device, dtype: where, and in which number format, the objective runs.
         dist: the processes that share each batch.
         checkpoints: where to save the state, and to resume from.
+        monitor: writes the curves and the progress as they happen.
         validation: gives the batches of the validation curve.
         has_idle_parameters: whether some parameters get no gradient.
     """
@@ -55,6 +57,7 @@ class Training:
     dtype: DType = "float32"
     dist: DistContext = SINGLE_PROCESS
     checkpoints: Checkpoints | None = None
+    monitor: Monitor | None = None
     validation: Callable[[], Iterator[Batch]] | None = None
     has_idle_parameters: bool = False
 
@@ -72,12 +75,16 @@ def train(job: Training) -> list[Info]:
     model, remaining = _parallel_model(job), range(state["step"], steps)
     batches = job.load(positions for step in remaining for positions in _micro_batches(job, step))
 
-    with progress(f"Training {job.name}", steps, "step", initial=state["step"]) as bar:
+    with (
+        _watching(job, state["history"], remaining) as report,
+        progress(f"Training {job.name}", steps, "step", initial=state["step"]) as bar,
+    ):
         for step in remaining:
             metrics = _accumulate(job, model, scaler, step, batches)
             _require_finite(job, step, metrics["loss"])
             _update(job, optimizer, scaler, step)
             _log(job, state, step, metrics)
+            report(step + 1)
             bar.set_postfix(loss=f"{metrics['loss']:.3f}", refresh=False)
             bar.update()
             if job.checkpoints and job.dist.is_main and job.checkpoints.due:
@@ -87,6 +94,14 @@ def train(job: Training) -> list[Info]:
     job.objective.zero_grad()
     job.objective.eval()
     return state["history"]
+
+
+def _watching(
+    job: Training, history: list[Info], remaining: range
+) -> AbstractContextManager[Callable[[int], None]]:
+    if job.monitor and job.dist.is_main:
+        return job.monitor.watching(history, remaining, validates=job.validation is not None)
+    return nullcontext(lambda _: None)
 
 
 def _parallel_model(job: Training) -> nn.Module:

@@ -1,0 +1,101 @@
+"""What a training shows while it runs: its curves, and its step for `status`."""
+
+import csv
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from importlib.util import find_spec
+from pathlib import Path
+
+from pipeline.store.artefacts import Info, save_json
+from pipeline.store.run import Run
+
+SECONDS_BETWEEN_REPORTS = 2.0
+
+
+class Monitor:
+    """Writes `curves/NAME.csv`, TensorBoard's `curves/NAME/` and `progress.json` in a run.
+
+    Args:
+        run: the run, whose lock the caller holds.
+        name: what is trained.
+    """
+
+    def __init__(self, run: Run, name: str) -> None:
+        self._name, self._folder, self._progress_path = name, run.curves_folder, run.progress_path
+
+    @contextmanager
+    def watching(
+        self, history: Sequence[Info], steps: range, validates: bool
+    ) -> Iterator[Callable[[int], None]]:
+        """Yield the function to call after each step, with the number of steps done.
+
+        The curves are written anew from `history`. A resumed training repeats the steps since its
+        snapshot, so appending would give them twice.
+
+        Args:
+            history: the learning curve, which the training appends to.
+            steps: the steps that are left.
+            validates: whether some points will have `val_` metrics.
+        """
+        self._folder.mkdir(exist_ok=True)
+        with ExitStack() as stack:
+            stack.callback(self._progress_path.unlink, missing_ok=True)
+            writers = [stack.enter_context(_csv(self._folder / f"{self._name}.csv", validates))]
+            if find_spec("tensorboard"):
+                writers.append(stack.enter_context(_tensorboard(self._folder / self._name)))
+            written, began = 0, time.monotonic()
+            reported = began - SECONDS_BETWEEN_REPORTS
+
+            def update(done: int) -> None:
+                nonlocal written, reported
+                for point in history[written:]:
+                    for write in writers:
+                        write(point)
+                written, now = len(history), time.monotonic()
+                if now - reported >= SECONDS_BETWEEN_REPORTS:
+                    reported = now
+                    self._report(done, steps, now - began)
+
+            update(steps.start)
+            yield update
+
+    def _report(self, done: int, steps: range, seconds: float) -> None:
+        timed = done - steps.start
+        left = seconds / timed * (steps.stop - done) if timed else None
+        progress = {"name": self._name, "step": done, "steps": steps.stop, "seconds_left": left}
+        save_json(self._progress_path, "progress", progress)
+
+
+@contextmanager
+def _csv(path: Path, validates: bool) -> Iterator[Callable[[Info], None]]:
+    columns: list[str] = []
+    with path.open("w", encoding="utf-8", newline="", buffering=1) as file:
+        rows = csv.writer(file, lineterminator="\n")
+
+        def write(point: Info) -> None:
+            if not columns:
+                metrics = [key for key in point if key not in ("step", "rate")]
+                held_out = [f"val_{key}" for key in metrics if not key.startswith("val_")]
+                columns.extend(dict.fromkeys([*point, *(held_out if validates else ())]))
+                rows.writerow(columns)
+            rows.writerow([point.get(column) for column in columns])
+
+        yield write
+
+
+@contextmanager
+def _tensorboard(folder: Path) -> Iterator[Callable[[Info], None]]:
+    from torch.utils.tensorboard import SummaryWriter
+
+    for earlier in folder.glob("events.out.tfevents.*"):
+        earlier.unlink()
+    # The purge tells a TensorBoard that is open to forget what it read from those files.
+    with SummaryWriter(str(folder), purge_step=0) as events:
+
+        def write(point: Info) -> None:
+            for key in point.keys() - {"step"}:
+                events.add_scalar(key, point[key], point["step"])
+            events.flush()
+
+        yield write
