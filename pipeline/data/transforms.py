@@ -12,7 +12,7 @@ from pipeline.data.decode import ImageSource, open_image
 
 
 def read_resized(source: ImageSource, views: Views, strict: bool = True) -> np.ndarray:
-    """`source`, decoded as by `decode_for` and resized: [resize, resize, 3]; uint8, or for a plain crop also float32."""
+    """`source`, decoded as by `decode_for` and resized: uint8 [resize, resize, 3]."""
     return resize(decode_for(source, views, strict), views)
 
 
@@ -79,7 +79,7 @@ def random_view(
     """One training crop, [crop, crop, 3].
 
     Args:
-        resized: uint8 [resize, resize, 3].
+        resized: [resize, resize, 3]; uint8, or for a plain crop also float32.
         views: gives the two sizes.
         net: gives the kind of augmentation, and whether to mirror.
         rng: the only source of randomness.
