@@ -31,6 +31,7 @@ def departures(record: Record, split: Split, heads: dict[str, Info]) -> list[str
     unofficial = [f"split: not an official partition ({split.protocol})"]
     return [
         *(split_departures(record.source, [split.number]) if split.official else unofficial),
+        *([f"split: {split.protocol}"] if split.official and split.unreadable else []),
         *recipe_departures(recipe, paper, heads),
         *outcome_departures(record, heads),
     ]
@@ -97,14 +98,8 @@ def _origin(net: NetSpec) -> str:
 def _training(name: str, ours: NetSpec, theirs: NetSpec) -> Iterator[str]:
     if ours.solver != theirs.solver:
         yield f"schedule: {name} has {_solvers(ours.solver, theirs.solver)}"
-    keys = NetSpec.model_fields.keys() - {
-        "kind",
-        "arch",
-        "weights",
-        "param",
-        "solver",
-        "files_hash",
-    }
+    listed_apart = {"kind", "arch", "files_hash", "weights", "param", "solver"}
+    keys = NetSpec.model_fields.keys() - listed_apart
     changed = [_changes(*(net.model_dump(mode="json", include=keys) for net in (ours, theirs)))]
     frozen = [layer for layer, rates in ours.param.items() if rates.lr_mult == 0]
     if ours.param != theirs.param:
