@@ -24,7 +24,7 @@ setup(
     python_requires=">=3.11.4",
     packages=[*find_packages(include=["pipeline", "pipeline.*"]), *DATA_FOLDERS],
     package_dir=DATA_FOLDERS,
-    package_data={"": ["*.toml", "*.html", "*.css", "*.js", "py.typed"]},
+    package_data={"": ["*.toml", "*.html", "*.css", "*.js", "*.svg", "py.typed"]},
     install_requires=[
         "click>=8.2",
         "filelock>=3.13",

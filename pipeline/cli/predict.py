@@ -6,11 +6,12 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from pipeline.cli.export import export
 from pipeline.cli.options import (
     float32_option,
     head_option,
     model_option,
-    open_run,
+    open_model_run,
     repairing,
     run_option,
 )
@@ -18,7 +19,6 @@ from pipeline.runtime.console import log
 
 if TYPE_CHECKING:
     from pipeline.inference.predictor import Predictor
-    from pipeline.store.run import Run
 
 ONE_MODEL = "Give only one of --model, --labels and a run's --run or --head."
 labels_option = click.option(
@@ -30,7 +30,7 @@ no_store_option = click.option(
 )
 
 
-def _labels(text: str) -> list[str]:
+def label_names(text: str) -> list[str]:
     from pipeline.data.readers.lists import class_name, read_labels
 
     if os.path.isfile(text):  # noqa: PTH113 (Path raises on a text too long for a file name)
@@ -38,19 +38,6 @@ def _labels(text: str) -> list[str]:
     if "," not in text:
         raise click.UsageError(f"--labels {text} is neither a file nor labels between commas.")
     return [class_name(label) for label in text.split(",") if label.strip()]
-
-
-def _open_model_run(name: str | None) -> "Run":
-    """A model stays usable when its dataset changes: one new picture must not cost a fine-tune."""
-    from pipeline.steps.dataset import looks_changed
-
-    run = open_run(name)
-    if run.is_ready and looks_changed(run):
-        log(
-            "The dataset's files were touched after this model was trained, and it knows nothing "
-            f"of that. To bring it up to date: {run.record.request.command('run')}"
-        )
-    return run
 
 
 def _trained(
@@ -63,7 +50,7 @@ def _trained(
         raise click.UsageError(ONE_MODEL)
     run = None
     if run_name or head or (not model and Workspace().current()[0]):
-        run = _open_model_run(run_name)
+        run = open_model_run(run_name)
         log(f"Head: {run.require_head(head)}")
 
     from pipeline.inference.predictor import Predictor
@@ -85,13 +72,15 @@ def _predictor(
     if labels is not None and (model or run_name or head):
         raise click.UsageError(ONE_MODEL)
     if labels is None and (trained := _trained(model, run_name, head, float32)):
+        if closed_set:
+            trained.classifier.rejects_unfamiliar = False
         return trained, {}
 
     from pipeline.data.datasets.places import places_categories
     from pipeline.inference.zero_shot import zero_shot_predictor
 
     if labels is not None:
-        return zero_shot_predictor(_labels(labels), float32, closed_set), {}
+        return zero_shot_predictor(label_names(labels), float32, closed_set), {}
     log("No run, --model or --labels: tagging with the 365 Places categories.")
     settings = places_categories()
     return zero_shot_predictor(list(settings), float32, closed_set), settings
@@ -99,7 +88,7 @@ def _predictor(
 
 def extract_photos(paths: tuple[Path, ...], float32: bool, **source: Any) -> None:
     """Store the features that `predict` would need for `paths`, given the same `source`."""
-    _require_present(paths)
+    require_present(paths)
     trained = _trained(float32=float32, **source)
     from pipeline.inference.pretrained import pretrained_encoder
     from pipeline.inference.zero_shot import SIGLIP, VIEWS
@@ -116,7 +105,7 @@ def _require_suffix(path: Path | None, *suffixes: str) -> None:
         raise click.UsageError(f"{path} must end in {' or '.join(suffixes)}.")
 
 
-def _require_present(paths: tuple[Path, ...]) -> None:
+def require_present(paths: tuple[Path, ...]) -> None:
     """Among others a missing file gets its error row. If all are missing, it is a slip."""
     if not any(map(os.path.lexists, paths)):
         raise click.UsageError(f"There is no file or folder {paths[0]}.")
@@ -136,7 +125,7 @@ def _require_present(paths: tuple[Path, ...]) -> None:
     type=click.FloatRange(0, 1, min_open=True, max_open=True),
     help='Answer "unknown" where needed for this share of the other answers to be right.',
 )
-@click.option("--closed-set", is_flag=True, help='With --labels, never answer "unknown".')
+@click.option("--closed-set", is_flag=True, help='Never answer "unknown".')
 @click.option("--xmp", is_flag=True, help="Write each tag to a sidecar, such as photo.jpg.xmp.")
 @click.option(
     "--sort-into",
@@ -156,7 +145,7 @@ def predict(paths: tuple[Path, ...], no_store: bool, **options: Any) -> None:
     """
     outputs = {key: options.pop(key) for key in ("out", "top_k", "precision", "xmp", "sort_into")}
     _require_suffix(outputs["out"], ".csv", ".jsonl")
-    _require_present(paths)
+    require_present(paths)
     if options["closed_set"] and outputs["precision"]:
         raise click.UsageError('--precision needs the answer "unknown": leave --closed-set out.')
     from pipeline.store.cache import read_only_cache
@@ -181,7 +170,7 @@ def search(paths: tuple[Path, ...], no_store: bool, **options: Any) -> None:
     if bool((options["text"] or "").strip()) == bool(options["like"]):
         raise click.UsageError("Give either --text PHRASE or --like PICTURE.")
     _require_suffix(options["out"], ".csv")
-    _require_present(paths)
+    require_present(paths)
     from pipeline.steps import search as step
     from pipeline.store.cache import read_only_cache
 
@@ -202,7 +191,7 @@ def search(paths: tuple[Path, ...], no_store: bool, **options: Any) -> None:
 @repairing
 def cam(paths: tuple[Path, ...], out: Path, label: str | None, **source: Any) -> None:
     """Draw class activation maps over pictures."""
-    _require_present(paths)
+    require_present(paths)
     predictor, _ = _predictor(**source)
     from pipeline.steps.cam import draw_maps
 
@@ -213,23 +202,6 @@ def cam(paths: tuple[Path, ...], out: Path, label: str | None, **source: Any) ->
         failures += target is None
     if failures:
         raise click.ClickException(f"{failures} picture(s) could not be read.")
-
-
-@click.command()
-@click.argument("file", type=click.Path(path_type=Path))
-@head_option
-@run_option
-@repairing
-def export(file: Path, head: str | None, run_name: str | None) -> None:
-    """Write the model as one FILE.safetensors or FILE.onnx."""
-    _require_suffix(file, ".safetensors", ".onnx")
-    run = _open_model_run(run_name)
-    head = run.require_head(head)
-    from pipeline.inference.predictor import Predictor
-    from pipeline.steps import export as step
-
-    step.export(Predictor.from_run(run, head), file)
-    click.echo(f"{file}: head {head}, {file.stat().st_size / 1e6:.1f} MB")
 
 
 COMMANDS = [predict, search, cam, export]

@@ -90,7 +90,7 @@ class Predictor(nn.Module):
         run = run if isinstance(run, Run) else Workspace().open(run)
         head = run.require_head(head)
         classifier = load_classifier(run.head_path(head))
-        nets = {name: load_net(run.net_path(name)) for name in run.recipe.heads[head].nets}
+        nets = {name: load_net(run.net_path(name)) for name in run.head_spec(head).nets}
         float32 = float32 or run.recipe.precision == "float32"
         predictor = cls(nets, classifier, run.recipe.views, read_classes(run.split_path), float32)
         predictor._run = run

@@ -2,8 +2,9 @@
 
 import hashlib
 import tempfile
-from collections.abc import Iterator, Mapping
-from contextlib import suppress
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
@@ -37,8 +38,23 @@ class _Shard:
     def read(self, output: str, rows: np.ndarray) -> np.ndarray:
         """The datasets are contiguous, and mapping them reads scattered rows far faster."""
         offset, shape = self.arrays[output]
-        try:
+        with self._still_there():
             return np.memmap(self.file, "<f4", "r", offset, shape)[rows]
+
+    def read_views(self, output: str, wanted: Iterable[tuple[int, int, np.ndarray]]) -> None:
+        """Fill each (row, view, vector) of `wanted`. A mapping would read far around each."""
+        offset, (_, views, dim) = self.arrays[output]
+        assert isinstance(self.file, Path)
+        with self._still_there(), self.file.open("rb", buffering=0) as file:
+            for row, view, vector in wanted:
+                file.seek(offset + 4 * dim * (row * views + view))
+                if file.readinto(vector.data) != vector.nbytes:
+                    raise DamagedFile(self.file, "features")
+
+    @contextmanager
+    def _still_there(self) -> Iterator[None]:
+        try:
+            yield
         except FileNotFoundError:
             raise UserError(
                 f"{self.file} was removed meanwhile, as by `store prune`: run the command again."
@@ -138,6 +154,17 @@ class FeatureStore:
         for owner in np.unique(owners):
             wanted = owners == owner
             result[wanted] = self._shards[owner].read(output, places[wanted] - self._starts[owner])
+        return result
+
+    def read_views(self, output: str, places: np.ndarray, views: np.ndarray) -> np.ndarray:
+        """float32 [len(places), dim] of `output`: view `views[i]` at `places[i]`, and no other."""
+        result = np.empty((len(places), self.shapes[output][1]), "<f4")
+        wanted = defaultdict(list)
+        columns = self._owners(places).tolist(), places.tolist(), views.tolist(), result
+        for owner, place, view, vector in zip(*columns, strict=True):
+            wanted[owner].append((place - self._starts[owner], view, vector))
+        for owner, vectors in wanted.items():
+            self._shards[owner].read_views(output, vectors)
         return result
 
     def rows_of(self, hashes: np.ndarray) -> Iterator[tuple[np.ndarray, Arrays]]:
