@@ -20,7 +20,11 @@ from pipeline.training.distributed import SINGLE_PROCESS, DistContext
 
 
 def finetune(
-    run: Run, request: Request, force: bool = False, dist: DistContext = SINGLE_PROCESS
+    run: Run,
+    request: Request,
+    force: bool = False,
+    dist: DistContext = SINGLE_PROCESS,
+    extracts: bool = False,
 ) -> None:
     """Fine-tune the nets that have a solver, and store the frozen ones.
 
@@ -29,11 +33,12 @@ def finetune(
         request: the dataset, recipe and other options of the command.
         force: replace a finished fine-tune.
         dist: the processes that share the work.
+        extracts: whether the command goes on to the features, which must then fit the disk too.
     """
     earlier = run if run.record_path.exists() and not force else None
     recipe = dist.run_on_main(lambda: recipe_of(request, earlier))
     with run_lock(run, dist), run.undone_if_refused() if dist.is_main else nullcontext():
-        dist.run_on_main(lambda: plan_run(run, request, recipe, force))
+        dist.run_on_main(lambda: plan_run(run, request, recipe, force, extracts))
         run.reload()
         split = stored_split(run)
         jointly = recipe.joint_nets

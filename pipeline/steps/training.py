@@ -26,6 +26,7 @@ from pipeline.training.distributed import DistContext
 from pipeline.training.loader import TrainLoader
 from pipeline.training.loop import Training, train, update_bn
 from pipeline.training.losses import NetObjective
+from pipeline.training.monitor import Monitor
 from pipeline.training.optimizers import Group, parameter_groups
 from pipeline.training.schedule import Schedule
 
@@ -42,7 +43,7 @@ def finetune_net(run: Run, name: str, split: Split, dist: DistContext) -> tuple[
     if spec.solver is None:
         return net.eval(), {}
     objective = NetObjective(net, spec, spec.solver.label_smoothing)
-    groups = parameter_groups(net, spec.param, net.is_new)
+    groups = parameter_groups(net, spec.param, net.is_new, net.multipliers())
     history = _train_on_images(run, name, objective, groups, spec.solver, split, dist)
     return net, _training_info(run, split) | {"history": history}
 
@@ -67,7 +68,11 @@ def _train_on_images(
     seed, dtype = run.record.request.seed, run.record.precision
     schedule, device = Schedule(solver, len(split.train)), best_device()
     log(f"Training {name}: {schedule.steps} steps of {schedule.batch} on {device}, {dtype}.")
-    loader = TrainLoader(split, run.recipe.views, spec, solver, seed, device)
+    views, offsets = run.recipe.views, None
+    if isinstance(objective, NetObjective) and isinstance(objective.net, Net):
+        offsets = objective.net.mean_offsets(views.resize)
+    mean_offsets = None if offsets is None else offsets.numpy()
+    loader = TrainLoader(split, views, spec, solver, seed, device, mean_offsets)
     job = Training(
         name,
         channels_last(objective, device),
@@ -79,6 +84,7 @@ def _train_on_images(
         dtype=dtype,
         dist=dist,
         checkpoints=Checkpoints(run.unfinished_folder, name, run.record.nets[net].key),
+        monitor=Monitor(run, name),
         validation=loader.validation if len(split.val) else None,
         has_idle_parameters=jointly,
     )
@@ -118,7 +124,7 @@ def finetune_jointly(run: Run, split: Split, dist: DistContext) -> None:
     objective = JointObjective(nets, head, recipe.nets, solver.label_smoothing)
     groups = parameter_groups(head)
     for name, net in nets.items():
-        groups += parameter_groups(net, recipe.nets[name].param)
+        groups += parameter_groups(net, recipe.nets[name].param, own=net.multipliers())
     history = _train_on_images(run, spec.nets[-1], objective, groups, solver, split, dist, True)
 
     if dist.is_main:
