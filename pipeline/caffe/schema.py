@@ -103,7 +103,7 @@ _SOLVER_ROUTINE = (
 _SOLVER = (
     f"{SOLVER_RULE} {_SOLVER_ROUTINE} net:string train_net:string type:string "
     "regularization_type:string=L2 solver_type:SGD|NESTEROV|ADAGRAD|RMSPROP|ADADELTA|ADAM "
-    "delta:double momentum2:double rms_decay:double"  # these three belong to solvers that are refused
+    "delta:double momentum2:double rms_decay:double"  # of solvers that are refused by their type
 )
 _FIELD = re.compile(r"(\*?)(\w+):([\w|]+)(?:=([^@]+))?(?:@(\d+))?")
 

@@ -75,10 +75,9 @@ def _complete_views(views: Table, crop: int | None, resize: int | None) -> None:
     views.setdefault("filter", "caffe")
     if crop := crop or resize:
         crop = views.setdefault("crop", crop)
-        usual = USUAL_RESIZE if crop in USUAL_CROPS else crop
-        views.setdefault(
-            "resize", resize if isinstance(crop, int) and (resize or 0) >= crop else usual
-        )
+        if not (resize and crop in range(resize + 1)):
+            resize = USUAL_RESIZE if crop in USUAL_CROPS else crop
+        views.setdefault("resize", resize)
 
 
 def _definition(net: Table) -> "Definition":

@@ -119,6 +119,7 @@ HEADS = Registry(
 LOSSES = Registry("loss", "pipeline.training.losses", "pipeline.methods.fosnet")
 BACKBONES = Registry(
     "backbone",
+    "pipeline.models.caffe_net",
     "pipeline.models.googlenet",
     "pipeline.models.siglip",
     "pipeline.models.timm_backbone",

@@ -9,7 +9,7 @@ import torch
 from pydantic import ValidationError
 
 from pipeline.config.registry import BACKBONES
-from pipeline.config.schema import NetSpec
+from pipeline.config.schema import NetSpec, is_caffe
 from pipeline.methods.fosnet import PlacesNet, use_partial_convolutions
 from pipeline.methods.gms2f import StagesNet
 from pipeline.models.backbone import (
@@ -21,6 +21,7 @@ from pipeline.models.backbone import (
     check_backbone,
 )
 from pipeline.models.base import ModelConfig, Net
+from pipeline.models.caffe_net import CaffeNet
 from pipeline.models.checkpoints import Checkpoint, read_checkpoint
 from pipeline.runtime.device import seeded
 from pipeline.runtime.errors import UserError
@@ -103,7 +104,7 @@ def load_pretrained(spec: NetSpec, weights: Path | None, size: int, classes: Seq
         return _from_own(spec, checkpoint, size, classes)
     frozen = spec.kind == "frozen"
     described = backbone_class(spec.arch).describe(spec, checkpoint, size)
-    net = build_net(_config(spec, size, {"classes": len(classes)} | described))
+    net = _build(spec, size, {"classes": len(classes)} | described)
     if checkpoint:
         backbone = net.backbone if isinstance(net, BackboneNet) else net
         assert isinstance(backbone, Backbone)
@@ -112,22 +113,29 @@ def load_pretrained(spec: NetSpec, weights: Path | None, size: int, classes: Seq
     return net
 
 
-def _config(spec: NetSpec, size: int, fields: dict[str, Any]) -> ModelConfig:
+def _build(spec: NetSpec, size: int, fields: dict[str, Any]) -> Net:
     keys = {"kind", "arch", "dropout", "partial_conv", "use_global_stats", "options"}
     plugin = BACKBONES.code_id(backbone_name(spec.arch))
-    return ModelConfig(size=size, plugin=plugin, **spec.model_dump(include=keys) | fields)
+    net = build_net(ModelConfig(size=size, plugin=plugin, **spec.model_dump(include=keys) | fields))
+    if isinstance(net, CaffeNet) and isinstance(spec.mean, str):
+        net.load_mean_image(Path(spec.mean))
+    return net
 
 
 def _from_own(spec: NetSpec, checkpoint: Checkpoint, size: int, classes: Sequence[str]) -> Net:
     """A net that `pretrain` or `finetune` made. For the same classes its classifiers stay."""
     assert checkpoint.own is not None
     source = _stored_config(checkpoint.own["blueprint"])
-    if source.arch.removeprefix("legacy_").partition(".")[0] != spec.arch.partition(".")[0]:
+    # A recipe may give a Caffe net another definition, other outputs or another mean.
+    is_changed = spec.kind != "frozen" or spec.files_hash or spec.outputs or spec.mean
+    if is_caffe(source.arch) and is_caffe(spec.arch) and is_changed:
+        return _from_own_caffe_net(spec, checkpoint, size, classes)
+    if _family(source.arch) != _family(spec.arch_name):
         raise UserError(f"{checkpoint.path} holds a {source.arch}, and the recipe has {spec.arch}.")
     if spec.kind == "frozen":
         return restore_net(checkpoint.own["blueprint"], checkpoint.state)
     inherited = source.model_dump(include={"arch", "mean", "std"})
-    net = build_net(_config(spec, size, inherited | {"classes": len(classes)}))
+    net = _build(spec, size, inherited | {"classes": len(classes)})
     if source.kind != spec.kind:
         _load(net, checkpoint.state, checkpoint, net.is_new)
     else:
@@ -135,6 +143,27 @@ def _from_own(spec: NetSpec, checkpoint: Checkpoint, size: int, classes: Sequenc
         _load(
             net, checkpoint.state, checkpoint, lambda n: not same_classes and net.is_classifier(n)
         )
+    return net
+
+
+def _family(arch: str) -> str:
+    return arch.removeprefix("legacy_").partition(".")[0]
+
+
+def _from_own_caffe_net(
+    spec: NetSpec, checkpoint: Checkpoint, size: int, classes: Sequence[str]
+) -> Net:
+    assert checkpoint.own is not None
+    frozen, state = spec.kind == "frozen", checkpoint.state
+    width = checkpoint.own["blueprint"]["classes"] if frozen else len(classes)
+    described = backbone_class(spec.arch).describe(spec, checkpoint, size)
+    net = _build(spec, size, described | {"classes": width})
+    assert isinstance(net, CaffeNet)
+    if spec.mean is None and "mean_image" in state:
+        net.mean_image = state["mean_image"]
+    if not frozen and checkpoint.own.get("classes") != list(classes):
+        state = {name: value for name, value in state.items() if not net.is_classifier(name)}
+    _load(net, net.adopt(state), checkpoint, lambda name: not frozen and net.is_new(name))
     return net
 
 

@@ -9,7 +9,7 @@ from pydantic import ValidationError
 from torch import Tensor, nn
 
 from pipeline.config.registry import BACKBONES
-from pipeline.config.schema import NetSpec, Settings
+from pipeline.config.schema import NetSpec, Settings, is_prototxt
 from pipeline.models.base import ModelConfig, Net, Outputs, Windows, cut, pool
 from pipeline.models.checkpoints import Checkpoint
 from pipeline.runtime.errors import UserError
@@ -35,7 +35,7 @@ class Backbone(Net):
     Settings: ClassVar[Any] = Settings
     rgb_mean: ClassVar[tuple[float, float, float]] = (0.485, 0.456, 0.406)
     rgb_std: ClassVar[tuple[float, float, float]] = (0.229, 0.224, 0.225)
-    has_stages: ClassVar[bool] = False  # it has G-MS2F's three classifiers of its own
+    has_stages: ClassVar[bool] = False  # it has classifiers of its own, so none is added
     trunk: Any
 
     def __init__(self, config: ModelConfig) -> None:
@@ -145,11 +145,13 @@ def check_backbone(backbone: Backbone) -> None:
 
 
 def backbone_name(arch: str) -> str:
-    """The registered name for `arch`: itself, "siglip" for a hub repository, or else "timm"."""
-    if arch in ("siglip", "timm"):
+    """The registered name for `arch`: itself, or "prototxt", "siglip" or "timm" for a family."""
+    if arch in ("prototxt", "siglip", "timm"):
         raise UserError(f"{arch} is a family of nets: give one of its models as arch.")
     if arch in BACKBONES:
         return arch
+    if is_prototxt(arch):
+        return "prototxt"
     return "siglip" if "/" in arch else "timm"
 
 

@@ -28,6 +28,11 @@ class ModelConfig(Settings):
     siglip: dict[str, Any] | None = None
     options: dict[str, Any] = Field(default_factory=dict)  # the backbone's own settings
     plugin: str = ""  # a hash of the backbone's code, if a plug-in defines it
+    # Of a Caffe net: its definition unless that is built in, its blobs to store, and the
+    # (height, width) of its mean image.
+    prototxt: str = ""
+    outputs: tuple[str, ...] = ()
+    mean_image: tuple[int, int] | None = None
 
 
 @dataclass(frozen=True)
