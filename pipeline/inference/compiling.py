@@ -1,29 +1,44 @@
-"""When to use torch.compile, and going on without it where it cannot work."""
+"""Compiling a net with AOTInductor: when that pays, and going on without it where it fails."""
 
+import copy
+import hashlib
 import math
 import os
 import shutil
+import sys
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import replace
+import warnings
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor, nn
 from torch.utils.flop_counter import FlopCounterMode
 
-from pipeline.runtime import locations
+import pipeline
+from pipeline.inference.compiled_cache import LIBRARY, load_or_build
+from pipeline.inference.compiled_net import CompiledNet
+from pipeline.inference.rewrites import avoid_mkl
+from pipeline.models.base import Net
+from pipeline.runtime import DType
 from pipeline.runtime.console import log, quiet_loggers
+from pipeline.runtime.device import CPU, autocast
+from pipeline.runtime.processor import describe_processor
+from pipeline.runtime.threads import thread_per_core
+from pipeline.store.artefacts import digest
 
-# About four minutes of uncompiled work for a core: compiling takes up to one, and saves a quarter.
+# Four to ten minutes of work for a core: compiling takes about one, and saves 10 to 25%.
 # Work is counted and not timed, so that the same job makes the same choice each time.
 BREAK_EVEN_FLOPS_A_CORE = 4e13
 INDUCTOR = {
     "freezing": True,
-    "cpp_wrapper": True,
     "compile_threads": 1,  # worker processes would outlive a killed job
-    "cpp_cache_precompile_headers": False,  # they go to a folder in /tmp that others can write
+    "aot_inductor.precompile_headers": False,  # they go to a folder in /tmp that others can write
 }
+# These limit the instructions that the code uses, or change the layout of its weights.
+ISA_VARIABLES = ("ATEN_CPU_CAPABILITY", "ONEDNN_MAX_CPU_ISA", "DNNL_MAX_CPU_ISA")
 _compiling = threading.Lock()  # Inductor's settings belong to the process, so one net at a time
 
 
@@ -45,78 +60,77 @@ def count_flops(work: Callable[[], object]) -> int:
     return counter.get_total_flops()
 
 
-def compiling_pays(flops: float, device: torch.device) -> bool:
-    """Whether a job of `flops` repays compiling: only on a CPU, where that has been measured."""
+def compiled_is_faster(net: Net, device: torch.device) -> bool:
+    """Whether compiled code has been measured to beat `net` as it is, on a `device` like this.
+
+    With AVX2, a transformer is no faster: nearly all its time goes to matrix products.
+    """
+    capability = torch.backends.cpu.get_cpu_capability()
+    gains = capability == "AVX512" or (capability == "AVX2" and net.is_convolutional)
+    return device.type == "cpu" and gains
+
+
+def compiling_pays(flops: float) -> bool:
+    """Whether a job of `flops` on the CPU repays compiling, and there is a compiler."""
     long_job = flops > BREAK_EVEN_FLOPS_A_CORE * torch.get_num_threads()
-    return device.type == "cpu" and long_job and bool(shutil.which(os.environ.get("CXX", "g++")))
+    return long_job and bool(shutil.which(os.environ.get("CXX", "g++")))
 
 
-class Compiled:
-    """Inference with fixed weights, compiled at its first call. The result stays in the cache.
+def code_key(module: nn.Module, *settings: Any) -> str:
+    """A hash of all that shapes the compiled `module`. `settings` are those that are not in it."""
+    hasher = hashlib.sha256(repr(module).encode())
+    for tensor in (*module.parameters(), *module.buffers()):
+        hasher.update(f"{tensor.dtype}{tensor.shape}".encode())
+        hasher.update(tensor.detach().contiguous().view(-1).view(torch.uint8).numpy())
+    # A forward pass can call any of our code. Libraries are known by version, plug-ins by config.
+    for source in sorted(Path(pipeline.__file__).parent.rglob("*.py")):
+        hasher.update(source.read_bytes())
+    packages = {type(layer).__module__.partition(".")[0] for layer in module.modules()}
+    versions = {name: str(getattr(sys.modules.get(name), "__version__", "")) for name in packages}
+    machine = describe_processor(), [os.environ.get(name) for name in ISA_VARIABLES]
+    return digest(hasher.hexdigest(), settings, versions, torch.__version__, machine)
 
-    It runs on one core and releases the GIL, so several threads may call it at once.
+
+def compile_net(module: nn.Module, batch: Tensor, dtype: DType, key: str) -> CompiledNet | None:
+    """`module` as machine code for one core, from the cache if it is there. None if that fails.
 
     Args:
-        function: a module or function of tensors, which must keep their shapes between calls.
+        module: takes uint8 images to float32 tensors by name. It is left as it is.
+        batch: uint8 [n, side, side, 3], an input of the shape to compile for.
+        dtype: the number format to compute in.
+        key: a hash of all these, from `code_key`.
     """
-
-    def __init__(self, function: Callable[..., Any]) -> None:
-        self._plain = function
-        self._function: Callable[..., Any] | None = None
-
-    def __call__(self, *arguments: Any) -> Any:
-        """The function's result for `arguments`. The first call compiles it."""
-        if self._function is None:
-            with _compiling:
-                if self._function is None:  # another thread may have compiled it meanwhile
-                    self._function = self._compile(arguments)
-        return self._function(*arguments)
-
-    def _compile(self, arguments: tuple) -> Callable[..., Any]:
-        log("Compiling the net, which can take a minute the first time.")
-        try:
-            from torch._inductor import config
-            from torch._inductor.runtime.cache_dir_utils import temporary_cache_dir
-
-            folder = str(locations.cache() / "compiled")
-            with (
-                temporary_cache_dir(folder),
-                config.patch(INDUCTOR),
-                _repeatable_source(),
-                quiet_loggers("torch.utils.cpp_extension"),  # it looks for CUDA
-            ):
-                compiled = torch.compile(self._plain, dynamic=False)
-                compiled(*arguments)
-        except Exception as error:  # a fault of the net itself comes again without compiling
-            log(f"Compiling failed ({type(error).__name__}); going on without it.")
-            return self._plain
-        return compiled
-
-
-@contextmanager
-def _repeatable_source() -> Iterator[None]:
-    """Within the block, Inductor writes the same C++ for the same architecture.
-
-    Its cache is keyed by that source. The weights are only arguments, but its own generator notes
-    their addresses in comments, so that nothing would be found again, and no option turns that
-    off. So a subclass takes its place in Inductor's table of generators, which other backends
-    extend too.
-    """
-    from torch._inductor.codegen import common
-    from torch._inductor.codegen.cpp_wrapper_cpu import CppWrapperCpu
-
-    class WithoutAddresses(CppWrapperCpu):
-        @staticmethod
-        def create(*_: Any, **__: Any) -> CppWrapperCpu:
-            return WithoutAddresses()
-
-        def write_constant(self, name: str, hashed: str) -> None:
-            pass
-
-    common.init_backend_registration()
-    usual = common.device_codegens["cpu"]
-    common.device_codegens["cpu"] = replace(usual, cpp_wrapper_codegen=WithoutAddresses)
     try:
-        yield
-    finally:
-        common.device_codegens["cpu"] = usual
+        # oneDNN lays the weights out for the number of threads that asks.
+        with _compiling, thread_per_core() as one_core:
+            build = partial(_build, module, batch, dtype)
+            return one_core.submit(load_or_build, key, build).result()
+    except Exception as error:  # a fault of the net itself comes again without compiling
+        reason = error.strerror if isinstance(error, OSError) else None
+        log(f"Compiling failed ({reason or type(error).__name__}); going on without it.")
+        return None
+
+
+def _build(module: nn.Module, batch: Tensor, dtype: DType, folder: Path) -> dict[str, Any]:
+    log("Compiling the net, which can take a minute or two. Later commands reuse it.")
+    from torch._inductor import aot_compile
+    from torch._inductor.runtime.cache_dir_utils import temporary_cache_dir
+
+    module = copy.deepcopy(module)  # tracing swaps its weights, which other threads may be using
+    # AOTInductor cannot use MKL's packed products, and what it takes instead is 20 to 35% slower.
+    avoid_mkl(module)
+    library = folder / LIBRARY
+    with (
+        temporary_cache_dir(str(folder / "inductor")),  # the usual one is in /tmp
+        quiet_loggers("torch.utils.cpp_extension"),  # it looks for CUDA
+        warnings.catch_warnings(action="ignore"),  # of torch, about its own code
+        torch.no_grad(),
+        autocast(CPU, dtype),
+    ):
+        outputs = {name: list(value.shape) for name, value in module(batch).items()}
+        program = torch.export.export(module, (batch,), strict=False)
+        options = INDUCTOR | {"aot_inductor.output_path": str(library)}
+        aot_compile(program.module(), (batch,), options=options)
+    # An operator that has no C function in torch fails only when it runs.
+    CompiledNet(library, batch.shape, outputs)(batch)
+    return {"input_shape": list(batch.shape), "output_shapes": outputs}

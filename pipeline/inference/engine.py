@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Sequence
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -10,7 +11,15 @@ from torch import Tensor, nn
 from pipeline.config.schema import DType, Views
 from pipeline.data.transforms import cut_views, to_rgb
 from pipeline.inference import rewrites
-from pipeline.inference.compiling import Compiled, compiling_pays, count_flops
+from pipeline.inference.compiled_cache import is_cached
+from pipeline.inference.compiled_net import CompiledNet
+from pipeline.inference.compiling import (
+    code_key,
+    compile_net,
+    compiled_is_faster,
+    compiling_pays,
+    count_flops,
+)
 from pipeline.models.base import Net, Outputs, Windows
 from pipeline.runtime import matmul
 from pipeline.runtime.device import (
@@ -21,6 +30,7 @@ from pipeline.runtime.device import (
     to_device,
 )
 from pipeline.runtime.errors import UserError
+from pipeline.store.artefacts import digest
 
 
 def batch_size_for(views: Views, device: torch.device) -> int:
@@ -47,39 +57,64 @@ class Engine:
             rewrites.avoid_mkl(net)
         if not fused_attention_pays(device, dtype):
             net.unfuse_attention()
-        self._multi_crop = channels_last(MultiCrop(net, views), device)
-        self._dtype, self._device, self._side = dtype, device, views.resize
-        self._compiled: Compiled | None = None
-        self._compiled_batch = 0
+        self._multi_crop = MultiCrop(net, views)
+        if rewrites.channels_last_pays(device):
+            channels_last(self._multi_crop, device)
+        else:
+            rewrites.channels_first(net)
+        self._views, self._dtype, self._device = views, dtype, device
+        self._compiled: CompiledNet | None = None
+        self._tried_compiling = False
 
     def flops_per_image(self) -> int:
         """The floating-point operations of all the views of one image."""
-        return count_flops(lambda: self([np.zeros((self._side, self._side, 3), np.uint8)]))
+        return count_flops(lambda: self._uncompiled(self._blank(1)))
 
     def should_compile(self, n_images: int) -> bool:
-        """Whether a job of `n_images` repays compiling."""
-        return compiling_pays(n_images * self.flops_per_image(), self._device)
+        """Whether a job of `n_images` repays compiling, or the compiled net is in the cache."""
+        if not compiled_is_faster(self._multi_crop.net, self._device):
+            return False
+        if is_cached(self._key(batch_size_for(self._views, self._device))):
+            return True
+        return compiling_pays(n_images * self.flops_per_image())
 
     def compile(self, batch_size: int) -> None:
-        """Compile at the next call from a one-core worker, for batches of up to `batch_size`."""
-        if self._compiled is None:
-            self._compiled, self._compiled_batch = Compiled(self._multi_crop), batch_size
+        """Compile for batches of `batch_size`, or load that from the cache. Only on a CPU."""
+        if self._device.type == "cpu" and not self._tried_compiling:
+            self._tried_compiling = True
+            batch, key = self._blank(batch_size), self._key(batch_size)
+            self._compiled = compile_net(self._multi_crop, batch, self._dtype, key)
 
     def __call__(self, images: Sequence[np.ndarray]) -> Outputs:
         """`images`, each uint8 [side, side, 3], to float32 [n, views, dim] outputs on the CPU."""
-        # Compiled code serves one core and one shape, so a short batch is padded.
-        compiled = self._compiled if torch.get_num_threads() == 1 else None
-        padding = self._compiled_batch - len(images) if compiled else 0
-        padded = [*images, *[images[0]] * padding]
-        batch = to_device(torch.from_numpy(np.stack(padded)), self._device)
+        batch = torch.from_numpy(np.stack(images))
+        if self._compiled and torch.get_num_threads() == 1:  # compiled code serves one core
+            return self._compiled(batch)
+        return self._uncompiled(batch)
+
+    def _uncompiled(self, batch: Tensor) -> Outputs:
         with torch.no_grad(), exact_cudnn(self._device), autocast(self._device, self._dtype):
-            outputs = (compiled or self._multi_crop)(batch)
+            outputs = self._multi_crop(to_device(batch, self._device))
         # A class token is a view of all the tokens: the copy lets them go.
-        return {name: value[: len(images)].to("cpu", copy=True) for name, value in outputs.items()}
+        return {name: value.to("cpu", copy=True) for name, value in outputs.items()}
+
+    def _blank(self, n_images: int) -> Tensor:
+        return torch.zeros(n_images, self._views.resize, self._views.resize, 3, dtype=torch.uint8)
+
+    def _key(self, batch_size: int) -> str:
+        return digest(self._code_key, batch_size)
+
+    @cached_property
+    def _code_key(self) -> str:
+        configs = [net.config for net in self._multi_crop.modules() if isinstance(net, Net)]
+        settings = [each.model_dump(mode="json") for each in (self._views, *configs)]
+        return code_key(self._multi_crop, settings, self._dtype)
 
 
 class MultiCrop(nn.Module):
     """`net` on the `views` of uint8 images [n, side, side, 3]: float32 outputs [n, views, dim]."""
+
+    mean_offsets: Tensor | None
 
     def __init__(self, net: Net, views: Views) -> None:
         super().__init__()
@@ -87,9 +122,12 @@ class MultiCrop(nn.Module):
             raise UserError(f"views.dense needs a CNN, and {net.config.arch} is not one.")
         self.net, self.views = net, views
         self.windows = Windows(views.resize, views.crop) if views.dense else None
+        self.register_buffer("mean_offsets", net.mean_offsets(views.resize), persistent=False)
 
     def forward(self, images: Tensor) -> Outputs:
         """uint8 `images` [n, side, side, 3] to float32 [n, views, dim] by output."""
+        if self.mean_offsets is not None:  # Caffe subtracts its mean image before it crops
+            images = images - self.mean_offsets
         outputs = self.net(to_rgb(cut_views(images, self.views)), self.windows)
         return {
             name: value.float().unflatten(0, (-1, self.views.count))

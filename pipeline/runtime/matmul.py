@@ -1,18 +1,32 @@
 """float32 matrix products as 1 x 1 convolutions, which oneDNN computes.
 
-torch gives plain products to MKL, which leaves AVX-512 unused on AMD processors and then has half
-of oneDNN's speed. With AVX2 alone the two are within 4% of each other on nets, and oneDNN takes up
-to three times as long on the SVM's wide products. Callers come here only if PAYS.
+torch gives plain products to MKL, which leaves AVX-512 unused on AMD processors. Zen 5 is the first
+whose AVX-512 is faster than its AVX2, and there MKL has half of oneDNN's speed. With AVX2 or less,
+oneDNN is up to 8% slower on nets, and takes up to three times as long on the SVM's wide products.
+So uncompiled code comes here only if PAYS.
 """
+
+from collections.abc import Mapping
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from pipeline.runtime.processor import describe_processor
+
+ZEN_5 = 26  # its "cpu family"
+
+
+def onednn_pays(processor: Mapping[str, str], capability: str) -> bool:
+    """Whether oneDNN beats MKL on this `processor`, of which torch uses the `capability`."""
+    is_amd = processor.get("vendor_id") == "AuthenticAMD"
+    return capability == "AVX512" and is_amd and int(processor["cpu family"]) >= ZEN_5
+
+
 PAYS = (
     torch.backends.mkl.is_available()
     and torch.backends.mkldnn.is_available()
-    and torch.backends.cpu.get_cpu_capability() == "AVX512"
+    and onednn_pays(describe_processor(), torch.backends.cpu.get_cpu_capability())
 )
 
 

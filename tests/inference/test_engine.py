@@ -5,16 +5,14 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from process_state import process_left_as_found
 from random_nets import CPU, IMAGES, VIEWS, random_net
-from torch._inductor.codegen.common import get_wrapper_codegen_for_device
-from torch._inductor.codegen.cpp_wrapper_cpu import CppWrapperCpu
 
 from pipeline.caffe.layers import LocalResponseNorm
-from pipeline.inference import compiling, rewrites
+from pipeline.inference import rewrites
 from pipeline.inference.engine import Engine
 from pipeline.inference.streams import streamed
-from pipeline.runtime import locations, matmul
+from pipeline.runtime import matmul
+from pipeline.runtime.processor import describe_processor
 
 PLACES = {"kind": "places", "arch": "test_resnet", "partial_conv": True}
 
@@ -25,10 +23,6 @@ def three_cores():
     torch.set_num_threads(3)
     yield
     torch.set_num_threads(before)
-
-
-def through_streams(engine):
-    return list(streamed(lambda image: image, engine, [IMAGES, IMAGES[:1]], CPU))
 
 
 def test_each_core_takes_its_own_batch_and_the_order_holds(three_cores):
@@ -64,44 +58,6 @@ def test_cores_that_share_a_net_never_get_each_others_features(three_cores, kind
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
 
 
-def test_compiled_nets_of_one_architecture_share_code_but_not_weights(capsys):
-    for seed in (0, 1):
-        net = random_net(PLACES, seed)
-        for tiny in (p for p in net.parameters() if p.numel() <= 8):  # torch writes these as code
-            tiny.data.zero_()
-        engine = Engine(net, VIEWS, "float32", CPU)
-        expected = through_streams(engine)
-        with process_left_as_found():
-            engine.compile(batch_size=3)
-            found = through_streams(engine)
-        torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
-    errors = capsys.readouterr().err
-    assert errors.count("Compiling the net") == 2 and "failed" not in errors
-    assert len(list(locations.cache().rglob("*.main.so"))) == 1
-    assert get_wrapper_codegen_for_device("cpu", cpp_wrapper=True) is CppWrapperCpu
-    assert not torch._inductor.config.freezing
-
-
-def test_a_failing_compiler_costs_only_speed(monkeypatch, capsys):
-    def broken(*_):
-        raise RuntimeError("no compiler")
-
-    real = torch.compile
-    monkeypatch.setattr(torch, "compile", lambda function, **_: real(function, backend=broken))
-    engine = Engine(random_net(PLACES), VIEWS, "float32", CPU)
-    expected = through_streams(engine)
-    engine.compile(batch_size=4)
-    torch.testing.assert_close(through_streams(engine), expected)
-    assert "going on without it" in capsys.readouterr().err
-
-
-def test_only_long_jobs_are_compiled_and_only_with_a_compiler(monkeypatch):
-    monkeypatch.setenv("CXX", "sh")
-    assert compiling.compiling_pays(1e18, CPU) and not compiling.compiling_pays(1e12, CPU)
-    monkeypatch.setenv("CXX", "no-such-compiler")
-    assert not compiling.compiling_pays(1e18, CPU)
-
-
 @pytest.mark.parametrize("arch", ["test_convnext", "test_vit"])
 def test_a_nets_work_is_counted_alike_in_every_precision(arch):
     net = random_net({"kind": "frozen", "arch": arch})
@@ -121,6 +77,35 @@ def test_products_through_onednn_give_the_plain_results(monkeypatch, arch):
         found[pays] = engine(IMAGES), engine.flops_per_image()
         assert bool(calls) == pays
     torch.testing.assert_close(found[True], found[False], atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("vendor", "family", "capability", "pays"),
+    [
+        ("AuthenticAMD", 26, "AVX512", True),
+        ("AuthenticAMD", 26, "AVX2", False),
+        ("AuthenticAMD", 25, "AVX512", False),
+        ("GenuineIntel", 6, "AVX512", False),
+    ],
+)
+def test_products_leave_mkl_only_on_zen_5(tmp_path, vendor, family, capability, pays):
+    core = f"processor\t: 0\nvendor_id\t: {vendor}\ncpu family\t: {family}\ncpu MHz\t: 2445.4\n\n"
+    (tmp_path / "cpuinfo").write_text(2 * core)
+    processor = describe_processor(tmp_path / "cpuinfo")
+    assert "cpu MHz" not in processor  # it varies, and compiled nets are keyed by the rest
+    assert matmul.onednn_pays(processor, capability) == pays
+    assert not matmul.onednn_pays(describe_processor(tmp_path / "absent"), capability)
+
+
+def test_channels_come_first_on_x86_without_avx2(monkeypatch):
+    net, layouts, found = random_net(PLACES), [], []
+    net.map_layers()[0].register_forward_hook(lambda *call: layouts.append(call[2].is_contiguous()))
+    monkeypatch.setattr("platform.machine", lambda: "x86_64")
+    for capability in ("AVX2", "DEFAULT"):
+        monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda c=capability: c)
+        found.append(Engine(net, VIEWS, "float32", CPU)(IMAGES))
+    assert layouts == [False, True]
+    torch.testing.assert_close(*found, atol=1e-4, rtol=1e-4)
 
 
 def test_only_a_bottleneck_resnets_first_layers_escape_rounding():
