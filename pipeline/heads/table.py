@@ -73,6 +73,14 @@ class FeatureTable:
         """float32 [len(rows), views, dim] for each of `names`."""
         return {name: self._read(name, rows) for name in names}
 
+    def read_views(self, name: str, rows: np.ndarray, views: np.ndarray) -> Tensor:
+        """float32 [len(rows), dim] of "net.output": view `views[i]` of `rows[i]`, and no other."""
+        if name in self._held:
+            return torch.from_numpy(self._held[name].numpy()[rows, views])
+        net, _, output = name.partition(".")
+        places = self._places[net][rows]
+        return torch.from_numpy(self._stores[net].read_views(output, places, views))
+
     def _read(self, name: str, rows: np.ndarray) -> Tensor:
         if name in self._held:
             return self._held[name][rows]

@@ -1,6 +1,7 @@
 """Heads that are trained by gradient descent, under a recipe's [fusion] table."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,8 +10,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from pipeline.config.schema import FusionTraining, Recipe
+from pipeline.data.loading import load_batches
 from pipeline.heads.base import Features, Head, log_mean_softmax
-from pipeline.heads.table import FitData
+from pipeline.heads.table import FeatureTable, FitData
+from pipeline.runtime.device import best_device, exact_cudnn, to_device
 from pipeline.runtime.errors import UserError
 from pipeline.training.loop import Training, train
 from pipeline.training.losses import Metrics, classification
@@ -61,7 +64,7 @@ class TrainedHead(Head):
         return recipe.fusion.stated()
 
     def fit(self, data: FitData) -> None:
-        """Train on `data.train`. Each step sees one random view of each of its rows."""
+        """Train on `data.train` in float32, on the chosen device. The head ends up on the CPU."""
         table, settings, seed = data.train, data.recipe.fusion, data.seed
         assert settings is not None
         table.hold(self.inputs)
@@ -69,20 +72,36 @@ class TrainedHead(Head):
         if settings.rescale:
             for index, name in enumerate(self.inputs[:-1] if self.at_score_level else self.inputs):
                 self.scales[index] = sample[name].square().mean().clamp(min=1e-12).rsqrt()
-        sampler = Sampler(table.labels, seed, settings.solver.balanced)
-        views = table.shape(self.inputs[0])[0]
-
-        def load(batches: Iterable[list[int]]) -> Iterator[tuple[list[Tensor], Tensor]]:
-            for positions in batches:
-                rows = np.array([sampler.row(position) for position in positions])
-                rng = np.random.default_rng([seed, 2, positions[0]])
-                view, stored = rng.integers(views, size=len(rows)), table.read(self.inputs, rows)
-                vectors = [stored[name][np.arange(len(rows)), view] for name in self.inputs]
-                yield vectors, torch.from_numpy(table.labels[rows])
-
-        objective = HeadObjective(self, settings, sample[self.inputs[-1]].mean((0, 1)))
+        sampler, device = Sampler(table.labels, seed, settings.solver.balanced), best_device()
+        load = partial(_random_views, table, self.inputs, sampler, seed, device)
+        objective = HeadObjective(self, settings, sample[self.inputs[-1]].mean((0, 1))).to(device)
         schedule = Schedule(settings.solver, len(table))
-        train(Training("head", objective, parameter_groups(self), schedule, load, seed))
+        with exact_cudnn(device):
+            train(Training("head", objective, parameter_groups(self), schedule, load, seed, device))
+        self.cpu()
+
+
+def _random_views(
+    table: FeatureTable,
+    names: Sequence[str],
+    sampler: Sampler,
+    seed: int,
+    device: torch.device,
+    batches: Iterable[list[int]],
+) -> Iterator[tuple[list[Tensor], Tensor]]:
+    """For each list of the sampler's positions: [n, dim] of one view a row by input, and labels."""
+
+    def read(task: tuple[int, np.ndarray]) -> tuple[list[Tensor], Tensor]:
+        first_position, rows = task
+        rng = np.random.default_rng([seed, 2, first_position])
+        views = rng.integers(table.shape(names[0])[0], size=len(rows))
+        vectors = [table.read_views(name, rows, views) for name in names]
+        return vectors, torch.from_numpy(table.labels[rows])
+
+    # A batch is one task, so that the next few are read from disk side by side.
+    tasks = ([(at[0], np.array([sampler.row(position) for position in at]))] for at in batches)
+    for [(vectors, labels)] in load_batches(read, tasks, device):
+        yield [to_device(vector, device) for vector in vectors], to_device(labels, device)
 
 
 class HeadObjective(nn.Module):
@@ -94,16 +113,19 @@ class HeadObjective(nn.Module):
         mean_scene: [dim], which stands in for the scene vectors that `scene_dropout` hides.
     """
 
+    mean_scene: Tensor
+
     def __init__(self, head: TrainedHead, settings: FusionTraining, mean_scene: Tensor) -> None:
         super().__init__()
-        self.head, self.settings, self.mean_scene = head, settings, mean_scene
+        self.head, self.settings = head, settings
+        self.register_buffer("mean_scene", mean_scene)
 
     def forward(self, vectors: list[Tensor], labels: Tensor) -> Metrics:
         """The loss and accuracy of one [n, dim] tensor an input, and `labels` [n]."""
         if len(vectors) == 2 and not self.head.at_score_level:
             # The scene net has memorised the training rows. With its vector always present, the
             # head would learn to ignore the objects.
-            hidden = torch.rand(len(labels), 1) < self.settings.scene_dropout
+            hidden = torch.rand(len(labels), 1, device=labels.device) < self.settings.scene_dropout
             vectors[1] = torch.where(hidden, self.mean_scene, vectors[1])
         droppable = len(vectors) - 1 if self.head.at_score_level else len(vectors)
         vectors[:droppable] = [F.dropout(v, self.settings.dropout) for v in vectors[:droppable]]
