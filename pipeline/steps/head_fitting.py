@@ -51,6 +51,8 @@ def fit_heads(results: Results, specs: Mapping[str, HeadSpec]) -> dict[str, Info
             "witnesses": train_hashes(results.split.train),
         }
         save_tensors(run.head_path(name), "head", classifier.state_dict(), info)
+    for name in specs:
+        results.note_top1(name)
     return {name: run.head_info(name) for name in specs}
 
 
