@@ -63,7 +63,8 @@ class SVMHead(Head):
         require_memory(len(data.train), sum(widths), settings.solver)
         x = data.train.apply(cls(settings, widths, n_classes).vectors, settings.inputs).numpy()
         problem = (x, data.train.labels, n_classes)
-        options = {"bias": settings.bias, "balanced": settings.balanced}
+        threads = torch.get_num_threads()  # under torchrun, BLAS is left with one
+        options = {"bias": settings.bias, "balanced": settings.balanced, "threads": threads}
 
         @cache
         def fit(cost: float) -> Any:

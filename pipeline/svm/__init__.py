@@ -14,6 +14,7 @@ from pipeline.svm import liblinear_pool
 from pipeline.svm.checks import Solver, check_problem, require_memory
 from pipeline.svm.gram_solver import GramSolver
 from pipeline.svm.problem import Problem
+from pipeline.svm.products import blas_threads
 
 __all__ = ["Hyperplanes", "fit_one_vs_rest", "out_of_fold_margins", "require_memory"]
 
@@ -40,6 +41,7 @@ def fit_one_vs_rest(
     solver: Solver,
     balanced: bool = False,
     seed: int = 0,
+    threads: int | None = None,
 ) -> Hyperplanes:
     """One hyperplane a class. A class without rows gets a constant low score.
 
@@ -52,15 +54,17 @@ def fit_one_vs_rest(
         solver: "liblinear" or "gram".
         balanced: in each class's own SVM, weigh its rows by the mean class size over its size.
         seed: decides LIBLINEAR's order of rows. The gram solver needs none.
+        threads: the number of cores to use; by default as many as NumPy's BLAS has.
     """
     x, labels = check_problem(x, labels, n_classes, [cost], bias)
     require_memory(len(x), x.shape[1], solver)
     problem = Problem(x, labels, np.ones(len(x), bool), cost, bias, balanced)
+    threads = threads or blas_threads()
     with progress("Fitting SVMs", len(problem.classes), "class") as bar:
         if solver == "liblinear":
-            w = liblinear_pool.solve(problem, seed, bar)
+            w = liblinear_pool.solve(problem, seed, threads, bar)
         else:
-            w = GramSolver(problem, fits=1).solve(problem, bar)
+            w = GramSolver(problem, fits=1, threads=threads).solve(problem, bar)
     return _hyperplanes(problem, w, n_classes)
 
 
@@ -73,11 +77,12 @@ def out_of_fold_margins(
     costs: Sequence[float],
     bias: float,
     balanced: bool = False,
+    threads: int | None = None,
 ) -> np.ndarray:
     """float32 [costs, rows, classes]: each row's scores from SVMs fitted on the other folds.
 
     Args:
-        x, labels, n_classes, bias, balanced: as for `fit_one_vs_rest`.
+        x, labels, n_classes, bias, balanced, threads: as for `fit_one_vs_rest`.
         folds: [rows], the fold of each row.
         costs: the values of C to try.
     """
@@ -92,7 +97,7 @@ def out_of_fold_margins(
         for index in np.argsort(costs)[::-1]
         for rows in held_out
     ]
-    solver = GramSolver(fits[0][1], len(fits), margin_tolerance=1e-3)
+    solver = GramSolver(fits[0][1], len(fits), threads or blas_threads(), margin_tolerance=1e-3)
     margins = np.empty((len(costs), len(x), n_classes), np.float32)
     total = sum(len(problem.classes) for _, problem in fits)
     with progress("Cross-validating SVMs", total, "fit") as bar:

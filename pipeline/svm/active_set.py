@@ -5,30 +5,32 @@ the margin and 0 elsewhere. So (K[A, A] + diag(1 / 2C)) b = y[A], and the work i
 drop the rows whose b has the wrong sign, add the worst rows left inside the margin, and repeat.
 """
 
-from collections.abc import Generator, Iterable, Mapping
+from collections.abc import Generator, Iterator, Mapping
 from concurrent.futures import Executor
-from itertools import repeat
+from itertools import islice
 from typing import Any
 
 import numpy as np
 
-from pipeline.svm.gram_matrix import Gram, Mixture
+from pipeline.svm.gram_matrix import Gram
 from pipeline.svm.problem import Problem
-from pipeline.svm.products import solve_positive
+from pipeline.svm.products import Mixture, solve_positive
 
 MAX_ROUNDS = 50
 FIRST_ROWS = 128
+CLASSES_TOGETHER = 64  # Each holds its K[A, A] meanwhile.
 
-# Yields a weighted sum of rows, is sent its product with K, and returns b [rows] if it finds it.
-Search = Generator[Mixture, np.ndarray, np.ndarray | None]
+# Yields a weighted sum of rows, is sent its product with K, and returns A and b if it finds them.
+Search = Generator[Mixture, np.ndarray, Mixture | None]
 
 
 def solve(
     gram: Gram, problem: Problem, starts: Mapping[int, np.ndarray], pool: Executor, tolerance: float
-) -> dict[int, np.ndarray]:
-    """b [rows] for each class whose A stays small and converges.
+) -> Iterator[tuple[int, Mixture]]:
+    """Yields the label, and A with its b, of each class whose A stays small and converges.
 
-    The classes go round by round together, so that they share their products with K.
+    Classes go round by round together, so that they share their products with K. One that ends
+    makes room for the next, as a product for a few classes costs nearly as much as one for many.
 
     Args:
         gram: K.
@@ -38,36 +40,37 @@ def solve(
         tolerance: how far inside the margin a row outside A may lie.
     """
     searches = {c: _search(gram, problem, c, start, tolerance) for c, start in starts.items()}
-    found = {}
+    waiting = iter(searches)
 
-    def advance(label: int, reply: Any) -> Mixture | None:
+    def advance(label: int, reply: Any) -> tuple[bool, Any]:
         try:
-            return searches[label].send(reply)
+            return False, searches[label].send(reply)
         except StopIteration as end:
-            if end.value is not None:
-                found[label] = end.value
-            return None
+            return True, end.value
 
-    def requests(labels: list[int], replies: Iterable[Any]) -> dict[int, Mixture]:
-        mixtures = zip(labels, pool.map(advance, labels, replies), strict=True)
-        return {label: mixture for label, mixture in mixtures if mixture}
-
-    asked = requests(list(searches), repeat(None))
-    while asked:
-        asked = requests(list(asked), gram.sums(list(asked.values()), pool))
-    return dict(sorted(found.items()))
+    replies: dict[int, np.ndarray | None] = {}
+    while replies := replies | dict.fromkeys(islice(waiting, CLASSES_TOGETHER - len(replies))):
+        asked = {}
+        outcomes = pool.map(advance, replies, replies.values())
+        for label, (has_ended, mixture) in zip(replies, outcomes, strict=True):
+            if not has_ended:
+                asked[label] = mixture
+            elif mixture:
+                yield label, mixture
+        sums = gram.sums(list(asked.values()), pool) if asked else []
+        replies = dict(zip(asked, sums, strict=True))
 
 
 def _search(
     gram: Gram, problem: Problem, label: int, start: np.ndarray, tolerance: float
 ) -> Search:
     signs, costs = problem.signs(label), problem.row_costs(label)
-    active = start[problem.train[start]]
+    active, priority = start[problem.train[start]], np.zeros(problem.rows)
     if len(active) == 0:  # Some positives, and the negatives that lie furthest towards them.
         positives = np.flatnonzero((signs > 0) & (costs > 0))[:FIRST_ROWS]
-        similarity = yield _centred_mean(positives, problem.rows)
+        priority = _standardised((yield _centred_mean(positives, problem.rows)))
         negatives = np.flatnonzero((signs < 0) & (costs > 0))
-        active = np.union1d(positives, _largest(negatives, similarity, FIRST_ROWS))
+        active = np.union1d(positives, _largest(negatives, priority, FIRST_ROWS))
     b, system = np.zeros(problem.rows), np.empty((0, 0))
     for _ in range(MAX_ROUNDS):
         if len(active) > gram.max_active:
@@ -78,15 +81,22 @@ def _search(
         except np.linalg.LinAlgError:  # The rounding in K outweighs 1 / 2C.
             return None
         keep = b[active] != 0
-        if not keep[known:].any():  # Only rounding had put the new rows inside the margin.
-            return b
         active, system = active[keep], _subsystem(system, keep)
+        if not keep[known:].any():  # Only rounding had put the new rows inside the margin.
+            return active, b[active]
         slack = 1 - signs * (yield active, b[active])
         violators = np.flatnonzero((slack > tolerance) & (costs > 0) & (b == 0))
         if len(violators) == 0:
-            return b
-        active = np.r_[active, _largest(violators, slack, max(FIRST_ROWS, len(active)))]
+            return active, b[active]
+        # An early w overfits its few rows. Rows that earlier ones also ranked high tend to stay.
+        priority = (priority + _standardised(slack)) / 2
+        count = max(FIRST_ROWS, len(active) // 2)
+        active = np.r_[active, _largest(violators, priority, count)]
     return None
+
+
+def _standardised(values: np.ndarray) -> np.ndarray:
+    return values / (values.std() or 1)
 
 
 def _centred_mean(rows: np.ndarray, total: int) -> Mixture:

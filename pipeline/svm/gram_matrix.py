@@ -2,29 +2,26 @@
 
 from collections.abc import Sequence
 from concurrent.futures import Executor
+from functools import partial
 
 import numpy as np
-import torch
-from torch.nn.functional import embedding_bag
 
 from pipeline.svm.checks import least_memory, machine_memory
 from pipeline.svm.problem import Problem
-from pipeline.svm.products import gram_matrix, scores
+from pipeline.svm.products import Mixture, gram_matrix, scores, sum_rows, weights
 
 MAX_GRAM_BYTES = 2 * 10**9
 MAX_ACTIVE = 1500
 ENTRIES_A_CLASS = 3e5  # of K: computing these takes as long as one class loses without K
 
-Mixture = tuple[np.ndarray, np.ndarray]  # some rows, and a factor for each
-
 
 class StoredGram:
-    """K of `problem`, computed once and held as [rows, rows] in `dtype`."""
+    """K of `problem`, computed once in `pool` and held as [rows, rows] in `dtype`."""
 
     max_active = MAX_ACTIVE
 
-    def __init__(self, problem: Problem, dtype: np.dtype) -> None:
-        self._matrix = gram_matrix(problem, dtype)
+    def __init__(self, problem: Problem, dtype: np.dtype, pool: Executor) -> None:
+        self._matrix = gram_matrix(problem, dtype, pool)
 
     def new_rows(self, active: np.ndarray, old: int) -> np.ndarray:
         """K[active[old:], active]"""
@@ -32,7 +29,7 @@ class StoredGram:
 
     def sums(self, mixtures: Sequence[Mixture], pool: Executor) -> Sequence[np.ndarray]:
         """factors @ K[rows], one value a row, for each of `mixtures`, computed in `pool`."""
-        return list(pool.map(lambda mixture: _sum_rows(self._matrix, *mixture), mixtures))
+        return list(pool.map(lambda mixture: sum_rows(self._matrix, *mixture), mixtures))
 
 
 class GramOnDemand:
@@ -47,46 +44,30 @@ class GramOnDemand:
 
     def new_rows(self, active: np.ndarray, old: int) -> np.ndarray:
         """K[active[old:], active]"""
-        known, new = np.split(self._rows(active), [old])
+        rows = self._problem.x.take(active, axis=0).astype(self._dtype, copy=False)
+        known, new = np.split(rows, [old])
         # In two parts, as NumPy computes only half of a matrix times its own transpose.
         return np.vstack([known @ new.T, new @ new.T]).T + self._problem.bias_column**2
 
     def sums(self, mixtures: Sequence[Mixture], pool: Executor) -> Sequence[np.ndarray]:
         """factors @ K[rows], one value a row, for each of `mixtures`, computed in `pool`."""
-        return list(scores(self._problem, np.array(list(pool.map(self._mix, mixtures)))))
-
-    def _rows(self, rows: np.ndarray) -> np.ndarray:
-        return self._problem.x.take(rows, axis=0).astype(self._dtype, copy=False)
-
-    def _mix(self, mixture: Mixture) -> np.ndarray:
-        rows, factors = mixture[0], mixture[1].astype(self._dtype)
-        x = self._problem.x
-        mixed = _sum_rows(x, *mixture) if x.dtype == self._dtype else factors @ self._rows(rows)
-        return np.append(mixed, factors.sum() * self._problem.bias_column)
+        w = np.array(list(pool.map(partial(weights, self._problem, self._dtype), mixtures)))
+        return list(scores(self._problem, w, pool))
 
 
 Gram = StoredGram | GramOnDemand
 
 
-def choose_gram(problem: Problem, fits: int, dtype: np.dtype) -> Gram | None:
+def choose_gram(problem: Problem, fits: int, dtype: np.dtype, pool: Executor) -> Gram | None:
     """The faster form of K in `dtype`, for `fits` problems of the size of `problem`.
 
-    None where classes are so large that many rows are bound to lie inside the margin.
+    None where classes are so large that many rows are bound to lie inside the margin. A stored K
+    is computed in `pool`.
     """
     entries, classes = problem.rows**2, len(problem.classes)
     spare = machine_memory() - least_memory(problem.rows, problem.dim, "gram")
     has_room = entries * dtype.itemsize <= min(MAX_GRAM_BYTES, spare / 2)
     if has_room and entries <= ENTRIES_A_CLASS * max(32, fits * classes):
-        return StoredGram(problem, dtype)
+        return StoredGram(problem, dtype, pool)
     on_demand = GramOnDemand(problem, dtype)
     return on_demand if problem.rows / classes < on_demand.max_active / 2 else None
-
-
-def _sum_rows(matrix: np.ndarray, rows: np.ndarray, factors: np.ndarray) -> np.ndarray:
-    """factors @ matrix[rows], without the copy that indexing makes."""
-    bag, weights = (
-        torch.from_numpy(rows[None]),
-        torch.from_numpy(factors[None].astype(matrix.dtype)),
-    )
-    table = torch.from_numpy(matrix)
-    return embedding_bag(bag, table, mode="sum", per_sample_weights=weights)[0].numpy()

@@ -4,18 +4,15 @@ from concurrent.futures import Executor
 from functools import partial
 
 import numpy as np
-from threadpoolctl import threadpool_limits
 from tqdm import tqdm
 
 from pipeline.runtime.console import log
-from pipeline.runtime.threads import thread_per_core
 from pipeline.svm import active_set, primal
 from pipeline.svm.gram_matrix import choose_gram
 from pipeline.svm.newton_step import NewtonSteps
 from pipeline.svm.problem import Problem
-from pipeline.svm.products import blocks, combine_rows, scores
+from pipeline.svm.products import Mixture, blocks, scores, single_threaded_workers, weights
 
-CLASSES_TOGETHER = 64  # Each holds its K[A, A] meanwhile.
 BATCH_BYTES = 2**25  # Of one [classes, rows] array; the primal method holds about ten.
 FLOAT32_STIFFNESS = 2e4  # Beyond this, float32's rounding rivals the regulariser.
 
@@ -26,15 +23,20 @@ class GramSolver:
     Args:
         hardest: the problem with the highest cost.
         fits: the number of problems.
+        threads: the number of cores to use.
         margin_tolerance: the error allowed in a row's margin.
     """
 
-    def __init__(self, hardest: Problem, fits: int, margin_tolerance: float = 1e-5) -> None:
+    def __init__(
+        self, hardest: Problem, fits: int, threads: int, margin_tolerance: float = 1e-5
+    ) -> None:
         self._dtype = np.dtype(np.float32 if hardest.stiffness <= FLOAT32_STIFFNESS else np.float64)
         self._margin_tolerance = margin_tolerance
         self._gap_tolerance = margin_tolerance / 100  # As a share of the objective.
         self._steps = NewtonSteps(hardest, self._dtype)
-        self._gram = choose_gram(hardest, fits, self._dtype)
+        self._threads = threads
+        with single_threaded_workers(threads) as pool:
+            self._gram = choose_gram(hardest, fits, self._dtype, pool)
         self._last_active: dict[int, np.ndarray] = {}
         self._last_w = np.zeros((hardest.labels.max() + 1, hardest.dim + 1))
 
@@ -42,8 +44,7 @@ class GramSolver:
         """The weights [classes present, dim + 1] of `problem`. `bar` counts the classes."""
         batch = max(1, BATCH_BYTES // (problem.rows * self._dtype.itemsize))
         unconverged = 0
-        # A core a class: small factorisations lose by being threaded.
-        with threadpool_limits(1, "blas"), thread_per_core() as pool:
+        with single_threaded_workers(self._threads) as pool:
             for span in blocks(len(problem.classes), batch):
                 classes = problem.classes[span]
                 rest = self._solve_on_gram(problem, classes, pool, bar)
@@ -67,19 +68,22 @@ class GramSolver:
         """Returns the classes that are left for the primal method."""
         if self._gram is None:
             return classes
-        found: dict[int, np.ndarray] = {}
+        found: dict[int, Mixture] = {}
         # Classes are much alike: if the method fails on the first few, skip it for the others.
-        for group in np.split(classes, range(4, len(classes), CLASSES_TOGETHER)):
+        for group in np.split(classes, [4]):
             starts = {label: self._last_active.get(label, np.empty(0, int)) for label in group}
-            solved = active_set.solve(self._gram, problem, starts, pool, self._margin_tolerance)
-            found |= {label: b.astype(self._dtype) for label, b in solved.items()}
-            bar.update(len(solved))
+            for label, mixture in active_set.solve(
+                self._gram, problem, starts, pool, self._margin_tolerance
+            ):
+                found[label] = mixture
+                bar.update()
             if not found:
                 return classes
-        labels, coefficients = np.array(list(found)), np.array(list(found.values()))
-        self._last_w[labels] = w = combine_rows(problem, coefficients)
-        score = scores(problem, w.astype(self._dtype))
-        gaps = list(map(partial(_duality_gap, problem), labels, coefficients, w, score))
+        labels, mixtures = np.array(list(found)), found.values()
+        self._last_w[labels] = list(pool.map(partial(weights, problem, self._dtype), mixtures))
+        w = self._last_w[labels]
+        score = scores(problem, w.astype(self._dtype), pool)
+        gaps = list(map(partial(_duality_gap, problem), labels, mixtures, w, score))
         for label, margins in zip(labels, score, strict=True):
             self._last_active[label] = np.flatnonzero(problem.signs(label) * margins < 1)
         converged = labels[np.array(gaps) <= self._gap_tolerance]
@@ -88,7 +92,7 @@ class GramSolver:
 
 
 def _duality_gap(
-    problem: Problem, label: int, b: np.ndarray, w: np.ndarray, score: np.ndarray
+    problem: Problem, label: int, mixture: Mixture, w: np.ndarray, score: np.ndarray
 ) -> float:
     """A bound on how far w = X'b is from the minimum, as a share of its objective.
 
@@ -97,7 +101,6 @@ def _duality_gap(
     """
     costs, slack = problem.row_costs(label), 1 - problem.signs(label) * score
     loss = costs @ np.maximum(slack, 0) ** 2
-    active = np.flatnonzero(b)
-    a = np.abs(b[active], dtype=np.float64)
+    active, a = mixture[0], np.abs(mixture[1])
     gap = loss + a @ (a / (4 * costs[active]) - slack[active])
     return gap / (w @ w / 2 + loss)

@@ -1,7 +1,7 @@
 """Run LIBLINEAR on all cores, one class at a time on each.
 
 Threads would share libc's rand() and so give other weights on each run. Forked processes have
-their own and still share the matrix, but forking is unsafe once torch has started threads. So a
+their own and still share the matrix, but forking is unsafe once there are other threads. So a
 fresh interpreter, `liblinear_worker.py`, takes the features through a pipe and does the forking.
 """
 
@@ -16,26 +16,28 @@ from tempfile import TemporaryFile
 from typing import IO
 
 import numpy as np
-import torch
 from tqdm import tqdm
 
 from pipeline.runtime.console import log
 from pipeline.runtime.errors import UserError
 from pipeline.svm.problem import Problem
 
-# Run by path, so that it does not import this package and torch with it.
+# Run by path, so that it does not import this package and its libraries.
 WORKER = Path(__file__).with_name("liblinear_worker.py")
 NO_THREADS = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
 
 Job = tuple[int, str, int]  # label, LIBLINEAR's options, seed
 
 
-def solve(problem: Problem, seed: int, bar: tqdm) -> np.ndarray:
-    """The weights [classes present, dim + 1] of `problem` under `seed`. `bar` counts classes."""
+def solve(problem: Problem, seed: int, processes: int, bar: tqdm) -> np.ndarray:
+    """The weights [classes present, dim + 1] of `problem` under `seed`.
+
+    `processes` fit a class each at a time, and `bar` counts the classes.
+    """
     jobs = [_job(problem, int(label), seed) for label in problem.classes]
     w = np.zeros((len(jobs), problem.dim + 1))
     switched = 0
-    with closing(_run(problem, jobs)) as results:
+    with closing(_run(problem, jobs, processes)) as results:
         for index, (weights, hit_limit) in enumerate(results):
             w[index, : len(weights)] = weights
             switched += hit_limit
@@ -54,8 +56,10 @@ def _job(problem: Problem, label: int, seed: int) -> Job:
     return label, options, int(np.random.SeedSequence([seed % 2**64, label]).generate_state(1)[0])
 
 
-def _run(problem: Problem, jobs: list[Job]) -> Generator[tuple[np.ndarray, bool], None, None]:
-    request = (problem.x, problem.labels, problem.bias, jobs, torch.get_num_threads())
+def _run(
+    problem: Problem, jobs: list[Job], processes: int
+) -> Generator[tuple[np.ndarray, bool], None, None]:
+    request = (problem.x, problem.labels, problem.bias, jobs, processes)
     with TemporaryFile() as log:
         try:
             with _worker(log) as (requests, replies):

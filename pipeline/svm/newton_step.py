@@ -35,7 +35,7 @@ class NewtonSteps:
             solve = partial(_factorise, problem)
             step[direct] = list(pool.map(solve, curvature[direct], gradient[direct]))
         if not direct.all():
-            step[~direct] = self._conjugate_gradients(curvature[~direct], gradient[~direct])
+            step[~direct] = self._conjugate_gradients(curvature[~direct], gradient[~direct], pool)
         return step
 
     def _is_direct_cheaper(self, active: np.ndarray) -> np.ndarray:
@@ -48,16 +48,18 @@ class NewtonSteps:
         cg_flops = cg_steps * 4 * rows * dim * max(1, 16 / len(active))
         return flops <= min(cg_flops, MAX_DIRECT_FLOPS)
 
-    def _conjugate_gradients(self, curvature: np.ndarray, gradient: np.ndarray) -> np.ndarray:
+    def _conjugate_gradients(
+        self, curvature: np.ndarray, gradient: np.ndarray, pool: Executor
+    ) -> np.ndarray:
         problem, mass = self._problem, curvature.sum(axis=1, keepdims=True)
         step, residual = np.zeros_like(gradient), -gradient
         direction = self._precondition(residual, mass)
         size = np.vecdot(residual, direction)
         goal, live = CG_TOLERANCE**2 * size, np.arange(len(step))
         for _ in range(MAX_CG_STEPS):
-            along = scores(problem, direction.astype(self.dtype))
+            along = scores(problem, direction.astype(self.dtype), pool)
             along *= curvature
-            product = direction + combine_rows(problem, along)
+            product = direction + combine_rows(problem, along, pool)
             length = (size / np.vecdot(direction, product))[:, None]
             step[live] += length * direction
             residual = residual - length * product

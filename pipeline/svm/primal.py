@@ -32,7 +32,7 @@ def solve(
         classes: [classes], the labels to solve for.
         w: their starting weights [classes, dim + 1].
         steps: computes the Newton steps.
-        pool: workers that take a class each.
+        pool: workers that take a class or a block of rows each.
         tolerance: the distance from the minimum to stop at, as a share of the objective.
     """
     cold = ~w.any(axis=1)
@@ -55,7 +55,7 @@ def _descend(
     dtype = steps.dtype
     signs = np.array([problem.signs(label) for label in classes], dtype)
     costs = np.array([problem.row_costs(label) for label in classes], dtype)
-    slack = 1 - signs * scores(problem, w.astype(dtype))
+    slack = 1 - signs * scores(problem, w.astype(dtype), pool)
     live, decrement = np.arange(len(classes)), np.full(len(classes), np.inf)
     for _ in range(MAX_STEPS):
         curvature = 2 * costs * (slack > 0)
@@ -64,7 +64,7 @@ def _descend(
         # Near the minimum, the gradient is the small remainder of a long sum.
         is_near = (decrement <= tolerance * objective).all()
         factors = (pull * signs).astype(np.float64 if is_near else dtype, copy=False)
-        gradient = w[live] - combine_rows(problem, factors)
+        gradient = w[live] - combine_rows(problem, factors, pool)
         # The Hessian is at least I, so the objective is within |g|^2 / 2 of its minimum.
         # Rounding can keep g from getting that small, but not the gain that a step promises. That
         # gain understates the gap where rows are about to leave A, by about the stiffness.
@@ -78,7 +78,7 @@ def _descend(
             )
         step = steps.solve(problem, curvature, gradient, pool)
         decrement = np.abs(np.vecdot(gradient, step))
-        rates = signs * scores(problem, step.astype(dtype))
+        rates = signs * scores(problem, step.astype(dtype), pool)
         lengths = np.array(list(pool.map(_line_search, w[live], step, slack, rates, costs)))
         w[live] += lengths[:, None] * step
         slack -= lengths[:, None].astype(dtype) * rates

@@ -8,13 +8,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from liblinear import liblinearutil
 from scipy.sparse import csr_matrix
+from threadpoolctl import threadpool_limits
 
-from pipeline.runtime import matmul
 from pipeline.runtime.errors import UserError
 from pipeline.svm import (
     Hyperplanes,
@@ -80,6 +79,15 @@ def assert_as_low_as_liblinear(x, labels, cost, bias=1):
     np.testing.assert_array_less(ours, theirs * (1 + 1e-6))
 
 
+def force_gram(monkeypatch, form):
+    choose = {
+        "none": lambda *_: None,
+        "stored": lambda problem, _, dtype, pool: gram_matrix.StoredGram(problem, dtype, pool),
+        "on demand": lambda problem, _, dtype, __: gram_matrix.GramOnDemand(problem, dtype),
+    }
+    monkeypatch.setattr(gram_solver, "choose_gram", choose[form])
+
+
 def record_calls(monkeypatch, owner, name):
     calls, function = [], getattr(owner, name)
     monkeypatch.setattr(owner, name, lambda *args: calls.append(name) or function(*args))
@@ -89,11 +97,9 @@ def record_calls(monkeypatch, owner, name):
 @pytest.mark.parametrize("cost", [0.01, 1, 100])
 @pytest.mark.parametrize("kind", ["normalised", "raw", "raw duplicated", "raw conflicting"])
 @pytest.mark.parametrize(("dim", "classes"), [(12, 2), (200, 7)])
-@pytest.mark.parametrize("gram", [None, gram_matrix.StoredGram, gram_matrix.GramOnDemand])
+@pytest.mark.parametrize("gram", ["none", "stored", "on demand"])
 def test_objective_is_as_low_as_liblinears(monkeypatch, capsys, cost, kind, dim, classes, gram):
-    monkeypatch.setattr(
-        gram_solver, "choose_gram", lambda hard, _, dtype: gram and gram(hard, dtype)
-    )
+    force_gram(monkeypatch, gram)
     assert_as_low_as_liblinear(*make_data(120, dim, classes, kind), cost)
     assert "converge" not in capsys.readouterr().err
 
@@ -151,21 +157,33 @@ def test_many_classes_in_several_batches(monkeypatch):
     assert_as_low_as_liblinear(*make_data(700, 64, 50), cost=3)
 
 
-@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
-@pytest.mark.parametrize("pays", [False, True])
-def test_the_large_products_are_numpys_by_either_route(monkeypatch, pays):
-    monkeypatch.setattr(matmul, "PAYS", pays)
-    calls = [
-        record_calls(monkeypatch, matmul, "linear"),
-        record_calls(monkeypatch, products, "conv_transpose2d"),
-    ]
-    x, labels = make_data(90, 50)
-    problem, rows = Problem(x, labels, labels >= 0, 1, 2, False), np.c_[x, np.full(90, 2)]
-    w, b = (np.random.default_rng(0).random((40, n), "f") for n in (51, 90))
-    np.testing.assert_allclose(products.gram_matrix(problem, x.dtype), rows @ rows.T, rtol=1e-5)
-    np.testing.assert_allclose(products.scores(problem, w), w @ rows.T, rtol=1e-5)
-    np.testing.assert_allclose(products.combine_rows(problem, b), b @ rows, rtol=1e-5)
-    assert list(map(len, calls)) == ([2, 1] if pays else [0, 0])
+@pytest.mark.parametrize(("dtype", "rtol"), [("f", 1e-5), ("d", 1e-12)])
+def test_products_in_blocks_equal_whole_ones(dtype, rtol):
+    x, labels = make_data(1100, 1030)
+    problem, rows = Problem(x, labels, labels >= 0, 1, 2, False), np.c_[x, np.full(1100, 2)]
+    w, b = (np.random.default_rng(0).random((5, n), dtype) for n in (1031, 1100))
+    some = np.array([7, 3, 7])
+    with products.single_threaded_workers(2) as pool:
+        pairs = [
+            (products.gram_matrix(problem, w.dtype, pool), rows @ rows.T),
+            (products.scores(problem, w, pool), w @ rows.T),
+            (products.combine_rows(problem, b, pool), b @ rows),
+            (products.weights(problem, w.dtype, (some, b[0, :3])), b[0, :3] @ rows[some]),
+        ]
+    for found, expected in pairs:
+        np.testing.assert_allclose(found, expected, rtol=rtol)
+
+
+def test_every_class_gets_its_turn_among_a_few_at_a_time(monkeypatch):
+    monkeypatch.setattr(active_set, "CLASSES_TOGETHER", 5)
+    widths, sums = [], gram_matrix.StoredGram.sums
+    monkeypatch.setattr(
+        gram_matrix.StoredGram, "sums", lambda *args: widths.append(len(args[1])) or sums(*args)
+    )
+    primal_calls = record_calls(monkeypatch, primal, "solve")
+    assert_as_low_as_liblinear(*make_data(400, 100, 23), cost=10)
+    assert max(widths) == 5
+    assert not primal_calls
 
 
 def test_many_small_classes_need_no_stored_gram_matrix_and_no_primal_steps(monkeypatch):
@@ -217,20 +235,32 @@ def test_agrees_with_stock_training(solver, classes, bias):
     np.testing.assert_allclose(margins(planes, x), expected, atol=tolerance)
 
 
-def test_liblinear_depends_on_the_seed_and_not_on_the_cores(monkeypatch):
+def test_liblinear_depends_on_the_seed_and_not_on_the_cores():
     x, labels = make_data(classes=6)
 
     def weights(cores, seed):
-        monkeypatch.setattr(torch, "get_num_threads", lambda: cores)
-        return fit(x, labels, "liblinear", seed=seed).weight.tobytes()
+        return fit(x, labels, "liblinear", seed=seed, threads=cores).weight.tobytes()
 
     assert weights(1, seed=5) == weights(3, seed=5) != weights(3, seed=6)
 
 
 @pytest.mark.parametrize("rows", [300, 4000])
-def test_gram_is_repeatable(rows):
-    x, labels = make_data(rows, 200)
-    np.testing.assert_array_equal(fit(x, labels).weight, fit(x, labels, seed=1).weight)
+def test_gram_depends_on_neither_the_seed_nor_the_cores(rows):
+    x, labels = make_data(rows, 600)
+    one, three = fit(x, labels, threads=1), fit(x, labels, seed=1, threads=3)
+    np.testing.assert_array_equal(one.weight, three.weight)
+
+
+@pytest.mark.skipif(sys.platform == "darwin", reason="Accelerate has no thread limit")
+@pytest.mark.parametrize("limit", [1, 3])
+def test_a_limit_on_blas_limits_the_cores(limit):
+    with threadpool_limits(limit, "blas"):
+        assert products.blas_threads() == limit
+
+
+def test_the_solvers_do_not_import_torch():
+    code = "import sys, pipeline.svm; sys.exit('torch' in sys.modules)"
+    subprocess.run([sys.executable, "-c", code], cwd=Path(__file__).parents[2], check=True)
 
 
 @pytest.mark.parametrize("solver", SOLVERS)
@@ -252,12 +282,10 @@ def test_a_class_without_rows_never_wins(solver):
     assert set(scores.argmax(axis=1)) == {0, 2, 4, 6}
 
 
-@pytest.mark.parametrize("gram", [None, gram_matrix.StoredGram, gram_matrix.GramOnDemand])
+@pytest.mark.parametrize("gram", ["none", "stored", "on demand"])
 @pytest.mark.parametrize("balanced", [False, True])
 def test_folds_equal_separate_fits(monkeypatch, balanced, gram):
-    monkeypatch.setattr(
-        gram_solver, "choose_gram", lambda hard, _, dtype: gram and gram(hard, dtype)
-    )
+    force_gram(monkeypatch, gram)
     x, labels = make_data(150, 60)
     labels[0] = 4  # Its own fold trains without this class.
     folds, costs = np.arange(150) % 3 * 2, [1, 10, 0.3]
@@ -331,7 +359,7 @@ liblinear_pool.Popen = partial(liblinear_pool.Popen, pass_fds=[{pipe}])
 random = np.random.default_rng(0)
 x, labels = random.random((3000, 300), "f"), random.integers(2, size=3000)
 jobs = [(0, "-s 1 -c 1e-6", 1)] + [(1, "-s 3 -c 1e6", 1)] * 1000
-for _ in liblinear_pool._run(problem.Problem(x, labels, labels >= 0, 1, -1, False), jobs):
+for _ in liblinear_pool._run(problem.Problem(x, labels, labels >= 0, 1, -1, False), jobs, 2):
     print("fitting", flush=True)
 """
 
