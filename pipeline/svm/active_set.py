@@ -8,7 +8,7 @@ drop the rows whose b has the wrong sign, add the worst rows left inside the mar
 from collections.abc import Generator, Iterator, Mapping
 from concurrent.futures import Executor
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,14 +20,22 @@ MAX_ROUNDS = 50
 FIRST_ROWS = 128
 CLASSES_TOGETHER = 64  # Each holds its K[A, A] meanwhile.
 
-# Yields a weighted sum of rows, is sent its product with K, and returns A and b if it finds them.
-Search = Generator[Mixture, np.ndarray, Mixture | None]
+
+class Solution(NamedTuple):
+    """One class's result: A with its b, and the `scores` K[:, A] @ b [rows]."""
+
+    mixture: Mixture
+    scores: np.ndarray
+
+
+# Yields a weighted sum of rows, is sent its product with K, and returns any solution it finds.
+Search = Generator[Mixture, np.ndarray, Solution | None]
 
 
 def solve(
     gram: Gram, problem: Problem, starts: Mapping[int, np.ndarray], pool: Executor, tolerance: float
-) -> Iterator[tuple[int, Mixture]]:
-    """Yields the label, and A with its b, of each class whose A stays small and converges.
+) -> Iterator[tuple[int, Solution]]:
+    """Yields the label and solution of each class whose A stays small and converges.
 
     Classes go round by round together, so that they share their products with K. One that ends
     makes room for the next, as a product for a few classes costs nearly as much as one for many.
@@ -52,11 +60,11 @@ def solve(
     while replies := replies | dict.fromkeys(islice(waiting, CLASSES_TOGETHER - len(replies))):
         asked = {}
         outcomes = pool.map(advance, replies, replies.values())
-        for label, (has_ended, mixture) in zip(replies, outcomes, strict=True):
+        for label, (has_ended, value) in zip(replies, outcomes, strict=True):
             if not has_ended:
-                asked[label] = mixture
-            elif mixture:
-                yield label, mixture
+                asked[label] = value
+            elif value:
+                yield label, value
         sums = gram.sums(list(asked.values()), pool) if asked else []
         replies = dict(zip(asked, sums, strict=True))
 
@@ -71,7 +79,7 @@ def _search(
         priority = _standardised((yield _centred_mean(positives, problem.rows)))
         negatives = np.flatnonzero((signs < 0) & (costs > 0))
         active = np.union1d(positives, _largest(negatives, priority, FIRST_ROWS))
-    b, system = np.zeros(problem.rows), np.empty((0, 0))
+    b, system, last = np.zeros(problem.rows), np.empty((0, 0)), None
     for _ in range(MAX_ROUNDS):
         if len(active) > gram.max_active:
             return None
@@ -81,13 +89,15 @@ def _search(
         except np.linalg.LinAlgError:  # The rounding in K outweighs 1 / 2C.
             return None
         keep = b[active] != 0
-        active, system = active[keep], _subsystem(system, keep)
         if not keep[known:].any():  # Only rounding had put the new rows inside the margin.
-            return active, b[active]
-        slack = 1 - signs * (yield active, b[active])
+            return last
+        active, system = active[keep], _subsystem(system, keep)
+        scores = yield active, b[active]
+        last = Solution((active, b[active]), scores.copy())  # A view would keep other classes' too.
+        slack = 1 - signs * scores
         violators = np.flatnonzero((slack > tolerance) & (costs > 0) & (b == 0))
         if len(violators) == 0:
-            return active, b[active]
+            return last
         # An early w overfits its few rows. Rows that earlier ones also ranked high tend to stay.
         priority = (priority + _standardised(slack)) / 2
         count = max(FIRST_ROWS, len(active) // 2)

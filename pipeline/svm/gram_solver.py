@@ -8,7 +8,7 @@ from tqdm import tqdm
 
 from pipeline.runtime.console import log
 from pipeline.svm import active_set, primal
-from pipeline.svm.gram_matrix import choose_gram
+from pipeline.svm.gram_matrix import StoredGram, choose_gram
 from pipeline.svm.newton_step import NewtonSteps
 from pipeline.svm.problem import Problem
 from pipeline.svm.products import Mixture, blocks, scores, single_threaded_workers, weights
@@ -68,21 +68,22 @@ class GramSolver:
         """Returns the classes that are left for the primal method."""
         if self._gram is None:
             return classes
-        found: dict[int, Mixture] = {}
+        found: dict[int, active_set.Solution] = {}
         # Classes are much alike: if the method fails on the first few, skip it for the others.
         for group in np.split(classes, [4]):
             starts = {label: self._last_active.get(label, np.empty(0, int)) for label in group}
-            for label, mixture in active_set.solve(
-                self._gram, problem, starts, pool, self._margin_tolerance
-            ):
-                found[label] = mixture
+            solved = active_set.solve(self._gram, problem, starts, pool, self._margin_tolerance)
+            for label, solution in solved:
+                found[label] = solution
                 bar.update()
             if not found:
                 return classes
-        labels, mixtures = np.array(list(found)), found.values()
+        labels = np.array(list(found))
+        mixtures, score = zip(*found.values(), strict=True)
         self._last_w[labels] = list(pool.map(partial(weights, problem, self._dtype), mixtures))
         w = self._last_w[labels]
-        score = scores(problem, w.astype(self._dtype), pool)
+        if isinstance(self._gram, StoredGram):  # Otherwise the scores already come from X.
+            score = tuple(scores(problem, w.astype(self._dtype), pool))
         gaps = list(map(partial(_duality_gap, problem), labels, mixtures, w, score))
         for label, margins in zip(labels, score, strict=True):
             self._last_active[label] = np.flatnonzero(problem.signs(label) * margins < 1)

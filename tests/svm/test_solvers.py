@@ -207,6 +207,19 @@ def test_a_wrong_gram_matrix_is_caught_and_mended(monkeypatch):
     assert_as_low_as_liblinear(*make_data(), cost=1)
 
 
+def test_wrong_entries_computed_on_demand_are_caught_and_mended(monkeypatch):
+    force_gram(monkeypatch, "on demand")
+    exact, primal_calls = (
+        gram_matrix.GramOnDemand.new_rows,
+        record_calls(monkeypatch, primal, "solve"),
+    )
+    monkeypatch.setattr(gram_matrix.GramOnDemand, "new_rows", lambda *args: exact(*args) * 1.2)
+    checks_made = record_calls(monkeypatch, gram_solver, "_duality_gap")
+    assert_as_low_as_liblinear(*make_data(dim=200), cost=1)
+    assert checks_made
+    assert primal_calls
+
+
 def test_non_convergence_is_reported(monkeypatch, capsys):
     monkeypatch.setattr(active_set, "MAX_ROUNDS", 0)
     monkeypatch.setattr(primal, "MAX_STEPS", 1)
