@@ -7,7 +7,6 @@ DATA_FOLDERS = {f"pipeline.{name}": name for name in ("prototxt_equivalents", "d
 EXTRAS = {
     "heic": ["pillow-heif>=0.18"],
     "jxl": ["imagecodecs>=2025.3.30"],  # BSD; pillow-jxl-plugin is GPL
-    "onnx": ["onnx>=1.17", "onnxruntime>=1.20", "onnxscript>=0.5"],
     "raw": ["rawpy>=0.24"],
     "tensorboard": ["tensorboard>=2.18"],
 }
@@ -36,6 +35,9 @@ setup(
         "liblinear-official>=2.47",
         "matplotlib>=3.8",
         "numpy>=2",
+        "onnx>=1.17",
+        "onnxruntime>=1.20",
+        "onnxscript>=0.5",
         "pillow>=11.3",
         "platformdirs>=4",
         "protobuf>=5",

@@ -31,6 +31,7 @@ no_store_option = click.option(
 
 
 def label_names(text: str) -> list[str]:
+    """The labels that `--labels` gives as `text`: between commas, or in a file."""
     from pipeline.data.readers.lists import class_name, read_labels
 
     if os.path.isfile(text):  # noqa: PTH113 (Path raises on a text too long for a file name)
@@ -56,8 +57,8 @@ def _trained(
     from pipeline.inference.predictor import Predictor
 
     if model:
-        return Predictor.load(model, float32)
-    return Predictor.from_run(run, head, float32) if run else None
+        return Predictor.load(model, float32, lazy=True)
+    return Predictor.from_run(run, head, float32, lazy=True) if run else None
 
 
 def _predictor(

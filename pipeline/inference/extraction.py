@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import tee
@@ -19,12 +19,13 @@ from pipeline.data.transforms import decode_for, resize
 from pipeline.data.verify import remember_signatures
 from pipeline.heads.table import FeatureTable
 from pipeline.inference.engine import Engine, batch_size_for
+from pipeline.inference.int8 import has_int8, int8_pays
+from pipeline.inference.int8.engine import Int8Engine
+from pipeline.inference.lazy_net import LazyNet
 from pipeline.inference.streams import streamed
-from pipeline.methods.nets import weights_id
-from pipeline.models.base import Net
-from pipeline.runtime import DType
+from pipeline.runtime import FeatureDType
 from pipeline.runtime.console import progress
-from pipeline.runtime.device import best_device
+from pipeline.runtime.device import best_device, best_dtype
 from pipeline.runtime.errors import UserError
 from pipeline.store.artefacts import Info
 from pipeline.store.features import SHARD_BYTES, Arrays
@@ -38,37 +39,32 @@ HOPELESS = 8  # so many images in a row without finite features mean that the ne
 
 
 class Encoder:
-    """A net with its views and dtype. The net is loaded only when it is needed.
-
-    Args:
-        load: gives the net.
-        views: the crops that it sees.
-        dtype: the number format that it computes in.
-        known_as: its `weights_id` and architecture, if they are known without loading it.
+    """A `net` with its `views` and the `dtype` that it computes in. It is loaded only if needed.
 
     Attributes:
         run_folders: folders outside the shared store that hold features of this very encoder.
     """
 
-    def __init__(
-        self,
-        load: Callable[[], Net],
-        views: Views,
-        dtype: DType,
-        known_as: tuple[str, str] | None = None,
-    ) -> None:
-        self.views, self.dtype = views, dtype
+    def __init__(self, net: LazyNet, views: Views, dtype: FeatureDType) -> None:
+        self.net, self.views, self.dtype = net, views, dtype
         self.run_folders: tuple[Path, ...] = ()
-        self._load, self._known_as, self._lock = load, known_as, threading.Lock()
-        self._engine: Engine | None = None
+        self._engine: Engine | Int8Engine | None = None
+        self._lock = threading.Lock()
+
+    @classmethod
+    def fastest(cls, net: LazyNet, views: Views, float32: bool = False) -> "Encoder":
+        """`net` under `views`, in this machine's fastest dtype for it, or else in `float32`."""
+        if float32:
+            return cls(net, views, "float32")
+        in_int8 = has_int8(net.arch, net.kind) and int8_pays(best_device())
+        return cls(net, views, "int8" if in_int8 else best_dtype(best_device()))
 
     @cached_property
     def info(self) -> Info:
         """The description of its shards."""
-        net_id, arch = self._known_as or (weights_id(net := self._load()), net.config.arch)
         return {
-            "net": net_id,
-            "arch": arch,
+            "net": self.net.id,
+            "arch": self.net.arch,
             "views": self.views.model_dump(mode="json"),
             "decoding": DECODING_VERSION,
             "precision": self.dtype,
@@ -77,20 +73,33 @@ class Encoder:
     @property
     def key(self) -> str:
         """Equal for two encoders only if they give the same features."""
-        return features_key(self.info["net"], self.views, self.dtype)
+        return features_key(self.net.id, self.views, self.dtype)
 
     @property
-    def engine(self) -> Engine:
+    def engine(self) -> Engine | Int8Engine:
         """The net, made ready for inference."""
         with self._lock:
             if self._engine is None:
-                self._engine = Engine(self._load(), self.views, self.dtype, best_device())
+                self._engine = (
+                    Int8Engine(self.net, self.views)
+                    if self.dtype == "int8"
+                    else Engine(self.net.load(), self.views, self.dtype, best_device())
+                )
         return self._engine
+
+    def should_compile(self, n_images: int) -> bool:
+        """Whether a job of `n_images` repays compiling the net."""
+        return isinstance(engine := self.engine, Engine) and engine.should_compile(n_images)
+
+    def compile(self, batch_size: int) -> None:
+        """Have the net compiled for batches of up to `batch_size`. An int8 graph needs none."""
+        if isinstance(engine := self.engine, Engine):
+            engine.compile(batch_size)
 
     def expect(self, n_images: int) -> None:
         """Compile the net if a job of `n_images` repays that."""
-        if n_images > 100 and self.engine.should_compile(n_images):  # fewer are not worth asking
-            self.engine.compile(batch_size_for(self.views, best_device()))
+        if n_images > 100 and self.should_compile(n_images):  # fewer are not worth asking
+            self.compile(batch_size_for(self.views, best_device()))
 
 
 @dataclass
@@ -125,6 +134,7 @@ def extract(
         strict: count a JPEG with corrupt data as a failure.
     """
     views = next(iter(encoders.values())).views
+    engines = {name: encoder.engine for name, encoder in encoders.items()}  # with every core
     # Where this is the decode that a dataset's check makes, it spares the check its own.
     signs = strict and views.colour_profiles and views.filter != "caffe"
     signs &= views.resize == SIGNATURE_SIZE
@@ -141,7 +151,7 @@ def extract(
 
     def compute(loaded: list[np.ndarray | str]) -> tuple[list[str | None], dict]:
         images = [image for image in loaded if not isinstance(image, str)]
-        outputs = {name: encoder.engine(images) for name, encoder in encoders.items() if images}
+        outputs = {name: engine(images) for name, engine in engines.items() if images}
         return [image if isinstance(image, str) else None for image in loaded], outputs
 
     batches, again = tee(batched(range(len(files)), batch_size))

@@ -1,16 +1,17 @@
 """A whole predictor as one ONNX graph, from pixels to calibrated probabilities."""
 
 import json
-import warnings
-from importlib.util import find_spec
 from pathlib import Path
 
 import torch
+from torch import Tensor, nn
 
+from pipeline.inference.engine import MultiCrop
+from pipeline.inference.int8 import has_int8
+from pipeline.inference.int8.transformer import converted
+from pipeline.inference.onnx_graph import trace
 from pipeline.inference.predictor import Predictor
-from pipeline.runtime.console import quiet_loggers
 from pipeline.runtime.errors import UserError
-from pipeline.store import checksums
 from pipeline.store.artefacts import header
 from pipeline.store.atomic import write_bytes
 from pipeline.store.exports import claim_for_export
@@ -22,30 +23,35 @@ def export_onnx(predictor: Predictor, path: str | Path) -> None:
     """Write `predictor` to `path` as a graph with no dependence on this package.
 
     It takes `pixels`, uint8 [batch, side, side, 3], and gives `probabilities` [batch, classes] and
-    `familiar` [batch]. Its metadata hold the classes, the views and the thresholds.
+    `familiar` [batch]. Its metadata hold the classes, the views and the thresholds. Nets that have
+    an int8 form are written in it, on any machine, unless `predictor` keeps to float32.
     """
-    if not find_spec("onnxscript"):
-        raise UserError("ONNX needs the onnx extra: pip install onnx onnxruntime onnxscript")
     claim_for_export(Path(path), "onnx")
     side = predictor.views.resize
-    # The exporter has much to say about its own internals.
-    with quiet_loggers("torch.onnx", "onnxscript"), warnings.catch_warnings(action="ignore"):
-        program = torch.onnx.export(
-            predictor,
-            (torch.zeros(2, side, side, 3, dtype=torch.uint8),),
-            input_names=["pixels"],
-            output_names=["probabilities", "familiar"],
-            dynamic_shapes=({0: "batch"},),
-            dynamo=True,
-            verbose=False,
-        )
-    assert program is not None
-    program.model.graph.metadata_props.clear()
-    for node in program.model.graph.all_nodes():
-        node.metadata_props.clear()  # stack traces, which name folders of this machine
-    program.model.metadata_props.update(header("onnx") | _description(predictor))
-    program.model.metadata_props["checksum"] = checksums.PLACEHOLDER
-    write_bytes(Path(path), checksums.seal(program.model_proto.SerializeToString()))
+    pixels = torch.zeros(2, side, side, 3, dtype=torch.uint8)
+    outputs, metadata = ["probabilities", "familiar"], header("onnx") | _description(predictor)
+    write_bytes(Path(path), trace(WholeModel(predictor), pixels, outputs, metadata, any_batch=True))
+
+
+class WholeModel(nn.Module):
+    """The nets and the classifier of `predictor`, as one module."""
+
+    def __init__(self, predictor: Predictor) -> None:
+        super().__init__()
+        self.names, self.classifier = list(predictor.nets), predictor.classifier
+        self.multi_crops = nn.ModuleList()
+        for net in predictor.nets.values():
+            in_int8 = has_int8(net.config.arch, net.config.kind) and not predictor.float32
+            self.multi_crops.append(MultiCrop(converted(net) if in_int8 else net, predictor.views))
+
+    def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        """uint8 `images` [n, side, side, 3] to probabilities [n, classes] and familiar [n]."""
+        features = {
+            f"{name}.{output}": value
+            for name, multi_crop in zip(self.names, self.multi_crops, strict=True)
+            for output, value in multi_crop(images).items()
+        }
+        return self.classifier(features)
 
 
 def _description(predictor: Predictor) -> dict[str, str]:

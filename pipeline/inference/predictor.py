@@ -1,4 +1,4 @@
-"""Nets, a head, views and class names as one module: the public Python API."""
+"""Nets, a head, views and class names as one model: the public Python API."""
 
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
@@ -9,24 +9,25 @@ from pathlib import Path
 import numpy as np
 import torch
 from PIL import Image
-from torch import Tensor, nn
+from torch import Tensor
 
-from pipeline.config.schema import DType, Views
+from pipeline.config.schema import Views
 from pipeline.data.decode import ImageSource, UnreadableImage
 from pipeline.data.loading import batched
 from pipeline.data.transforms import read_resized
 from pipeline.heads.base import Features, Head
 from pipeline.heads.classifier import Classifier, load_classifier, restore_classifier
 from pipeline.inference.answers import JOB_SAMPLE, Accepts, Answers, Prediction, score
-from pipeline.inference.engine import MultiCrop, batch_size_for
+from pipeline.inference.engine import batch_size_for
 from pipeline.inference.extraction import Encoder, StoredImages, store_images
+from pipeline.inference.lazy_net import LazyNet
 from pipeline.inference.streams import streamed
 from pipeline.methods.nets import load_net, restore_net
 from pipeline.models.base import Net
 from pipeline.runtime.console import log
-from pipeline.runtime.device import best_device, best_dtype
+from pipeline.runtime.device import best_device
 from pipeline.runtime.errors import UserError
-from pipeline.store.artefacts import read_tensors, save_tensors, strip_prefix
+from pipeline.store.artefacts import read_info, read_tensors, save_tensors, strip_prefix
 from pipeline.store.exports import claim_for_export
 from pipeline.store.run import Run
 from pipeline.store.workspace import Workspace
@@ -35,7 +36,7 @@ from pipeline.store.workspace import Workspace
 _Encoded = tuple[list[str | None], Features]
 
 
-class Predictor(nn.Module):
+class Predictor:
     """A whole model. Get one from `load`, `from_run` or `pipeline.zero_shot_predictor`.
 
     Args:
@@ -43,35 +44,44 @@ class Predictor(nn.Module):
         classifier: a head with its calibration.
         views: the crops that the nets see.
         classes: the class names, in the order of the scores.
-        float32: do without mixed precision.
+        float32: run the nets in float32, also where a smaller type is faster.
     """
 
     def __init__(
         self,
-        nets: Mapping[str, Net],
+        nets: Mapping[str, Net | LazyNet],
         classifier: Classifier,
         views: Views,
         classes: Sequence[str],
         float32: bool = False,
     ) -> None:
-        super().__init__()
-        self.nets = dict(nets)
-        self.multi_crops = nn.ModuleList(MultiCrop(net, views) for net in nets.values())
-        self.classifier, self.views, self.classes = classifier, views, tuple(classes)
+        self._nets = {name: LazyNet.of(net) for name, net in nets.items()}
+        self.classifier, self.views, self.classes = classifier.eval(), views, tuple(classes)
         self.float32, self.device = float32, best_device()
         self._run: Run | None = None
-        self.eval()
 
     @classmethod
-    def load(cls, path: str | os.PathLike, float32: bool = False) -> "Predictor":
-        """The model that `pipeline export` or `save` wrote to `path`. It needs no network."""
+    def load(
+        cls, path: str | os.PathLike, float32: bool = False, lazy: bool = False
+    ) -> "Predictor":
+        """The model that `pipeline export` or `save` wrote to `path`. It needs no network.
+
+        If `lazy`, its nets are loaded only once they are needed, so the file must stay.
+        """
         if not Path(path).is_file():
             raise UserError(f"There is no model file {path}.")
         if Path(path).suffix.lower() == ".onnx":
             raise UserError(f"{path} is for ONNX Runtime; export a .safetensors model to use here.")
         state, info = read_tensors(Path(path), "model")
+
+        def restore(name: str) -> Net:
+            tensors = read_tensors(Path(path), "model")[0] if lazy else state
+            return restore_net(info["nets"][name], strip_prefix(f"nets.{name}.", tensors))
+
         nets = {
-            name: restore_net(config, strip_prefix(f"nets.{name}.", state))
+            name: LazyNet.in_file(Path(path), name, partial(restore, name), config)
+            if lazy
+            else restore(name)
             for name, config in info["nets"].items()
         }
         # Copied, as one tensor that is kept would keep the whole file in memory.
@@ -82,15 +92,23 @@ class Predictor(nn.Module):
 
     @classmethod
     def from_run(
-        cls, run: str | Run | None = None, head: str | None = None, float32: bool = False
+        cls,
+        run: str | Run | None = None,
+        head: str | None = None,
+        float32: bool = False,
+        lazy: bool = False,
     ) -> "Predictor":
-        """The `head` of a `run` in the workspace: by default the current run's default head."""
+        """The `head` of a `run` in the workspace: by default the current run's default head.
+
+        If `lazy`, its nets are loaded only once they are needed, so the run must stay as it is.
+        """
         from pipeline.data.split import read_classes
 
         run = run if isinstance(run, Run) else Workspace().open(run)
         head = run.require_head(head)
         classifier = load_classifier(run.head_path(head))
-        nets = {name: load_net(run.net_path(name)) for name in run.head_spec(head).nets}
+        paths = {name: run.net_path(name) for name in run.head_spec(head).nets}
+        nets = {name: _lazy_net(path) if lazy else load_net(path) for name, path in paths.items()}
         float32 = float32 or run.recipe.precision == "float32"
         predictor = cls(nets, classifier, run.recipe.views, read_classes(run.split_path), float32)
         predictor._run = run
@@ -98,7 +116,7 @@ class Predictor(nn.Module):
 
     def with_head(self, head: Head) -> "Predictor":
         """The same nets under a `head` of your own, uncalibrated."""
-        return Predictor(self.nets, Classifier(head), self.views, self.classes, self.float32)
+        return Predictor(self._nets, Classifier(head), self.views, self.classes, self.float32)
 
     def save(self, path: str | os.PathLike) -> None:
         """Write the model to the safetensors file `path`, for `load`."""
@@ -117,31 +135,19 @@ class Predictor(nn.Module):
         }
         save_tensors(Path(path), "model", state, info)
 
-    def features(self, images: Tensor) -> dict[str, Tensor]:
-        """uint8 `images` [n, side, side, 3] to float32 [n, views, dim] by "net.output"."""
-        return {
-            f"{name}.{output}": value
-            for name, multi_crop in zip(self.nets, self.multi_crops, strict=True)
-            for output, value in multi_crop(images).items()
-        }
-
-    def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
-        """uint8 `images` [n, side, side, 3] to probabilities [n, classes] and familiar [n]."""
-        return self.classifier(self.features(images))
-
-    @property
-    def dtype(self) -> DType:
-        """The number format that `predict` computes in."""
-        return "float32" if self.float32 else best_dtype(self.device)
+    @cached_property
+    def nets(self) -> dict[str, Net]:
+        """The nets as torch modules in float32, by name."""
+        return {name: net.load().eval() for name, net in self._nets.items()}
 
     @cached_property
     def encoders(self) -> dict[str, Encoder]:
         """The nets on the fast path, by name."""
         encoders = {}
-        for name in self.nets:
-            encoders[name] = Encoder(partial(self.nets.__getitem__, name), self.views, self.dtype)
-            if self._run and self._run.record.precision == self.dtype:
-                encoders[name].run_folders = (self._run.features_folder(name),)
+        for name, net in self._nets.items():
+            encoders[name] = encoder = Encoder.fastest(net, self.views, self.float32)
+            if self._run and self._run.record.dtype_of(name) == encoder.dtype:
+                encoder.run_folders = (self._run.features_folder(name),)
         return encoders
 
     def expect(self, n_images: int) -> None:
@@ -278,6 +284,10 @@ class Predictor(nn.Module):
             Prediction(error=error) if error else answers.prediction(next(rows), self.classes)
             for error in errors
         ]
+
+
+def _lazy_net(path: Path) -> LazyNet:
+    return LazyNet.in_file(path, "", partial(load_net, path), read_info(path, "net")["blueprint"])
 
 
 def _is_picture(image: object) -> bool:

@@ -17,10 +17,9 @@ from pipeline.config.schema import NetSpec, Views
 from pipeline.heads.base import Features, Head
 from pipeline.heads.classifier import Classifier
 from pipeline.inference.answers import UNKNOWN
+from pipeline.inference.lazy_net import LazyNet
 from pipeline.inference.predictor import Predictor
-from pipeline.methods.nets import load_pretrained
 from pipeline.models.siglip_text import logit_scale, prompt, text_vectors
-from pipeline.models.weights import find_weights
 from pipeline.runtime.errors import UserError
 
 # As in the recipe frozen-siglip, so that the two share their features.
@@ -87,7 +86,7 @@ def zero_shot_predictor(
         closed_set: give every picture its best label. Otherwise one that fits none is "unknown".
     """
     classifier = zero_shot_classifier(labels, closed_set)
-    net = load_pretrained(SIGLIP, find_weights(SIGLIP), VIEWS.crop, labels)
+    net = LazyNet.pretrained(SIGLIP, VIEWS.crop)
     return Predictor({"siglip": net}, classifier, VIEWS, labels, float32)
 
 

@@ -7,6 +7,7 @@ import numpy as np
 from pipeline.data.split import Samples, Split
 from pipeline.inference.engine import batch_size_for
 from pipeline.inference.extraction import Encoder, extract
+from pipeline.inference.lazy_net import LazyNet
 from pipeline.methods.nets import load_net
 from pipeline.runtime.console import log
 from pipeline.runtime.device import best_device
@@ -62,8 +63,9 @@ def extract_missing(
         dist: the processes that share the work.
     """
     stored, views = read_info(net_path, "net", verified=True), run.recipe.views
-    known_as = stored["id"], stored["blueprint"]["arch"]
-    encoder = Encoder(lambda: load_net(net_path), views, run.record.precision, known_as)
+    config = stored["blueprint"]
+    net = LazyNet(lambda: load_net(net_path), config["arch"], config["kind"], net_id=stored["id"])
+    encoder = Encoder(net, views, run.record.dtype_of(name))
     job = digest(split.fingerprint(), len(rows))
     missing, choices = dist.run_on_main(lambda: _plan(encoder, folder, rows, job))
     if len(missing) == 0:
@@ -71,10 +73,10 @@ def extract_missing(
     mine = rows.take(np.array_split(missing, dist.size)[dist.rank])
     choices = choices or {
         "batch_size": batch_size_for(views, best_device()),
-        "compiled": encoder.engine.should_compile(len(mine)),
+        "compiled": encoder.should_compile(len(mine)),
     }
     if choices["compiled"]:
-        encoder.engine.compile(choices["batch_size"])
+        encoder.compile(choices["batch_size"])
     info, files = encoder.info | {"job": job, "choices": choices}, list(map(str, split.files(mine)))
     # A benchmark is used whole, even where one of its JPEGs has some corrupt data.
     for chunk in extract({name: encoder}, files, mine.hashes, choices["batch_size"], strict=False):

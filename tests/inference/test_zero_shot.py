@@ -125,7 +125,8 @@ def test_onnx_rejects_the_same_pictures(tiny_siglip, tmp_path):
     predictor = zero_shot_predictor(["indoor", "wood"], float32=True)
     files = [draw_picture(tmp_path / f"{n}.png", tint, n) for n, tint in enumerate(TINTS.values())]
     pixels = torch.from_numpy(np.stack([read_resized(file, predictor.views) for file in files]))
-    margins = predictor.classifier.familiarity(predictor.features(pixels)).amax(1).detach()
+    features = {"siglip.feature": predictor.encoders["siglip"].engine(pixels.numpy())["feature"]}
+    margins = predictor.classifier.familiarity(features).amax(1).detach()
     predictor.classifier.familiarity_floor.fill_(margins.mean())  # so that both answers occur
     level = logging.getLogger("torch.onnx").level
     export_onnx(predictor, tmp_path / "model.onnx")
