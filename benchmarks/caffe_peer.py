@@ -38,7 +38,7 @@ def _googlenet(inceptions, batch):
     label = L.DummyData(shape={"dim": [batch]})
     x = _halve(_norm(_conv(_conv(_norm(_halve(_conv(data, 64, 7, 2))), 64, 1), 192, 3)))
     features = []
-    for name, (_, one, reduce3, three, reduce5, five, projection) in ast.literal_eval(inceptions):
+    for name, (one, reduce3, three, reduce5, five, projection) in ast.literal_eval(inceptions):
         x = _halve(x) if name in ("4a", "5a") else x
         pooled = L.Pooling(x, pool=MAX, kernel_size=3, stride=1, pad=1)
         branches = _conv(_conv(x, reduce3, 1), three, 3), _conv(_conv(x, reduce5, 1), five, 5)

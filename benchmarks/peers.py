@@ -20,7 +20,7 @@ def _model(arch):
     from pipeline.methods.nets import load_pretrained
 
     net = load_pretrained(NetSpec(arch=arch), None, 224, range(205))
-    net.norm1 = net.norm2 = torch.nn.LocalResponseNorm(5, 1e-4, 0.75, 1)  # torch's own layer
+    net.pool1.norm1 = net.conv2.norm2 = torch.nn.LocalResponseNorm(5, 1e-4, 0.75, 1)  # torch's own
     return net.eval()
 
 

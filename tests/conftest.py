@@ -18,6 +18,15 @@ def private_folders(tmp_path, monkeypatch):
     monkeypatch.setenv("PIPELINE_WORKSPACE", str(tmp_path / "workspace"))
 
 
+@pytest.fixture(autouse=True)
+def without_int8(monkeypatch):
+    """Preparing a net for int8 takes seconds, so only the tests of int8 do it."""
+    from pipeline.inference.int8 import MERGES
+
+    for arch in list(MERGES):
+        monkeypatch.delitem(MERGES, arch)
+
+
 @pytest.fixture(scope="session")
 def shared():
     if not SHARED.is_dir():

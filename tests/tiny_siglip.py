@@ -31,8 +31,6 @@ def tiny_siglip(tmp_path_factory, monkeypatch):
     """The repository's folder. This process and its children find it in place of the real one."""
     from huggingface_hub import constants
 
-    from pipeline.inference.int8 import MERGES
-
     hub = tmp_path_factory.getbasetemp() / "tiny-siglip-hub"
     cached = hub / f"models--{REPOSITORY.replace('/', '--')}"
     snapshot = cached / "snapshots" / REVISIONS[REPOSITORY]
@@ -40,7 +38,6 @@ def tiny_siglip(tmp_path_factory, monkeypatch):
         write_repository(snapshot)
         (cached / "refs").mkdir()
         (cached / "refs/main").write_text(snapshot.name)
-    monkeypatch.delitem(MERGES, REPOSITORY)  # preparing int8 would take seconds in every test
     monkeypatch.setenv("HF_HUB_CACHE", str(hub))
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(hub))
     return snapshot

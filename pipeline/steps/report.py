@@ -247,7 +247,9 @@ def _histories(run: Run) -> dict[str, list[Info]]:
 def _describe_net(run: Run, name: str) -> str:
     net, state = run.record.nets[name], "fine-tuned" if run.recipe.is_tuned(name) else "frozen"
     checksum = f" (SHA-256 {net.weights_hash[:16]}…)" if net.weights_hash else ""
-    return f"{run.recipe.nets[name].arch}, {state}, from {net.weights}{checksum}"
+    if net.int8:
+        state += ", in int8"
+    return f"{run.recipe.nets[name].arch_name}, {state}, from {net.weights}{checksum}"
 
 
 def _provenance(run: Run, split: Split) -> dict[str, str]:

@@ -1,4 +1,3 @@
-import json
 import os
 from pathlib import Path
 
@@ -8,7 +7,6 @@ import pytest
 import torch
 import torch.nn.functional as F
 from onnx import helper, numpy_helper
-from tiny_siglip import REPOSITORY
 
 from pipeline import UserError, export_onnx, zero_shot_predictor
 from pipeline.config.schema import NetSpec
@@ -26,13 +24,14 @@ from pipeline.runtime import device, locations
 from pipeline.store.shared import store_entries
 
 pytest_plugins = ["tiny_siglip"]
+REPOSITORY = SIGLIP.arch
 DINOV2 = "vit_small_patch14_dinov2.lvd142m"
 GRAPHS = {}
 
 
 @pytest.fixture
 def in_int8(tiny_siglip, monkeypatch):
-    """The tiny SigLIP runs in int8. Returns the nets prepared; each is traced once for all tests."""
+    """The tiny SigLIP runs in int8. Returns the nets prepared; all tests share one tracing."""
     prepared, prepare = [], engine._prepare
 
     def prepare_once(net, views):
@@ -174,7 +173,11 @@ def test_dtypes_never_mix_and_warm_commands_load_no_net(project, in_int8, monkey
     counts = {entry.dtype: entry.images for entry in store_entries()}
     assert counts == {"int8": len(list(Path("photos").rglob("*.*"))), "float32": 1}
 
-    for module, name in [(lazy_net, "load_pretrained"), (predictor, "restore_net"), (predictor, "load_net")]:
+    for module, name in [
+        (lazy_net, "load_pretrained"),
+        (predictor, "restore_net"),
+        (predictor, "load_net"),
+    ]:
         monkeypatch.setattr(module, name, None)
     for number, source in enumerate(sources):
         Path("new.png").write_bytes(files[0].read_bytes() + bytes(number + 1))
@@ -191,7 +194,7 @@ def test_a_run_keeps_its_dtype_and_a_stated_precision_is_obeyed(project, in_int8
     monkeypatch.setattr(device, "_detected_features", frozenset)
     project.ok("run", *request)
     assert project.run.record.dtype_of("siglip") == "int8"
-    assert json.loads(project.ok("evaluate", "--json").stdout)["int8"] == ["siglip"]
+    assert project.evaluate()["int8"] == ["siglip"]
 
 
 def test_a_model_that_is_replaced_before_its_net_is_loaded_is_refused(finished):
