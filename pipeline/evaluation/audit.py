@@ -132,7 +132,7 @@ def check_out_of_fold(
     scores = torch.empty(len(table), len(kept))
     by_content = np.lexsort((table.labels, rows.hashes[positions]))  # a random order
     for fold in np.unique(folds):
-        inside = _limited(by_content[folds[by_content] != fold], table.labels)
+        inside = limited_rows(by_content[folds[by_content] != fold], table.labels)
         with seeded(0):
             fitted = cls.build(settings, data.widths(settings.inputs), len(kept))
             fitted.fit(replace(data, train=table.take(inside), folds=folds[inside]))
@@ -142,8 +142,8 @@ def check_out_of_fold(
     return replace(check, suggestions=kept[check.suggestions]).placed(positions, len(rows))
 
 
-def _limited(candidates: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    """The first `candidates` of each class, if there are too many, in the table's order."""
+def limited_rows(candidates: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """`candidates`, which are positions in `labels`, sorted. Of too many, each class's first."""
     if len(candidates) > FIT_ROWS:
         candidates = candidates[np.argsort(labels[candidates], kind="stable")]
         ordered = labels[candidates]

@@ -13,7 +13,7 @@ from pipeline.config.registry import HEADS
 from pipeline.config.schema import HeadSpec
 from pipeline.heads.base import Features, Head, resolve_head
 from pipeline.heads.calibration import fit_temperature, precision_bounds
-from pipeline.heads.ood import OODScore, embedding_inputs, fit_ood_score
+from pipeline.heads.ood import OODScore, Rejector, embedding_inputs, fit_ood_score
 from pipeline.heads.precision import Answers, JobModel, describe, lowest_chance
 from pipeline.heads.table import FeatureTable, FitData
 from pipeline.runtime.device import seeded
@@ -65,6 +65,7 @@ class Classifier(nn.Module):
     Attributes:
         info: the description that is stored beside its tensors.
         rejects_unfamiliar: whether an unfamiliar picture is "unknown" with no precision asked for.
+        rejector: if set by `reject_with`, it says which pictures are familiar.
     """
 
     temperature: Tensor
@@ -82,10 +83,15 @@ class Classifier(nn.Module):
         self.head, self.familiarity = head, familiarity
         self.info: Info = {}
         self.rejects_unfamiliar = False
+        self.rejector: Rejector | None = None
         self.register_buffer("temperature", torch.tensor(1.0))
         self.register_buffer("familiarity_floor", torch.tensor(-2.0))
         for name in HELD_OUT_BUFFERS:
             self.register_buffer(name, torch.zeros(0))
+
+    def reject_with(self, rejector: Rejector) -> None:
+        """Answer "unknown" where `rejector`, which reads the head's first input, says so."""
+        self.rejector, self.rejects_unfamiliar = rejector, True
 
     @property
     def inputs(self) -> list[str]:
@@ -101,7 +107,7 @@ class Classifier(nn.Module):
     @property
     def judges_familiarity(self) -> bool:
         """Whether the second result of `forward` means anything."""
-        return self.familiarity is not None
+        return self.familiarity is not None or self.rejector is not None
 
     def log_probabilities(self, features: Features) -> Tensor:
         """[batch, classes] from [batch, views, dim] tensors by name."""
@@ -110,6 +116,8 @@ class Classifier(nn.Module):
     def forward(self, features: Features) -> tuple[Tensor, Tensor]:
         """Probabilities [batch, classes] and bool [batch], from [batch, views, dim] by name."""
         logs = self.log_probabilities(features)
+        if self.rejector is not None:
+            return logs.exp(), self.rejector(features) >= 0
         if self.familiarity is None:
             return logs.exp(), torch.ones_like(logs[:, 0], dtype=torch.bool)
         return logs.exp(), self._resemblance(features, logs.argmax(1)) >= self.familiarity_floor
@@ -226,6 +234,8 @@ class Classifier(nn.Module):
         """What to do for held-out rows of every class."""
         if "spec" not in self.info:
             return "train one on labelled pictures with `pipeline run`"
+        if self.rejector is not None:
+            return "spot-check more tags in `pipeline review`, and export the model again"
         if small := self.info.get("small_classes"):
             return f"label more pictures of {_named(small)}, as none could be held out"
         recipe = "use a recipe that holds pictures out (folds or validation), such as frozen-siglip"
@@ -302,6 +312,8 @@ def restore_classifier(state: Mapping[str, Tensor], info: Info) -> Classifier:
     if (centre := state.get("familiarity.centre")) is not None:
         familiarity = OODScore(embedding_inputs(settings.inputs), len(centre), info["n_classes"])
     classifier = Classifier(head, familiarity)
+    if rejector_state := strip_prefix("rejector.", state):
+        classifier.reject_with(Rejector(settings.inputs[0], rejector_state))
     held_out = {name: state.get(name, torch.zeros(0)) for name in HELD_OUT_BUFFERS}
     for name, rows in held_out.items():
         classifier.register_buffer(name, rows)

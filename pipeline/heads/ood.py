@@ -1,6 +1,6 @@
-"""How much a picture resembles the training pictures of the class that it was given."""
+"""Out-of-distribution scores: whether a picture is of any of the classes."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 import torch.nn.functional as F
@@ -43,6 +43,54 @@ class OODScore(Head):
     def forward(self, features: Features) -> Tensor:
         """The cosines [batch, classes] for `features`."""
         return self.directions(features) @ self.prototypes.T
+
+
+class Rejector(Head):
+    """The log odds [batch] that a picture is of one of the classes, and not of none.
+
+    It is a linear function of the picture's unit vector, and of the margin by which the best class
+    name beats a general vocabulary.
+
+    Args:
+        name: the SigLIP feature that it reads.
+        state: its buffers, by the names below.
+
+    Attributes:
+        texts: [classes, dim], the zero-shot classifier of the class names.
+        entries: [entries, dim], that of the vocabulary.
+        penalties: [entries], taken off their logits. Infinity leaves an entry out.
+        shares: [k], the weights of the k best entries, best first.
+        slope: [], the weight of the margin.
+        weight: [dim].
+        bias: [].
+    """
+
+    texts: Tensor
+    entries: Tensor
+    penalties: Tensor
+    shares: Tensor
+    slope: Tensor
+    weight: Tensor
+    bias: Tensor
+
+    def __init__(self, name: str, state: Mapping[str, Tensor]) -> None:
+        super().__init__([name])
+        for key, value in state.items():
+            self.register_buffer(key, value)
+
+    def margins(self, x: Tensor) -> Tensor:
+        """[batch], in logits, from unit vectors `x` [batch, dim]."""
+        best = (x @ self.entries.T - self.penalties).topk(len(self.shares)).values
+        return (x @ self.texts.T).amax(1) - best @ self.shares
+
+    def log_odds(self, x: Tensor, margins: Tensor) -> Tensor:
+        """[batch], from unit vectors `x` [batch, dim] and their `margins`."""
+        return self.slope * margins + x @ self.weight + self.bias
+
+    def forward(self, features: Features) -> Tensor:
+        """The log odds [batch] for `features`."""
+        x = unit_vectors(features, self.inputs)
+        return self.log_odds(x, self.margins(x))
 
 
 def fit_ood_score(inputs: Sequence[str], table: FeatureTable, classes: int) -> OODScore:

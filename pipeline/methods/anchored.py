@@ -7,7 +7,7 @@ whose name does not describe its examples is scored by the discriminants alone.
 The constants were chosen on training images of MiniPlaces and SUN397.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import compress
 from typing import Any, Self
 
@@ -56,19 +56,19 @@ class AnchoredHead(DiscriminantHead):
     def fit(self, data: FitData) -> None:
         """Learn from `data.train` and the names `data.classes`."""
         repository = data.recipe.nets[self.inputs[0].partition(".")[0]].arch
-        vectors = text_vectors(repository, [GENERIC_PROMPT, *map(prompt, data.classes)])
-        texts = logit_scale(repository) * (vectors[1:] - vectors[0])
+        texts = name_classifier(repository, data.classes)
         x, labels = data.train.apply(self.vectors, self.inputs), torch.from_numpy(data.train.labels)
-        terms = Terms(x, labels, texts, self.widths)
         # The run's folds keep near-duplicates together. Without them, a feature's value orders
         # the rows, which at least keeps copies together.
         groups = x[:, 0] if data.folds is None else torch.from_numpy(data.folds)
-        weights = stacking_weights(x, labels, texts, self.widths, even_folds(groups, labels))
-        weight, bias = terms.summed(weights)
+        stack = Stack(x, labels, texts, self.widths, even_folds(groups, labels))
+        weight, bias = stack.terms.summed(stack.weights)
         self.linear.load_state_dict({"weight": weight, "bias": bias})
-        reported = zip(["names", *self.inputs], terms.mean_weights(weights), strict=True)
+        reported = zip(
+            ["names", *self.inputs], stack.terms.mean_weights(stack.weights), strict=True
+        )
         self.chosen["weights"] = {name: round(value, 2) for name, value in reported}
-        self.chosen["ignored_names"] = list(compress(data.classes, ~terms.named))
+        self.chosen["ignored_names"] = list(compress(data.classes, ~stack.terms.named))
 
     @classmethod
     def cross_fit(cls, settings: Any, data: FitData) -> tuple[Self, Tensor]:
@@ -92,6 +92,34 @@ class AnchoredHead(DiscriminantHead):
                     "cannot: put a SigLIP 2 net's feature first, or use an svm head"
                 )
         return None
+
+
+def name_classifier(repository: str, classes: Sequence[str]) -> Tensor:
+    """[classes, dim]: the hub model's zero-shot logits, less that of a generic prompt."""
+    vectors = text_vectors(repository, [GENERIC_PROMPT, *map(prompt, classes)])
+    return logit_scale(repository) * (vectors[1:] - vectors[0])
+
+
+class Stack:
+    """The `Terms` of some rows, and their weights.
+
+    `folds` is from `even_folds`. The other arguments are those of `Terms`.
+
+    Attributes:
+        terms: fitted on all rows.
+        without_fold: for each fold, the terms that were fitted on the other rows.
+        weights: [terms].
+    """
+
+    def __init__(
+        self, x: Tensor, labels: Tensor, texts: Tensor, widths: Sequence[int], folds: Tensor
+    ) -> None:
+        self.terms = Terms(x, labels, texts, widths)
+        self.without_fold = {
+            fold: Terms(x[folds != fold], labels[folds != fold], texts, widths)
+            for fold in folds[folds >= 0].unique().tolist()
+        }
+        self.weights = stacking_weights(x, labels, folds, self.without_fold, len(widths))
 
 
 class Terms:
@@ -186,27 +214,32 @@ def usable_names(logits: Tensor, labels: Tensor) -> Tensor:
 
 
 def stacking_weights(
-    x: Tensor, labels: Tensor, texts: Tensor, widths: Sequence[int], folds: Tensor
+    x: Tensor, labels: Tensor, folds: Tensor, without_fold: Mapping[int, Terms], n_inputs: int
 ) -> Tensor:
     """The most probable weight of each of the `Terms`, given the rows' out-of-fold scores.
 
-    `folds` is from `even_folds`. The other arguments are those of `Terms`.
+    Args:
+        x: [rows, the inputs' summed lengths].
+        labels: int64 [rows].
+        folds: from `even_folds`.
+        without_fold: for each fold, the terms that were fitted on the other rows.
+        n_inputs: the number of inputs in `x`.
     """
     # With few labels SigLIP's features are the better ones, so the others start lower.
-    starts = [1.0] + [0.5 / max(1, len(widths) - 1)] * (len(widths) - 1)
+    starts = [1.0] + [0.5 / max(1, n_inputs - 1)] * (n_inputs - 1)
     streams = [(s * mean, sd) for s in starts for mean, sd in (NAMED_PRIOR, UNNAMED_PRIOR)]
     mean, deviation = torch.tensor([NAMES_PRIOR, CENTRING_PRIOR, OFFSET_PRIOR, *streams]).T
-    scores, targets = [], []
-    for fold in folds[folds >= 0].unique():
-        inside, outside = folds != fold, (folds == fold).nonzero()[:, 0]
-        outside = outside[:: 1 + len(labels) * len(texts) // STACKING_SCORES]
-        scores.append(Terms(x[inside], labels[inside], texts, widths).scores(x[outside]))
-        targets.append(labels[outside])
-    if not scores:
+    if not without_fold:
         return mean
+    scores, targets = [], []
+    for fold, terms in without_fold.items():
+        step = 1 + len(labels) * len(terms.named) // STACKING_SCORES
+        outside = (folds == fold).nonzero()[::step, 0]
+        scores.append(terms.scores(x[outside]))
+        targets.append(labels[outside])
     design, target = torch.cat(scores), torch.cat(targets)
     # With the class sizes accounted for here, the weights need not favour the large classes.
-    log_sizes = labels.bincount(minlength=len(texts)).clamp(min=1).log()
+    log_sizes = labels.bincount(minlength=design.shape[1]).clamp(min=1).log()
 
     def objective(steps: np.ndarray) -> tuple[float, np.ndarray]:
         weights = mean + deviation * torch.from_numpy(steps).float()

@@ -24,6 +24,15 @@ from pipeline.store.locks import try_lock
 from pipeline.store.migrations import output_from_journal
 
 
+class NotOurs(UserError):
+    """The file `path` holds something that must not be replaced."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(
+            f"{path} was not written by this command, or was edited since: choose another --out."
+        )
+
+
 class Entry(NamedTuple):
     """A row of an output: its `path` as written, the file's content `hash`, and its answer."""
 
@@ -92,7 +101,7 @@ class Output:
 
     def refuse(self) -> NoReturn:
         """Stop, as the file holds something that must not be replaced."""
-        raise _not_ours(self.path)
+        raise NotOurs(self.path)
 
     def _moved_along(self, entry: Entry, before: str) -> Entry:
         """A library may have moved together with its tags."""
@@ -122,7 +131,7 @@ def claim(path: Path) -> Iterator[Output]:
     """The output `path`, once it is certain that this process may write there."""
     ours = (path.with_name(f".{path.name}.{end}").exists() for end in ("json", "journal"))
     if _digest(path) and not any(ours):  # before the lock file is made
-        raise _not_ours(path)
+        raise NotOurs(path)
     path.parent.mkdir(parents=True, exist_ok=True)
     with try_lock(path.with_name(f".{path.name}.lock"), f"writing {path}"):
         for name in (path.name, f".{path.name}.json"):
@@ -145,14 +154,8 @@ def claim_for_listing(path: Path | None) -> Iterator[Callable[[Iterable[bytes]],
 def _digest(path: Path) -> str | None:
     """None for a file that is missing or empty, which holds nothing to lose."""
     if path.exists() and not path.is_file():
-        raise _not_ours(path)
+        raise NotOurs(path)
     if not path.exists() or path.stat().st_size == 0:
         return None
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
-
-
-def _not_ours(path: Path) -> UserError:
-    return UserError(
-        f"{path} was not written by this command, or was edited since: choose another --out."
-    )
