@@ -1,0 +1,191 @@
+"""The benchmarks of `pipeline review`. SigLIP 2 is downloaded if need be."""
+
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from urllib.request import ProxyHandler, build_opener
+
+import click
+import numpy as np
+
+from benchmarks.library import CLASSES, measure
+
+REPEATS, CONNECTIONS = 5, 6  # a browser opens six connections to a host
+OPENER = build_opener(ProxyHandler({}))
+
+
+@click.group(help=__doc__)
+def main() -> None:
+    pass
+
+
+def fetch(address: str, fields: dict | None = None) -> bytes:
+    """The answer to a GET, or with `fields` to a POST."""
+    with OPENER.open(address, None if fields is None else json.dumps(fields).encode()) as answer:
+        return answer.read()
+
+
+class Client:
+    """Asks the server at `address` as the page does."""
+
+    def __init__(self, address: str) -> None:
+        self.address = address
+
+    def call(self, name: str, **fields: object) -> dict:
+        return json.loads(fetch(f"{self.address}api/{name}", fields))
+
+    def settle(self, pause: float) -> None:
+        """Wait until the library is loaded and the model knows every label."""
+        while (status := self.call("status", ids=[]))["is_learning"] or status["stage"] != "done":
+            if status["problems"]:
+                raise click.ClickException(status["problems"][0])
+            time.sleep(pause)
+
+    def page(self, view: dict) -> list[dict]:
+        """The cards of `view`, after fetching their thumbnails."""
+        cards = self.call("page", view=view)["cards"]
+        with ThreadPoolExecutor(CONNECTIONS) as pool:
+            list(pool.map(fetch, [f"{self.address}pictures/{card['id']}/small" for card in cards]))
+        return cards
+
+
+def timed(work) -> float:
+    began = time.monotonic()
+    work()
+    return time.monotonic() - began
+
+
+def time_server(client: Client) -> dict[str, list[float]]:
+    """The seconds of each thing that a person waits for, several times over."""
+    views = {"Up next": {"kind": "next"}, "A class": {"kind": "class", "name": "scene 0"}}
+    views |= {"More like this": {"kind": "like", "like": 0}}
+    seconds: dict[str, list[float]] = {}
+
+    def note(name: str, work) -> None:
+        seconds.setdefault(name, []).append(timed(work))
+
+    for repeat in range(REPEATS):
+        for name, view in views.items():
+            client.page(view)  # fills the cache of thumbnails
+            note(f"A page: {name}", lambda view=view: client.page(view))
+        cards = client.page(views["Up next"])
+        decisions = [{"id": card["id"], "label": card["guess"]} for card in cards]
+        note("Saving a page", lambda d=decisions: client.call("decide", decisions=d))
+        note("Refit and rescore", lambda: client.settle(0.05))
+        client.call("classes", action="add", name=f"place {repeat}")
+        note("The same after adding a class", lambda: client.settle(0.05))
+    return seconds
+
+
+@main.command()
+@click.option("--pictures", default=200_000, show_default=True)
+@click.option("--labels", default=2000, show_default=True)
+def speed(pictures: int, labels: int) -> None:
+    """Time the real server on stored, synthetic vectors of 100 classes. Linux only."""
+    os.environ["PYTHONPATH"] = str(Path(__file__).parents[1])
+    with tempfile.TemporaryDirectory() as folder:
+        os.chdir(folder)
+        os.environ.update(PIPELINE_CACHE="cache", PIPELINE_WORKSPACE="features")
+        measure("-c", f"import benchmarks.review as b; b.write_library({pictures}, {labels})")
+        command = [sys.executable, "-m", "pipeline", "review", "photos", "--no-browser"]
+        began = time.monotonic()
+        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
+            try:
+                client = Client(server.stdout.readline().strip())
+                while not client.call("page", view={})["cards"]:
+                    time.sleep(0.5)
+                seconds = {"From the command to the first page": [time.monotonic() - began]}
+                client.settle(1)
+                seconds["Until all is loaded and grouped"] = [time.monotonic() - began]
+                seconds |= time_server(client)
+                memory = Path(f"/proc/{server.pid}/status").read_text()
+            finally:
+                server.kill()
+    print("| Seconds | Median | Most |\n| --- | --- | --- |")
+    for name, values in seconds.items():
+        print(f"| {name} | {statistics.median(values):.2f} | {max(values):.2f} |")
+    print(f"Peak memory: {int(memory.partition('VmHWM:')[2].split()[0]) * 1024 / 1e9:.2f} GB")
+
+
+def write_library(pictures: int, labels: int) -> None:
+    """The library of `benchmarks.library`, with signatures as if all its pictures differed."""
+    from benchmarks.library import add_photos
+    from pipeline.data.signatures import SIGNATURE_BYTES
+    from pipeline.data.verify import remember_signatures
+    from pipeline.store.hashes import content_hashes
+
+    add_photos(0, pictures)
+    files, rng = sorted(Path("photos").rglob("*.jpg")), np.random.default_rng(0)
+    remember_signatures({key: rng.bytes(SIGNATURE_BYTES) for key in content_hashes(files)})
+    lines = [f"{file},scene {n % CLASSES}\n" for n, file in enumerate(files[:labels])]
+    Path("labels.csv").write_text("".join(["path,label\n", *lines]))
+
+
+def simulate(library, truth: dict[str, str], decisions: int, seed: int | None) -> list[float]:
+    """Answer pages of "Up next" from `truth`, or with a `seed` random pages. Refit after each.
+
+    Returns the wrong tags at the start, the decisions that changed a tag, and the wrong tags left.
+    """
+    from pipeline.review.labelling import Decision, Review
+    from pipeline.review.labels import LabelsFile, Record
+    from pipeline.review.views import PAGE_SIZE, View, page
+
+    classes, rng = tuple(sorted(set(truth.values()))), np.random.default_rng(seed)
+    labels = np.array([classes.index(truth[key]) for key in library.keys])
+    with tempfile.TemporaryDirectory() as folder:
+        review = Review(library, LabelsFile(Path(folder, "a.csv")), {}, Record(classes=classes))
+
+        def wrong_tags() -> np.ndarray:
+            review.refit()
+            return review.tags.is_open & (review.tags.guesses != labels)
+
+        is_wrong = wrong_tags()
+        at_start, corrected = is_wrong.sum(), 0
+        for done in range(0, decisions, PAGE_SIZE):
+            if seed is None:
+                shown = [card["id"] for card in page(review, View())["cards"]]
+            else:
+                shown = rng.permutation(np.flatnonzero(review.tags.is_open))[:PAGE_SIZE].tolist()
+            shown = shown[: decisions - done]
+            review.decide([Decision(n, classes[labels[n]]) for n in shown])
+            corrected += is_wrong[shown].sum()
+            is_wrong = wrong_tags()
+    return [at_start, corrected, is_wrong.sum()]
+
+
+@main.command()
+@click.argument("table", type=click.Path(exists=True, path_type=Path))
+@click.option("--part", help="Only the rows of this split, such as train.")
+@click.option("--decisions", default=1000, show_default=True)
+@click.option("--seeds", default=3, show_default=True, help="Random orders to average.")
+@click.option("--float32", is_flag=True)
+def order(table: Path, part: str | None, decisions: int, seeds: int, float32: bool) -> None:
+    """Simulate a person who knows the labels of TABLE, in the page's order and in random ones."""
+    from pipeline.data.readers.manifest import list_manifest
+    from pipeline.inference.pretrained import pretrained_encoder
+    from pipeline.inference.zero_shot import SIGLIP, VIEWS
+    from pipeline.review.library import Library
+
+    listing = list_manifest(table)
+    truth = dict(
+        row for name, rows in listing.parts.items() if part in (None, name) for row in rows
+    )
+    library = Library({path: str(listing.root / path) for path in truth}, {})
+    library.load(pretrained_encoder(SIGLIP, VIEWS, float32), [], lambda: None)
+    library.find_bursts()
+    results = {"Up next": simulate(library, truth, decisions, None)}
+    results["Random"] = np.mean([simulate(library, truth, decisions, n) for n in range(seeds)], 0)
+    print("| Order | Wrong at the start | Corrected by the person | Wrong at the end | Fewer by |")
+    print("| --- | --- | --- | --- | --- |")
+    for name, (start, corrected, end) in results.items():
+        print(f"| {name} | {start:.0f} | {corrected:.0f} | {end:.0f} | {start - end:.0f} |")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,66 @@
+"""The command that opens the labelling page."""
+
+import threading
+from pathlib import Path
+
+import click
+
+from pipeline.cli.options import float32_option
+from pipeline.cli.predict import label_names, paths_argument, require_present
+from pipeline.runtime.console import log
+
+
+@click.command()
+@paths_argument
+@click.option("--labels", metavar="A,B,C|FILE", help="The classes to start from.")
+@click.option("--dataset", metavar="D", help="Start from these labelled pictures, as for `run`.")
+@click.option("--run", "run_name", metavar="NAME", help="Start from this run's labelled pictures.")
+@click.option(
+    "--out",
+    type=click.Path(path_type=Path),
+    default="labels.csv",
+    show_default=True,
+    help="The labels file. The review goes on from what it holds.",
+)
+@click.option("--port", type=click.IntRange(0, 65535), default=0, help="By default a free one.")
+@click.option("--no-browser", is_flag=True, help="Only print the address.")
+@float32_option
+def review(
+    paths: tuple[Path, ...],
+    labels: str | None,
+    dataset: str | None,
+    run_name: str | None,
+    out: Path,
+    port: int,
+    no_browser: bool,
+    float32: bool,
+) -> None:
+    """Label and correct pictures in the browser, while a model learns from them.
+
+    PATHS are image files, folder trees and lists. A CSV of path,label also gives its labels. With
+    nothing else to start from, so does a folder of class folders, or else the current run.
+
+    The page's address goes to stdout. Each decision is saved at once; end with Ctrl-C.
+    """
+    if out.suffix.lower() != ".csv":
+        raise click.UsageError(f"--out {out} must end in .csv.")
+    require_present(paths)
+    names = [] if labels is None else label_names(labels)
+    import webbrowser
+
+    from pipeline.inference.pretrained import pretrained_encoder
+    from pipeline.inference.zero_shot import SIGLIP, VIEWS
+    from pipeline.review.server import Server
+    from pipeline.review.start import Sources, open_review
+
+    with open_review(paths, out, Sources(names, dataset, run_name)) as opened:
+        server = Server(opened, port, float32)
+        encoder = pretrained_encoder(SIGLIP, VIEWS, float32)
+        threading.Thread(target=server.load, args=[encoder], daemon=True).start()
+        log(f"{len(opened.library.job_order):,} picture(s). Labels go to {out}. End with Ctrl-C.")
+        click.echo(server.address)
+        if not no_browser:
+            threading.Thread(
+                target=webbrowser.open, args=[server.launch_address], daemon=True
+            ).start()
+        server.run()

@@ -1,0 +1,143 @@
+"""What a review leaves besides its labels: every picture's tag, and the model."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from pipeline.config.loading import load_recipe
+from pipeline.data.split import Samples
+from pipeline.heads.base import resolve_head
+from pipeline.heads.classifier import Classifier, calibrated
+from pipeline.heads.table import FeatureTable, FitData
+from pipeline.inference.predictor import Predictor
+from pipeline.inference.zero_shot import SIGLIP, VIEWS
+from pipeline.methods.nets import load_pretrained
+from pipeline.models.weights import find_weights
+from pipeline.photos.output import NotOurs, OutputPaths, claim_for_listing
+from pipeline.photos.search import NET
+from pipeline.photos.xmp import write_sidecars
+from pipeline.review.labelling import Review
+from pipeline.review.labels import NONE
+from pipeline.review.model import UNDECIDED, Model
+from pipeline.review.tags import Tags
+from pipeline.runtime.device import seeded
+from pipeline.runtime.errors import UserError
+from pipeline.steps.leakage import train_hashes
+from pipeline.store.features import FeatureStore
+from pipeline.store.spreadsheets import csv_line, path_cell
+
+COLUMNS = ("path", "label", "confidence", "error", "calibrated", "source")
+
+
+def tags_path(review: Review) -> Path:
+    """Where `write_tags` writes: labels-tags.csv beside labels.csv."""
+    return review.file.path.with_name(f"{review.file.path.stem}-tags.csv")
+
+
+def model_path(review: Review) -> Path:
+    """Where `export_model` writes: labels-model.safetensors beside labels.csv."""
+    return review.file.path.with_name(f"{review.file.path.stem}-model.safetensors")
+
+
+def write_tags(review: Review) -> Counter[str]:
+    """Write a row for each picture to tag. Returns the number of rows by source, or "" for none."""
+    tags, path = _final(review), tags_path(review)
+    paths, counts = OutputPaths(path), Counter[str]()
+    is_calibrated = bool(tags.model and tags.model.examples.can_calibrate)
+
+    def lines() -> Iterator[bytes]:
+        yield csv_line(COLUMNS).encode()
+        for n, label, source in _answers(tags):
+            counts[source] += 1
+            error = None if source else review.library.errors.get(n, "no features yet")
+            confidence = round(float(tags.confidence[n]), 6) if source == "model" else None
+            cell = path_cell(paths.written(review.library.files[n]))
+            marked = is_calibrated if source == "model" else None
+            yield csv_line((cell, label, confidence, error, marked, source)).encode(
+                errors="replace"
+            )
+
+    try:
+        with claim_for_listing(path) as write:
+            write(lines())
+    except NotOurs:
+        raise UserError(f"{path} was edited, or is another file: move it away first.") from None
+    return counts
+
+
+def write_keywords(review: Review) -> Counter[str]:
+    """Write each tag into its photo's XMP sidecar. Returns the counts of `write_sidecars`."""
+    library = review.library
+    return write_sidecars(
+        (library.files[n], None if label == NONE else label)
+        for n, label, source in _answers(_final(review))
+        if source and n not in library.errors
+    )
+
+
+def export_model(review: Review, float32: bool) -> Classifier:
+    """Write the model for `predict --model`, perhaps for `float32`. Returns its classifier."""
+    model = _final(review).model
+    if model is None or not model.names.library.ready.any():
+        raise UserError("There is no model before some pictures are ready.")
+    classifier = _classifier(model)
+    with seeded(0):
+        net = load_pretrained(SIGLIP, find_weights(SIGLIP), VIEWS.crop, ())
+    Predictor({NET: net}, classifier, VIEWS, model.classes, float32).save(model_path(review))
+    return classifier
+
+
+def _final(review: Review) -> Tags:
+    review.save()
+    if not review.tags.record.classes:
+        raise UserError("Add a class first.")
+    review.refit()
+    if (tags := review.tags).model is None:
+        raise UserError("The classes have just changed: try again.")
+    return tags
+
+
+def _answers(tags: Tags) -> Iterator[tuple[int, str | None, str]]:
+    """Each picture to tag, its tag, and where that is from."""
+    for n in tags.library.job_order:
+        if tags.given[n] != UNDECIDED:
+            yield n, tags.names[tags.given[n]], "person"
+        elif tags.is_open[n]:
+            yield n, tags.names[tags.guesses[n]], "burst" if tags.by_burst[n] else "model"
+        else:
+            yield n, None, ""
+
+
+@dataclass(frozen=True)
+class _RandomHeldOut(FitData):
+    """Of the out-of-fold rows, only those that `is_random` marks count as held out."""
+
+    is_random: np.ndarray
+
+    @property
+    def testable(self) -> np.ndarray:
+        return self.is_random
+
+
+def _classifier(model: Model) -> Classifier:
+    library, examples = model.names.library, model.examples
+    recipe = load_recipe("frozen-siglip")
+    cls, settings = resolve_head(recipe.heads["anchored"])
+    state = {"linear.weight": model.weight, "linear.bias": model.bias}
+    with seeded(0):
+        head = cls.restore(settings, [model.weight.shape[1]], len(model.classes), state)
+
+    # One more row tells the table its shape, should there be no example.
+    store, stored = FeatureStore(), np.append(examples.numbers, library.ready.argmax())
+    store.add_for_now(library.hashes[stored], {"feature": library.take(stored)[:, None].numpy()})
+    rows = Samples([""] * len(examples.labels), examples.labels, library.hashes[examples.numbers])
+    table, is_random = FeatureTable({NET: store}, rows), examples.is_random & examples.can_calibrate
+    nothing = table.take(np.arange(0))
+    data = _RandomHeldOut(table, nothing, examples.folds, model.classes, 0, recipe, is_random)
+    classifier = calibrated(settings, head, data, examples.scores[is_random])
+    classifier.reject_with(model.rejector)
+    classifier.info["witnesses"] = train_hashes(rows)
+    return classifier

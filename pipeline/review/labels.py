@@ -1,0 +1,231 @@
+"""A review on disk: the `path,label` table, and a hidden record of what that cannot hold."""
+
+# Paths are strings here: pathlib takes seconds longer over 200,000 of them.
+# ruff: noqa: PTH118
+
+import hashlib
+import os
+import unicodedata
+from collections import UserString
+from collections.abc import Mapping, Sequence
+from functools import cache
+from pathlib import Path
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from pipeline.data.readers.labels import class_name, first_with_several, is_unlabelled
+from pipeline.data.readers.manifest import REQUIRED, check_labels, label_in_cell
+from pipeline.data.readers.paths import locate
+from pipeline.data.readers.tables import read_table
+from pipeline.inference.answers import UNKNOWN
+from pipeline.inference.zero_shot import MOST_LABELS
+from pipeline.models.siglip_text import prompt
+from pipeline.photos.output import OutputPaths
+from pipeline.runtime.errors import UserError
+from pipeline.store.artefacts import DamagedFile, read_json, save_json
+from pipeline.store.atomic import replacing, write_bytes
+from pipeline.store.spreadsheets import INVISIBLE, csv_line, path_cell
+
+NONE = UNKNOWN  # the label "none of these", whose rows `run` leaves out
+LONGEST_NAME = 200
+Labels = Mapping[str, str]  # a class or NONE by `LabelsFile.key`, the latest decision last
+
+
+class Draw(BaseModel):
+    """One page of a spot check.
+
+    Attributes:
+        tags: the model's tag at the time, for each picture that was drawn.
+        passed: pictures that would have been drawn too, had they had no label.
+        basis: identifies the classes and the other labels that the model had learnt from.
+    """
+
+    model_config = ConfigDict(frozen=True)
+
+    tags: dict[str, str]
+    passed: tuple[str, ...]
+    basis: str
+
+
+class Record(BaseModel):
+    """What a review knows besides its labels.
+
+    Attributes:
+        classes: every class in order, with labels or without.
+        draws: the spot checks.
+        kept: labels that looked wrong and were confirmed.
+        taken: the names and sources that a command line gave. Each is added only once, so that
+            repeating the command does not bring back what was renamed or deleted.
+        n_pictures: the size of the largest library that the labels were picked from.
+    """
+
+    model_config = ConfigDict(frozen=True)
+
+    classes: tuple[str, ...] = ()
+    draws: tuple[Draw, ...] = ()
+    kept: dict[str, str] = Field(default_factory=dict)
+    taken: tuple[str, ...] = ()
+    n_pictures: int = 0
+
+    def but(self, **changes: object) -> "Record":
+        """A copy with these `changes` to its fields."""
+        return self.model_copy(update=changes)
+
+
+class LabelsFile:
+    """The table `path`, which need not exist yet. People may edit it, also while it is open.
+
+    Attributes:
+        files: the path from the working directory of each picture in it, by key.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.files: dict[str, str] = {}
+        self._record_path = path.with_name(f".{path.name}.review.json")
+        self._paths, self._line = OutputPaths(path), cache(self._row)
+        here = os.path.realpath(path.parent)
+        self._way_to = cache(lambda folder: os.path.relpath(os.path.realpath(folder), here))
+        self._columns: tuple[str, ...] = REQUIRED
+        self._rows: dict[str, dict[str, str]] = {}  # those read, with their other columns
+        self._stamp: tuple[int, ...] | None = None
+        self._stored = Record()
+        self._content, self._is_rewritable = b"", True
+
+    def key(self, file: str) -> str:
+        """Names `file` however its folder is spelt, also after a move together with the table."""
+        folder, name = os.path.split(file)
+        return os.path.join(self._way_to(folder), name)
+
+    @property
+    def has_changed(self) -> bool:
+        """Whether another program has written the table since the last `read` or `write`.
+
+        A table that has gone is no change: the next `write` puts it back.
+        """
+        return self._read_stamp() not in (self._stamp, None)
+
+    def _read_stamp(self) -> tuple[int, ...] | None:
+        if not self.path.exists():
+            return None
+        status = self.path.stat()
+        return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+    def read(self) -> tuple[dict[str, str], Record]:
+        """The labels and the record, whose classes include all those of the labels."""
+        stamp = self._read_stamp()
+        if stamp and not self.path.is_file():
+            raise UserError(f"{self.path} is not a file: choose another --out.")
+        content = self.path.read_bytes() if stamp else b""
+        labels = self._read_rows() if content.strip() else {}
+        self._stored = self._read_record(content) if stamp else Record()
+        used = [name for name in dict.fromkeys(labels.values()) if name != NONE]
+        folded = {name.casefold(): name for name in (*self._stored.classes, *sorted(used))}
+        self._line.cache_clear()
+        self._stamp, self._content = stamp, content
+        self._is_rewritable = not content.strip() or content == self._text(labels)
+        return labels, self._stored.but(classes=tuple(folded.values()))
+
+    def _read_rows(self) -> dict[str, str]:
+        table, label_in = read_table(self.path, REQUIRED), cache(label_in_cell)
+        if table.is_predictions:
+            raise UserError(f"{self.path} holds a model's tags, not labels: choose another --out.")
+        numbered = [(n, row) for n, row in table.rows if row["path"] or row["label"]]
+        if lacking := [n for n, row in numbered if not row["path"]]:
+            raise UserError(
+                f"{self.path}, line {lacking[0]}: no path. Fill it in, or remove the row."
+            )
+        paths = locate(self.path, table, [row["path"] for _, row in numbered])[0]
+        labels: dict[str, str] = {}
+        rows, files, first_lines = {}, {}, {}
+        for (number, row), path in zip(numbered, paths, strict=True):
+            file, label = self._paths.file(path), label_in(row["label"])
+            key = self.key(file)
+            if label.casefold() == NONE:
+                label = NONE
+            elif is_unlabelled(label):
+                label = ""
+            else:
+                first_lines.setdefault(label, number)
+            if label and labels.setdefault(key, label) != label:
+                raise UserError(
+                    f"{self.path}, line {number}: {path} is {label!r} here and {labels[key]!r} "
+                    "above. Remove one of the rows."
+                )
+            files[key], rows[key] = file, row
+        check_labels(self.path, first_lines)
+        self._columns, self._rows = tuple(filter(None, table.columns)), rows
+        self.files |= files
+        return labels
+
+    def _read_record(self, content: bytes) -> Record:
+        if not self._record_path.exists():
+            return Record()
+        stored = read_json(self._record_path, "review")
+        try:
+            was_cut_short = _digest(content) == stored["table_before"] != stored["table"]
+            return Record.model_validate(stored["before" if was_cut_short else "record"])
+        except (KeyError, ValidationError):
+            raise DamagedFile(self._record_path, "review") from None
+
+    def write(self, labels: Labels, record: Record) -> None:
+        """Put both on disk. The pictures of `labels` must be in `files`."""
+        content, target = self._text(labels), self.path.resolve()
+        if target.exists() and not os.access(target, os.W_OK):
+            raise UserError(f"{self.path} is read-only: change its permissions.")
+        if not self._is_rewritable:  # it may hold a title, or notes outside the columns
+            name = f".{self.path.name}.{_digest(self._content)[:8]}.bak"
+            write_bytes(self.path.with_name(name), self._content)
+        # The record goes first and fits both tables, so a kill between the two is harmless.
+        both = {"table_before": _digest(self._content), "before": self._stored.model_dump()}
+        both |= {"table": _digest(content), "record": record.model_dump()}
+        save_json(self._record_path, "review", both, indent=None)
+        with replacing(target) as scratch:
+            scratch.write_bytes(content)
+            if target.exists():
+                scratch.chmod(target.stat().st_mode)
+        self._stamp, self._stored = self._read_stamp(), record
+        self._content, self._is_rewritable = content, True
+
+    def _text(self, labels: Labels) -> bytes:
+        """Rows that were read keep their places. One without a label stays if it holds more."""
+        keys = [
+            key
+            for key, row in self._rows.items()
+            if key in labels or is_unlabelled(row["label"]) or len(self._columns) > len(REQUIRED)
+        ]
+        keys += [key for key in labels if key not in self._rows]
+        lines = [self._line(key, labels.get(key, "")) for key in keys]
+        return "".join([csv_line(self._columns), *lines]).encode()
+
+    def _row(self, key: str, label: str) -> str:
+        # As UserString, the user's own cells get no guard against formulas: -3.5 stays a number.
+        cells: dict[str, object] = {c: UserString(v) for c, v in self._rows.get(key, {}).items()}
+        cells |= {"path": path_cell(self._paths.written(self.files[key])), "label": label}
+        cells["split"] = cells.get("split") or "train"
+        return csv_line(cells.get(column, "") for column in self._columns)
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
+
+
+def checked_name(written: str, others: Sequence[str]) -> str:
+    """The class `written`, if a labels file can hold it beside the classes `others`."""
+    name = class_name(written).strip(f"{INVISIBLE} ")
+    if prompt(name) == prompt(""):
+        raise UserError("A class needs a name.")
+    if len(name) > LONGEST_NAME or len(others) >= MOST_LABELS:
+        raise UserError(
+            f"The limits are {MOST_LABELS} classes and {LONGEST_NAME} characters a name."
+        )
+    if is_unlabelled(name):
+        raise UserError(f"{name!r} stands for none of the classes: choose another name.")
+    if label_in_cell(name) != name or "Cc" in map(unicodedata.category, name):
+        raise UserError(f"A labels file would not read {name!r} back: use plain words.")
+    for other in others:
+        if prompt(other) == prompt(name) or other.casefold() == name.casefold():
+            raise UserError(f"There is a class {other!r} already.")
+    if several := first_with_several([*others, name]):
+        raise UserError(f"{several!r} would look like several labels: join its words with _.")
+    return name

@@ -1,0 +1,1 @@
+"""The front end: static files that need no build step."""

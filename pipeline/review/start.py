@@ -1,0 +1,154 @@
+"""Opening a review: its pictures, and the classes and labels that it starts from."""
+
+import glob
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from pipeline.data.readers.folders import DATED, list_folder
+from pipeline.data.readers.labels import class_name, is_unlabelled
+from pipeline.data.readers.listing import examples
+from pipeline.data.readers.manifest import label_in_cell
+from pipeline.data.readers.tables import OTHER_NAMES, TABLE_SUFFIXES, read_table
+from pipeline.data.sources import is_local, load_split
+from pipeline.data.split import NO_SAMPLES, Split
+from pipeline.photos.inputs import expand
+from pipeline.review.labelling import Review
+from pipeline.review.labels import NONE, LabelsFile, checked_name
+from pipeline.review.library import Library
+from pipeline.runtime.console import log
+from pipeline.runtime.errors import UserError
+from pipeline.steps.dataset import stored_split
+from pipeline.store.atomic import sweep
+from pipeline.store.locks import try_lock
+from pipeline.store.workspace import Workspace
+
+
+@dataclass(frozen=True)
+class Sources:
+    """What a command line offers to start from, besides its paths.
+
+    Attributes:
+        names: class names.
+        dataset: any form of --dataset.
+        run: the name of a run, whose dataset is taken.
+    """
+
+    names: Sequence[str] = ()
+    dataset: str | None = None
+    run: str | None = None
+
+
+@contextmanager
+def open_review(paths: Sequence[Path], out: Path, sources: Sources) -> Iterator[Review]:
+    """The review of the pictures under `paths`, which goes on from the labels file `out`.
+
+    No other process can open `out` meanwhile. The library's vectors are yet to be loaded.
+    """
+    files = expand(paths)
+    out.parent.mkdir(parents=True, exist_ok=True)
+    with try_lock(out.with_name(f".{out.name}.lock"), f"using {out}"):
+        for name in (out.name, f".{out.name}.*"):
+            sweep(out.parent, f".{name.replace(out.name, glob.escape(out.name))}.*.tmp")
+        start = _Start(LabelsFile(out))
+        start.take(paths, sources)
+        file = start.file
+        labelled = {key: file.files[key] for key in start.labels}
+        library = Library({file.key(each): each for each in files}, labelled)
+        yield Review(library, file, start.labels, start.record)
+
+
+class _Start:
+    """The labels file, and what is added to it. Its own labels always win."""
+
+    def __init__(self, file: LabelsFile) -> None:
+        self.file = file
+        self.labels, self.record = file.read()
+        if self.labels:
+            log(f"Going on from the {len(self.labels):,} label(s) in {file.path}.")
+
+    def take(self, paths: Sequence[Path], sources: Sources) -> None:
+        for name in sources.names:
+            if self._is_new(f"class {name}"):
+                self._class(name)
+        for path in paths:
+            is_table = path.suffix.lower() in TABLE_SUFFIXES and path.is_file()
+            if is_table and path.resolve() != self.file.path.resolve():
+                self._take_table(path)
+        if dataset := sources.dataset:
+            source = self.file.key(os.path.normpath(dataset)) if is_local(dataset) else dataset
+            if self._is_new(f"dataset {source}"):
+                self._take_split(dataset, load_split(dataset, known=NO_SAMPLES))
+        if sources.run:
+            self._take_run(sources.run)
+        if not (self.record.classes or self.record.taken):
+            for path in filter(Path.is_dir, paths):
+                self._take_class_folders(path)
+        if not (self.record.classes or self.record.taken) and Workspace().current()[0]:
+            self._take_run(None)
+
+    def _is_new(self, source: str) -> bool:
+        if source in self.record.taken:
+            return False
+        self.record = self.record.but(taken=(*self.record.taken, source))
+        return True
+
+    def _class(self, written: str) -> str:
+        """The class that `written` means, which is added if need be."""
+        classes = self.record.classes
+        for name in (NONE, *classes):
+            if name.casefold() == class_name(written).casefold():
+                return name
+        self.record = self.record.but(classes=(*classes, checked_name(written, classes)))
+        return self.record.classes[-1]
+
+    def _add(self, source: object, pairs: Sequence[tuple[str, str]]) -> None:
+        """`pairs` are files and their labels."""
+        classes = {name: self._class(name) for name in sorted({name for _, name in pairs})}
+        before = len(self.labels)
+        for file, name in pairs:
+            self.file.files.setdefault(key := self.file.key(file), file)
+            self.labels.setdefault(key, classes[name])
+        log(f"Took {len(self.labels) - before:,} label(s) from {source}, which is not changed.")
+
+    def _take_table(self, path: Path) -> None:
+        """A table of predictions gives only its classes, as no person chose its labels."""
+        table = read_table(path, ["path"])
+        has_labels = {"label", *OTHER_NAMES["label"]} & set(table.columns)
+        if not has_labels or not self._is_new(f"table {self.file.key(str(path))}"):
+            return
+        if table.is_predictions:
+            for name in sorted({label_in_cell(row["label"]) for _, row in table.rows}):
+                if not is_unlabelled(name):
+                    self._class(name)
+            return
+        other = LabelsFile(path)
+        labels, record = other.read()
+        self.record = self.record.but(n_pictures=max(record.n_pictures, self.record.n_pictures))
+        self._add(path, [(other.files[key], name) for key, name in labels.items()])
+
+    def _take_run(self, name: str | None) -> None:
+        run = Workspace().open(name)
+        if self._is_new(f"run {run.name}"):
+            self._take_split(f"run {run.name}", stored_split(run))
+
+    def _take_split(self, source: str, split: Split) -> None:
+        rows, here = split.all_rows, f"{Path.cwd()}{os.sep}"
+        files = [str(file).removeprefix(here) for file in split.files(rows)]
+        self._add(source, list(zip(files, (split.classes[n] for n in rows.labels), strict=True)))
+
+    def _take_class_folders(self, folder: Path) -> None:
+        """Only if `run` would take it for a dataset, with no picture left over and no date."""
+        try:
+            listing = list_folder(folder)
+        except UserError:
+            return
+        entries = [entry for part in listing.parts.values() for entry in part]
+        names = sorted({name for _, name in entries})
+        is_dated = any(DATED.fullmatch(step) for name in names for step in name.split("/"))
+        has_others = any((folder / path).is_file() for path in listing.left_out)
+        if len(names) > 1 and not is_dated and not has_others:
+            log(f"The folders {examples(names)} are taken for classes. If not so, give --labels.")
+            self._add(folder, [(str(folder / path), name) for path, name in entries])
