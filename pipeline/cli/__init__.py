@@ -6,7 +6,7 @@ from pathlib import Path
 
 import click
 
-from pipeline.cli import audit, evaluate, predict, store, train
+from pipeline.cli import audit, evaluate, predict, review, store, train
 from pipeline.cli.exits import Commands, stop_promptly
 from pipeline.runtime.device_option import VARIABLE, requesting_device
 from pipeline.runtime.threads import keep_freed_memory
@@ -56,7 +56,14 @@ def cli(context: click.Context, device: str | None, plugins: tuple[Path, ...]) -
         load_plugin(path)
 
 
-for command in (*train.COMMANDS, *evaluate.COMMANDS, audit.audit, *predict.COMMANDS, store.store):
+for command in (
+    *train.COMMANDS,
+    *evaluate.COMMANDS,
+    audit.audit,
+    *predict.COMMANDS,
+    review.review,
+    store.store,
+):
     cli.add_command(command)
 
 
