@@ -5,6 +5,7 @@
 """
 
 import os
+import re
 from collections.abc import Mapping, Sequence
 from numbers import Real
 from pathlib import Path
@@ -19,9 +20,11 @@ from sklearn.utils import Tags
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from pipeline.config.schema import NetSpec, Views
+from pipeline.config.caffe_nets import complete_caffe_net
+from pipeline.config.schema import NetSpec, Views, is_caffe, one_or_several, output_name
 from pipeline.inference.cached_net import CachedNet, clear_caches
 from pipeline.methods.gms2f import model_f_vectors
+from pipeline.models.checkpoints import own_info
 from pipeline.runtime.errors import UserError
 from pipeline.store.workspace import Workspace
 from pipeline.svm import fit_one_vs_rest
@@ -144,11 +147,13 @@ class FeatureExtractor(TransformerMixin, BaseEstimator):
     Worker processes share it only through `memory`.
 
     Args:
-        arch: a timm model, "googlenet", a SigLIP repository or a registered backbone.
+        arch: a timm model, a Caffe net or its prototxt, a SigLIP repository or a registered backbone.
         weights: a file, or a name as in a recipe; by default the published weights of `arch`.
         outputs: one of the net's outputs, or several to join. By default "feature", or the three
-            stages' features for a net that has those instead.
-        views: keys of a recipe's [views] table; by default the whole image at 224 x 224.
+            stages' features for a net that has those instead. Any blobs of a Caffe net.
+        mean, scale: of a Caffe net's input, as in a recipe.
+        views: keys of a recipe's [views] table; by default the whole image at 224 x 224, or at the
+            size that a Caffe net states.
         float32: keep to float32 where the hardware has a faster number format.
         memory: a folder to cache features in, for other processes (`n_jobs`) and later programs.
             By default they are cached in memory, up to 1 GiB, and nothing is written.
@@ -160,15 +165,18 @@ class FeatureExtractor(TransformerMixin, BaseEstimator):
 
     def __init__(
         self,
-        arch: str,
+        arch: str | os.PathLike,
         *,
         weights: str | os.PathLike | None = None,
         outputs: str | Sequence[str] | None = None,
+        mean: Sequence[float] | str | os.PathLike | None = None,
+        scale: float | None = None,
         views: Mapping[str, Any] | None = None,
         float32: bool = False,
         memory: str | os.PathLike | None = None,
     ) -> None:
         self.arch, self.weights, self.outputs = arch, weights, outputs
+        self.mean, self.scale = mean, scale
         self.views, self.float32, self.memory = views, float32, memory
 
     @classmethod
@@ -200,7 +208,8 @@ class FeatureExtractor(TransformerMixin, BaseEstimator):
         outputs = [self.outputs] if isinstance(self.outputs, str) else self.outputs
         if outputs is None:
             stages = sorted(name for name in widths if name.startswith("feature"))
-            outputs = ["feature"] if "feature" in widths else stages
+            outputs = ["feature"] if "feature" in widths else stages or sorted(widths)
+        outputs = list(map(output_name, outputs)) if is_caffe(str(self.arch)) else outputs
         if len(outputs) == 0 or not set(outputs) <= set(widths):
             raise InvalidInput(
                 f"outputs must be among those of {self.arch}: {', '.join(sorted(widths))}; "
@@ -239,9 +248,8 @@ class FeatureExtractor(TransformerMixin, BaseEstimator):
 
     def _net(self) -> CachedNet:
         try:
-            weights = None if self.weights is None else os.fspath(self.weights)
-            spec = NetSpec(arch=self.arch, weights=weights)
-            views = Views.model_validate(DEFAULT_VIEWS | dict(self.views or {}))
+            net, stated_views = self._tables()
+            spec, views = NetSpec(**net), Views.model_validate(DEFAULT_VIEWS | stated_views)
         except ValidationError as error:
             first = error.errors()[0]
             key = ".".join([error.title.lower().removeprefix("netspec"), *map(str, first["loc"])])
@@ -249,11 +257,32 @@ class FeatureExtractor(TransformerMixin, BaseEstimator):
         folder = None if self.memory is None else Path(self.memory).expanduser()
         return CachedNet(spec, views, self.float32, folder)
 
+    def _tables(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The parameters as a recipe's tables for a net and its views."""
+        given = {"arch": self.arch, "weights": self.weights, "mean": self.mean, "scale": self.scale}
+        net = {key: _plain(value) for key, value in given.items() if value is not None}
+        views = dict(self.views or {})
+        weights = Path(str(net.get("weights"))).expanduser()
+        # A run's net holds its own definition, mean and outputs.
+        is_stored = net.keys() == {"arch", "weights"} and weights.is_file() and own_info(weights)
+        if is_caffe(str(self.arch)) and not is_stored:
+            blobs = one_or_several(self.outputs or ())
+            if not all(re.fullmatch(r"(feature|logits)\d*", blob) for blob in blobs):
+                net["outputs"] = blobs
+            complete_caffe_net(net, views)
+            if "resize" not in (self.views or {}) and "crop" in views:
+                views["resize"] = views["crop"]
+        return net, views
+
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.input_tags.two_d_array, tags.input_tags.string = False, True
         tags.transformer_tags.preserves_dtype = []
         return tags
+
+
+def _plain(value: Any) -> Any:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
 def _as_list(images: Any) -> list[Any]:

@@ -132,7 +132,8 @@ class Assembler:
                 paths[node] = self._place(graph, node, module, node in classifying, node in trained)
             except ValueError as error:
                 raise self._fault(node, str(error)) from None
-        return Program(graph, outputs, paths, self._root)
+        maps = {value for value, shape in shapes.items() if len(shape) == 3 and max(shape[1:]) > 1}
+        return Program(graph, outputs, paths, self._root, maps)
 
     def _place(
         self, graph: Graph, node: Node, module: nn.Module, classifies: bool, is_trained: bool

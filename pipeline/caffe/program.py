@@ -1,7 +1,7 @@
 """A graph as a list of steps over torch modules, and the rewrites that make it faster."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Set
 from dataclasses import dataclass, field
 
 import torch
@@ -23,7 +23,7 @@ class Step:
         path: the dotted name of its module. It is looked up at each pass, as it may be exchanged.
         kind: the layer's type.
         inputs, outputs: the numbers of values.
-        detached: the positions of the inputs that get no gradient.
+        detached: the positions of the inputs that get no gradient in training.
         cuts: whether the dense views' windows are cut from its input.
         last_uses: the values that nothing needs after it.
     """
@@ -45,14 +45,25 @@ class Program:
         outputs: the values to compute, by name.
         paths: where `root` has the module of each node that they need.
         root: holds the modules.
+        maps: the values that have more than one cell.
     """
 
     def __init__(
-        self, graph: Graph, outputs: Mapping[str, int], paths: Mapping[Node, str], root: nn.Module
+        self,
+        graph: Graph,
+        outputs: Mapping[str, int],
+        paths: Mapping[Node, str],
+        root: nn.Module,
+        maps: Set[int],
     ) -> None:
         self.outputs = dict(outputs)
         heads = {name: _start_of_head(graph, value) for name, value in outputs.items()}
         self._cut_at_end = {name for name, head in heads.items() if head is None}
+        self._last_maps: set[int] = set()
+        for name, head in heads.items():
+            upstream = graph.needed_for(head.inputs if head else [outputs[name]])
+            made = [node.outputs[0] for node in upstream if len(node.outputs) == 1]
+            self._last_maps.update([value for value in made if value in maps][-1:])
         self.steps = [
             Step(
                 paths[node],
@@ -81,7 +92,7 @@ class Program:
         values = {0: image}
         for step in self.steps:
             inputs = [values[value] for value in step.inputs]
-            for position in step.detached:
+            for position in step.detached if root.training else ():
                 inputs[position] = inputs[position].detach()
             if cut and step.cuts:
                 inputs = [cut(inputs[0])]
@@ -99,9 +110,7 @@ class Program:
 
     def last_maps(self) -> list[str]:
         """The paths of the layers that make each output's last map, the deepest first."""
-        values = {step.inputs[0] for step in self.steps if step.cuts}
-        values |= {self.outputs[name] for name in self._cut_at_end}
-        return [s.path for s in self.steps[::-1] if len(s.outputs) == 1 and s.outputs[0] in values]
+        return [step.path for step in self.steps[::-1] if step.outputs[0] in self._last_maps]
 
     def upstream_of(self, paths: set[str]) -> set[str]:
         """`paths`, and the paths of all the steps that those depend on."""

@@ -42,17 +42,19 @@ class CachedNet:
         folder: where to cache features; None for this process's memory.
 
     Attributes:
-        weights_hash: identifies the weights by their content.
+        weights_hash: identifies the weights, and a Caffe net's other files, by their content.
     """
 
     def __init__(self, spec: NetSpec, views: Views, float32: bool, folder: Path | None) -> None:
-        self._arch, self._views, self._weights = spec.arch, views, find_weights(spec)
+        self._spec, self._views, self._weights = spec, views, find_weights(spec)
         self._device = best_device()
         self._dtype: DType = "float32" if float32 else best_dtype(self._device)
         self._cache = _memory if folder is None else FolderCache(folder)
-        self.weights_hash = _weights_hash(self._weights)
+        self.weights_hash = _weights_hash(self._weights) + spec.files_hash
         code = BACKBONES.code_id(backbone_name(spec.arch))
-        settings = (spec.arch, code, views.stated(), self._dtype, DECODING_VERSION)
+        # A Caffe net has more to it than a name.
+        net = spec.stated("weights") if spec.stated("arch", "weights") else spec.arch_name
+        settings = (net, code, views.stated(), self._dtype, DECODING_VERSION)
         self._id = digest(self.weights_hash, *settings)
 
     def widths(self) -> dict[str, int]:
@@ -90,7 +92,7 @@ class CachedNet:
             result[rows[key]] = np.concatenate([vectors[name] for name in widths])
             bar.update()
 
-        with progress(f"Extracting {self._arch}", len(rows), "image", leave=False) as bar:
+        with progress(f"Extracting {self._spec.arch_name}", len(rows), "image", leave=False) as bar:
             self._cache.fetch(rows, compute, take)
         return result
 
@@ -105,7 +107,13 @@ class CachedNet:
         return hashlib.sha256(f"{self._id} {content}".encode()).hexdigest()[:32]
 
     def _engine(self) -> Engine:
-        settings = (self._arch, self._weights, self._views, self._dtype, self._device)
+        settings = (
+            self._spec.model_dump_json(),
+            self._weights,
+            self._views,
+            self._dtype,
+            self._device,
+        )
         with _loading:
             return _load(self._id, *settings)
 
@@ -122,11 +130,11 @@ def clear_caches() -> None:
 
 @lru_cache(maxsize=4)  # a union of a few nets must not reload each for every call
 def _load(
-    _id: str, arch: str, weights: Path | None, views: Views, dtype: DType, device: torch.device
+    _id: str, spec: str, weights: Path | None, views: Views, dtype: DType, device: torch.device
 ) -> Engine:
-    """`_id` is there for the cache: it changes with the weights file's content."""
+    """`_id` is there for the cache: it changes with the files' content. `spec` is JSON."""
     with seeded(0):
-        net = load_pretrained(NetSpec(arch=arch), weights, views.crop, classes=())
+        net = load_pretrained(NetSpec.model_validate_json(spec), weights, views.crop, classes=())
     return Engine(net, views, dtype, device)
 
 

@@ -220,7 +220,7 @@ class CaffeNet(Backbone):
         """B, G, R for a net `spec` that states none: those of its named weights."""
         if checkpoint is None:
             return CHANNEL_MEANS["places365"]
-        source = spec.weights or cls.default_weights(spec.arch)
+        source = spec.weights or CAFFE_NETS.get(spec.arch, "")
         dataset = source.rpartition("-")[2]
         if dataset not in CHANNEL_MEANS or Path(source).exists():
             raise UserError(
