@@ -1,15 +1,14 @@
 """What timm and a weights file's own config say about published weights."""
 
 import json
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
 from pipeline.config.schema import NetSpec, Positive
-from pipeline.data.downloads.files import DownloadError
 from pipeline.data.downloads.hub_client import model_file
+from pipeline.data.downloads.retries import DownloadError
 from pipeline.runtime.errors import UserError
 
 RGB = tuple[float, float, float]
@@ -72,8 +71,12 @@ def _of(release: Any) -> Normalisation:
 
 def _config_file(source: str, weights: Path) -> Path:
     if source.startswith("hf:"):
-        with suppress(DownloadError):  # it has none, or only its weights are cached
+        try:
             return model_file(source.removeprefix("hf:"), CONFIG)
+        except DownloadError as error:
+            if error.transient or error.unreachable:  # otherwise the repository has none
+                advice = f"Its {CONFIG} is needed, unless you give the weights as a file."
+                raise error.with_advice(advice) from None
     return weights.with_name(CONFIG)
 
 

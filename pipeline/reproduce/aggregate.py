@@ -119,6 +119,7 @@ def _departures(table: str, block: Block, runs: Mapping[Request, Run]) -> Iterat
         yield from recipe_departures(recipe_of(row.requests[0]), row.paper_recipe, [row.head])
         for run in (runs[request] for request in row.requests if request in runs):
             yield from outcome_departures(run.record, {row.head: run.head_info(row.head)})
-    finished = next((runs[request] for request in rows[0].requests if request in runs), None)
-    if finished and block.dataset in datasets and not stored_split(finished).official:
+    splits = [stored_split(runs[request]) for request in rows[0].requests if request in runs]
+    if splits and block.dataset in datasets and not splits[0].official:
         yield f"split: this copy of {block.dataset} is not divided by an official partition"
+    yield from (f"split: {each.protocol}" for each in splits if each.official and each.unreadable)
