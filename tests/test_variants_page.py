@@ -13,7 +13,10 @@ TINY = {"DATA": "photos", "RECIPE": "brief.toml", "NET": "test_efficientnet"}
 BRIEF = """extends = "gms2f-resnet18"
 precision = "float32"
 views = { resize = 32, crop = 32, count = 1, dense = false }
-nets.scene = { arch = "test_resnet", weights = "scratch", solver = { max_iter = 2, batch_size = 8 } }
+[nets.scene]
+arch = "test_resnet"
+weights = "scratch"
+solver = { max_iter = 2, batch_size = 8 }
 """
 
 

@@ -31,7 +31,7 @@ def config(arch):
 
 
 @pytest.mark.parametrize("recipe", ["gms2f", "gms2f-resnet18", "fosnet-cpu"])
-@pytest.mark.parametrize("arch", ["mobilenetv3_small_050.lamb_in1k", "test_mambaout.r160_in1k"])
+@pytest.mark.parametrize("arch", ["mobilenetv3_small_050.lamb_in1k", "test_mambaout"])
 def test_one_setting_gives_a_net_whose_every_parameter_learns(tmp_path, recipe, arch):
     spec = scene(recipe, f"arch={arch}")
     assert spec.weights is None
