@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 
 @contextmanager
 def _finetuned(
-    recipe: str | None, force: bool, **options: Any
+    recipe: str | None, force: bool, extracts: bool = False, **options: Any
 ) -> Iterator[tuple["Run", "DistContext"]]:
     from pipeline.steps.requests import default_recipe, run_of
     from pipeline.store.record import Request
@@ -49,7 +49,7 @@ def _finetuned(
             from pipeline.training.distributed import process_group
 
             dist = processes.enter_context(process_group())
-            finetune(run, request, force, dist)
+            finetune(run, request, force, dist, extracts)
         yield run, dist
     if dist.is_main:
         run.end_forcing()
@@ -161,7 +161,7 @@ def _print_fitted(heads: dict[str, dict], kind: str) -> None:
 @repairing
 def run_all(**options: Any) -> None:
     """Every step in turn, from images to accuracy and a report."""
-    with _finetuned(**options) as (run, dist):
+    with _finetuned(extracts=True, **options) as (run, dist):
         from pipeline.steps.evaluate import evaluate
         from pipeline.steps.report import report
         from pipeline.steps.run import run_remaining_steps
