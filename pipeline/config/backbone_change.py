@@ -15,6 +15,9 @@ _CAFFE_KEYS = ("mean", "scale", "outputs")
 def forget_backbone(net: Table, arch: str) -> None:
     """Remove from the table `net` what belongs to its backbone, and not to the new `arch`."""
     old, arch = str(net["arch"]).removeprefix("timm/"), arch.removeprefix("timm/")
+    if old == "googlenet" and is_prototxt(arch):  # its recipes state what a prototxt states itself
+        for key in ("param", "loss_weights", "dropout"):
+            net.pop(key, None)
     # A prototxt has no weights of its own, and is usually an edited copy of the net before.
     if old == arch or (is_prototxt(arch) and is_caffe(old)):
         return

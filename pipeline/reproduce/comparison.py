@@ -21,10 +21,10 @@ def comparison_table(result: Info) -> Table:
         header = ["setting", *(str(number) for number in range(1, len(rows) + 1))]
         lines = ([key, *(_text(row["settings"][key]) for row in rows)] for key in keys)
         grids.append(("Settings that differ", [header, *lines]))
-    runs = [
-        f"{number}: {', '.join(run['run'] for run in row['runs'])}"
-        for number, row in enumerate(rows, 1)
-    ]
+    members = [", ".join(run["run"] for run in row["runs"]) for row in rows]
+    runs = [f"{number}: {each}" for number, each in enumerate(members, 1)]
+    if len(set(members)) == 1:
+        runs = members[:1]
     records = [_record(number, row) for number, row in enumerate(rows, 1)]
     csv_rows = [list(records[0]), *(list(record.values()) for record in records)]
     return Table("Comparison", grids, list(_notes(rows)), "Runs:", runs, csv_rows)

@@ -54,6 +54,7 @@ def summarise(results: Results) -> Info:
         "official": split.official,
         "recipe": run.record.request.recipe,
         "precision": run.record.precision,
+        "int8": [name for name, net in run.record.nets.items() if net.int8],
         "n_classes": len(split.classes),
         "n_train": len(split.train) + len(split.val),
         "n_validation": len(split.val),

@@ -92,6 +92,7 @@ def _write_rows(path: Path, svm: SVMHead, table: FeatureTable) -> None:
 
 def _options(svm: SVMHead, cost: float, labels: np.ndarray) -> list[str]:
     options = ["-s", "1", "-c", f"{cost:.12g}", "-B", f"{svm.settings.bias:.12g}"]
+    options += ["-e", "0.001"]  # its default of 0.1 stops short enough to change a close answer
     classes, sizes = np.unique(labels, return_counts=True)
     for label, weight in zip(classes, sizes.mean() / sizes, strict=True):
         if svm.settings.balanced and weight != 1:

@@ -16,7 +16,7 @@ def settings_of(run: Run, heads: Sequence[str]) -> Info:
     used = {key: table[key] for key in sorted(_OF_WHOLE_RUN)} | {"precision": record.precision}
     infos = {head: run.head_info(head) for head in heads}
     used["nets"] = {
-        net: table["nets"][net] | _sources(run, net)
+        net: _net_settings(run, net)
         for head in heads
         for net in (*run.head_spec(head).nets, *recipe.joint_nets)
     }
@@ -52,11 +52,14 @@ def _part(key: str) -> str:
     return f"{first}.{rest[0]}" if first in ("nets", "heads") else first
 
 
-def _sources(run: Run, net: str) -> Info:
-    return {
-        "arch": run.recipe.nets[net].arch_name,
+def _net_settings(run: Run, net: str) -> Info:
+    spec = run.recipe.nets[net]
+    return spec.model_dump(mode="json") | {
+        "arch": spec.arch_name,
         "weights": _weights(run, net),
         "int8": run.record.nets[net].int8,
+        # A multiplier of 1 is the same as none.
+        "param": {name: rule.stated() for name, rule in spec.param.items()},
     }
 
 

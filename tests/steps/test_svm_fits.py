@@ -68,7 +68,7 @@ def test_stock_liblinear_finds_the_same_svm_in_the_exported_files(finished, bala
     assert Path("out/classes.txt").read_text() == "beach\nchurch/indoor\nforest\n"
 
     labels, rows = liblinearutil.svm_read_problem("out/train.libsvm")
-    model = liblinearutil.train(labels, rows, [*options, "-e", "0.0001", "-q"])
+    model = liblinearutil.train(labels, rows, [*options, "-q"])
     ours = read_tensors(project.run.head_path(head), "head")[0]
     for index, label in enumerate(model.get_labels()):
         weight, bias = model.get_decfun(index)
