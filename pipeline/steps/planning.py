@@ -151,7 +151,7 @@ def _describe_copies(split: Split) -> None:
         )
     if conflicts := [group for group in groups if len({label for *_, label in group}) > 1]:
         by_label = {label: f"{path} ({label})" for _, path, label in conflicts[0]}
-        example = " = ".join(by_label.values())
+        example = " = ".join(list(by_label.values())[:2])
         log(f"{len(conflicts)} image(s) have more than one label, such as {example}.")
     identical = shared_with_test(split, identical_only=True)
     near = sorted(set(shared_with_test(split)) - set(identical))
