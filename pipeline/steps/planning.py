@@ -15,6 +15,7 @@ from pipeline.data.readers.listing import examples
 from pipeline.data.sources import FORMER_MIRROR, fetch_dataset, is_local, planned_downloads
 from pipeline.data.split import Split, save_split
 from pipeline.heads.base import resolve_head
+from pipeline.inference.int8 import has_int8, int8_pays
 from pipeline.models.backbone import backbone_name
 from pipeline.models.weights import find_weights, has_second_source, is_published, weights_source
 from pipeline.runtime.console import log
@@ -61,11 +62,12 @@ def plan_run(
     dtype = best_dtype(best_device())
     if earlier and earlier.recipe.precision == "auto" and not force:
         dtype = earlier.precision  # a run keeps its choice, on whatever machine it goes on
+    nets = _planned_nets(recipe, weights, split, request.seed, continued)
     record = Record(
         request=request,
         recipe=recipe,
         precision=dtype if recipe.precision == "auto" else recipe.precision,
-        nets=_planned_nets(recipe, weights, split, request.seed, continued),
+        nets=_with_int8(nets, recipe, None if force else earlier),
         heads={name: _head_record(spec, recipe) for name, spec in recipe.heads.items()},
         fingerprint=split.fingerprint(),
         fit_fingerprint=_fit_fingerprint(split, recipe),
@@ -210,6 +212,25 @@ def _planned_nets(
         if as_before[name].key == net.key and (continued.net_path(name).exists() or any(snapshots)):
             nets[name] = as_before[name]
     return nets
+
+
+def _with_int8(
+    nets: dict[str, NetRecord], recipe: Recipe, earlier: Record | None
+) -> dict[str, NetRecord]:
+    """`nets`, with those marked that run in int8. A net keeps what the `earlier` record chose."""
+
+    def chosen(name: str, spec: NetSpec) -> bool:
+        is_eligible = not recipe.is_tuned(name) and has_int8(spec.arch, spec.kind)
+        if recipe.precision != "auto" or not is_eligible:
+            return False
+        if earlier and earlier.recipe.precision == "auto" and name in earlier.nets:
+            return earlier.nets[name].int8
+        return int8_pays(best_device())
+
+    return {
+        name: nets[name].model_copy(update={"int8": chosen(name, spec)})
+        for name, spec in recipe.nets.items()
+    }
 
 
 def _net_records(
