@@ -91,6 +91,7 @@ class LinearSVM(ClassifierMixin, BaseEstimator):
                 solver=self.solver,
                 balanced=self.balanced,
                 seed=self._seed(),
+                threads=torch.get_num_threads(),
             )
         except UserError as error:
             raise InvalidInput(str(error)) from None

@@ -1,6 +1,7 @@
 """What Caffe's files add to a recipe: views, the mean, loss weights and the batch size."""
 
 import hashlib
+from dataclasses import replace
 from pathlib import Path, PureWindowsPath
 from typing import TYPE_CHECKING, Any
 
@@ -98,9 +99,13 @@ def _definition(net: Table) -> "Definition":
     # The last layer is left out, as a fine-tune's file gives the classifier a new name.
     if not set(_learned(own)[:-1]) <= set(_learned(training)):
         return own  # the solver of another net, of which only the schedule is wanted
+    if training.input.channels != own.input.channels:
+        raise UserError(f"{path} and {own.source} differ in channels: check its force_gray.")
     if net["arch"] in CAFFE_NETS:
         net.setdefault("weights", CAFFE_NETS[net["arch"]])
     net["arch"] = str(path)
+    if training.input.crop is None:  # only its database knew the size of the images
+        return replace(training, input=replace(training.input, crop=own.input.crop))
     return training
 
 

@@ -167,8 +167,10 @@ def test_a_train_val_file_fills_in_what_the_recipe_leaves_out(caffe):
 def test_csails_solvers_and_their_nets(shared, net, batch, crop):
     zoo = shared / "caffe/zoo"
     sets = [f"nets.places.arch={zoo}/deploy_{net}_places365.prototxt"]
-    sets += [f"solver={zoo}/solver_{net}.prototxt", f"views.crop={crop}"]
-    found = load_recipe("places365-vgg-svm", sets=sets).nets["places"]
+    sets += [f"solver={zoo}/solver_{net}.prototxt"]
+    recipe = load_recipe("places365-vgg-svm", sets=sets)
+    found = recipe.nets["places"]
+    assert (recipe.views.resize, recipe.views.crop, recipe.views.filter) == (256, crop, "caffe")
     assert (found.arch_name, found.solver.batch_size) == (f"train_val_{net}.prototxt", batch)
 
 

@@ -65,13 +65,13 @@ def test_three_solver_steps_move_every_layer_as_caffe_does(caffemodel):
         def rate(self, step):
             return Schedule(self.solver, self.n_rows).rate(step)
 
+    # Caffe had iter_size 2, on the same batch twice, which gives the same mean gradient.
     solver = Solver(
         base_lr=1e-6,
         lr_policy="poly",
         power=0.5,
         max_iter=4,
         batch_size=10,
-        iter_size=2,
         momentum=0.9,
         weight_decay=0.0005,
     )
