@@ -35,6 +35,20 @@ def _photos(count: int) -> Path:
     return inputs.photos(FOLDER / f"photos-{count}", count)
 
 
+def tagging(rounds: int) -> None:
+    """Time JPEG files to tags with SigLIP 2, over `rounds`."""
+    contestants = [
+        Contestant(name, "siglip_peers:tag", (peer, FOLDER, _photos(count)))
+        for name, peer, count in [
+            ("Plain transformers, float32", "transformers", 16),
+            ("ONNX Runtime's int8", "onnx_runtime", 32),
+            ("OpenVINO's int8", "openvino", 32),
+        ]
+    ]
+    contestants.append(Contestant("Ours", "ours:tag", (_photos(48),)))
+    race("JPEG files to tags: SigLIP 2", "Images", contestants, rounds)
+
+
 def extraction(rounds: int) -> None:
     """Time JPEG files to HDF5 for each net, over `rounds`."""
     for title, arch in inputs.NETS.items():
@@ -152,7 +166,8 @@ def startup(rounds: int) -> None:
 
 
 PARTS = {
-    f.__name__: f for f in (extraction, nets, variants, finetune, svm, predict, scaling, startup)
+    f.__name__: f
+    for f in (tagging, extraction, nets, variants, finetune, svm, predict, scaling, startup)
 }
 
 

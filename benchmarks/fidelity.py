@@ -4,8 +4,17 @@ import click
 import numpy as np
 
 from pipeline import load_features
-from pipeline.steps.evaluate import evaluate
+from pipeline.heads.classifier import load_classifier
+from pipeline.inference.zero_shot import SIGLIP, zero_shot_classifier
+from pipeline.steps.dataset import stored_split
+from pipeline.steps.results import Results
 from pipeline.store.workspace import Workspace
+
+
+def top1(classifier, test):
+    """Per cent of the table `test` that `classifier` gets right, as text."""
+    labels = test.apply(classifier.head, classifier.inputs).argmax(1).numpy()
+    return f"{100 * np.mean(labels == test.labels):.2f}"
 
 
 @click.command(help=__doc__)
@@ -20,10 +29,19 @@ def main(exact: str, fast: str) -> None:
     for name, values in first.arrays.items():
         a, b = (v / np.linalg.norm(v, axis=2, keepdims=True) for v in (values, second.arrays[name]))
         print(f"| {name} | {np.vecdot(a, b).mean():.5f} | {np.vecdot(a, b).min():.5f} |")
-    before, after = (evaluate(Workspace().open(run))["heads"] for run in (exact, fast))
+
+    runs = [Workspace().open(run) for run in (exact, fast)]
+    tests = [Results(run, stored_split(run)).table("test") for run in runs]
+    classifiers = {
+        f"{head}, fitted on {fitted_on}": load_classifier(run.head_path(head))
+        for head in runs[0].fitted_heads()
+        for fitted_on, run in zip(("exact", "fast"), runs, strict=True)
+    }
+    if (siglip := runs[0].recipe.nets.get("siglip")) and siglip.arch == SIGLIP.arch:
+        classifiers["Zero-shot"] = zero_shot_classifier(stored_split(runs[0]).classes, True)
     print("\n| Head | Top-1, exact | Top-1, fast |\n| --- | --- | --- |")
-    for name, head in before.items():
-        print(f"| {name} | {head['top1']:.2f} | {after[name]['top1']:.2f} |")
+    for name, classifier in classifiers.items():
+        print(f"| {name} | {' | '.join(top1(classifier, test) for test in tests)} |")
 
 
 if __name__ == "__main__":

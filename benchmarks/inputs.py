@@ -1,4 +1,4 @@
-"""What the contestants work on. It is all made here, as speed does not depend on the weights."""
+"""What the contestants work on. It is all made here, as speed does not depend on the pictures."""
 
 from pathlib import Path
 

@@ -18,9 +18,13 @@ import torch
 
 from pipeline import Predictor
 from pipeline.config.loading import load_recipe
+from pipeline.heads.base import build_head
+from pipeline.heads.classifier import Classifier
 from pipeline.inference import extraction
 from pipeline.inference.engine import Engine, batch_size_for
+from pipeline.inference.lazy_net import LazyNet
 from pipeline.inference.streams import streamed
+from pipeline.inference.zero_shot import SIGLIP, VIEWS, ZeroShotHead
 from pipeline.methods.nets import load_pretrained
 from pipeline.runtime.device import best_device, best_dtype, channels_last
 from pipeline.runtime.threads import keep_freed_memory
@@ -115,17 +119,24 @@ def svm(arrays, solver):
     return lambda: (397, f"top-1 {score_arrays(Path(arrays), solver=solver):.2f}")
 
 
+def _predicting(net, head, views, files):
+    labels = list(map(str, range(100)))
+    predictor = Predictor(net, Classifier(head), views, labels)
+    predictor.expect(LONG_JOB)
+    (encoder,) = predictor.encoders.values()
+    return lambda: (len(predictor.predict(files)), encoder.dtype)
+
+
 def predict(folder):
     """Prediction with DINOv2-S and an SVM on the JPEGs in `folder`, four times over."""
-    from pipeline.heads.base import build_head
-    from pipeline.heads.classifier import Classifier
-
     recipe = load_recipe("frozen-fast")
-    net = load_pretrained(recipe.nets["dinov2"], None, 224, ())
-    head = build_head(recipe.heads["dinov2"], (384, 384), 15)
-    predictor = Predictor(
-        {"dinov2": net}, Classifier(head), recipe.views, list(map(str, range(15)))
-    )
-    predictor.expect(LONG_JOB)
-    files = sorted(Path(folder).rglob("*.jpg")) * 4
-    return lambda: (len(predictor.predict(files)), predictor.dtype)
+    net = LazyNet.pretrained(recipe.nets["dinov2"], 224)
+    head = build_head(recipe.heads["dinov2"], (384, 384), 100)
+    return _predicting({"dinov2": net}, head, recipe.views, sorted(Path(folder).rglob("*.jpg")) * 4)
+
+
+def tag(folder):
+    """The JPEGs in `folder` through SigLIP 2, scored against 100 labels."""
+    net, head = LazyNet.pretrained(SIGLIP, 224), ZeroShotHead(torch.randn(100, 768))
+    files = sorted(Path(folder).rglob("*.jpg"))
+    return _predicting({"siglip": net}, head, VIEWS, files)
