@@ -8,7 +8,7 @@ from pipeline.runtime.device import cpu_features
 # merges. Stored int8 features depend on these and on the arithmetic of this package: a change to
 # either needs a new name for the dtype.
 MERGES: dict[str, dict[int, float]] = {
-    "google/siglip2-base-patch16-224": {3: 0.1, 4: 0.1, 5: 0.1, 7: 0.1, 9: 0.12},
+    "google/siglip2-base-patch16-224": {5: 0.1, 6: 0.1, 7: 0.08, 8: 0.08, 10: 0.1},
     "vit_small_patch14_dinov2.lvd142m": {6: 0.1, 7: 0.1, 8: 0.15, 9: 0.2, 10: 0.3},
     "vit_base_patch14_dinov2.lvd142m": {},  # it is there for accuracy
 }
