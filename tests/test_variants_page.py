@@ -29,8 +29,8 @@ def test_the_page_runs_from_top_to_bottom(project):
 
     assert status.stdout.count("top-1 of model-s: ") == 3
     assert repeated.stderr.count("Run: ") == 1 and len(Workspace().runs()) == 4
-    rows = [line.split()[:4] for line in table.stdout.splitlines() if ": model-s " in line]
-    assert rows == [["1:", "model-s", "test_resnet", "2"], ["2:", "model-s", TINY["NET"], "2"]]
+    rows = [line.split()[:7] for line in table.stdout.splitlines() if ": model-s " in line]
+    assert [(row[2], row[6]) for row in rows] == [("test_resnet", "2"), (TINY["NET"], "2")]
     assert re.findall(r"model-f@cost=(\S+)", costs.stdout) == ["0.1", "1", "10"]
     assert Path("vectors/train.libsvm").exists()
     assert (project.run.curves_folder / "scene.csv").exists()

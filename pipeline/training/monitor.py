@@ -89,7 +89,7 @@ def _tensorboard(folder: Path) -> Iterator[Callable[[Info], None]]:
     from torch.utils.tensorboard import SummaryWriter
 
     for earlier in folder.glob("events.out.tfevents.*"):
-        earlier.unlink()
+        earlier.write_bytes(b"")  # if it were deleted, an open TensorBoard would stop reading
     # The purge tells a TensorBoard that is open to forget what it read from those files.
     with SummaryWriter(str(folder), purge_step=0) as events:
 
