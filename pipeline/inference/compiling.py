@@ -81,7 +81,7 @@ def code_key(module: nn.Module, *settings: Any) -> str:
     hasher = hashlib.sha256(repr(module).encode())
     for tensor in (*module.parameters(), *module.buffers()):
         hasher.update(f"{tensor.dtype}{tensor.shape}".encode())
-        hasher.update(tensor.detach().contiguous().view(-1).view(torch.uint8).numpy())
+        hasher.update(tensor.detach().contiguous().view(-1).view(torch.uint8).numpy().data)
     # A forward pass can call any of our code. Libraries are known by version, plug-ins by config.
     for source in sorted(Path(pipeline.__file__).parent.rglob("*.py")):
         hasher.update(source.read_bytes())

@@ -56,7 +56,7 @@ def channels_last_pays(device: torch.device) -> bool:
 
 def channels_first(net: Net) -> None:
     """Make `net` compute in torch's usual layout, whatever that of its input."""
-    net.to(memory_format=torch.contiguous_format)  # type: ignore[call-overload]
+    net.to(memory_format=torch.contiguous_format)
     net.register_forward_pre_hook(lambda _, inputs: (inputs[0].contiguous(), *inputs[1:]))
 
 

@@ -2,8 +2,8 @@
 
 torch gives plain products to MKL, which leaves AVX-512 unused on AMD processors. Zen 5 is the first
 whose AVX-512 is faster than its AVX2, and there MKL has half of oneDNN's speed. With AVX2 or less,
-oneDNN is up to 8% slower on nets, and takes up to three times as long on the SVM's wide products.
-So uncompiled code comes here only if PAYS.
+oneDNN gains nothing, and is up to 9% slower. So uncompiled nets come here only if PAYS. Compiled
+ones always do, as AOTInductor's own products are slower than either.
 """
 
 from collections.abc import Mapping
