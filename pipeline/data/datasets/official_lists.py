@@ -1,6 +1,7 @@
 """A benchmark's own lists: from the local copy where it has them, else downloaded."""
 
 import hashlib
+import posixpath
 from pathlib import Path
 
 from pipeline.data.datasets.catalogue import Benchmark, Remote
@@ -28,7 +29,7 @@ def list_by_partition(spec: Benchmark, root: Path, number: int) -> Listing:
 def read_list(file: Path) -> list[Entry]:
     """The path and class of each line of `file`, a list of MIT67 or SUN397."""
     paths = [line.replace("\\", "/").lstrip("/") for _, line in read_lines(file)]
-    return [(path, without_initial(path.rpartition("/")[0])) for path in paths]
+    return [(path, without_initial(posixpath.normpath(f"{path}/.."))) for path in paths]
 
 
 def partition_lists(spec: Benchmark, number: int) -> list[str]:

@@ -101,7 +101,7 @@ def test_local_lists_are_official_unless_their_lines_differ(miniature, server, t
     for name, data in MIT_LISTS.items():
         write(root / name, data.replace(b"\n", b"\r\n").replace(b"/", b"\\") + b"\r\n")
     assert load_split("mit67", root).official
-    write(root / "TestImages.txt", "gym/1.jpg")
+    write(root / "TestImages.txt", "./gym/1.jpg")
     split = load_split("mit67", root)
     assert not split.official
     assert "TestImages.txt" in split.protocol
