@@ -122,8 +122,8 @@ def test_a_swapped_recipe_changes_only_in_the_tables_variables():
     overrides = Overrides("sample", recipe="fosnet-cpu", sets=("views.count=2",))
     blocks = lay_out("fosnet-6", overrides)
     assert [request.sets for request in runs_needed(blocks)] == [
-        ("nets.scene.scl_gamma=0", "nets.scene.partial_conv=false"),
-        ("nets.scene.partial_conv=false",),
+        ("nets.scene.scl_gamma=0",),
+        ("nets.scene.scl_gamma=1",),
     ]
     assert [bool(runs_needed([block])) for block in blocks] == [True, True, False, False]
 

@@ -50,6 +50,12 @@ def list_manifest(file: Path) -> Listing:
     if table.renamed:
         taken = " and ".join(f"{column!r} as the {role}" for role, column in table.renamed.items())
         notes.insert(0, f"Of the columns of {file.name}, took {taken}.")
+    if file.with_name(f".{file.name}.review.json").exists():
+        notes.append(
+            f"{file.name} comes from a review, which shows doubtful pictures first. Accuracy and "
+            "calibration on these labels do not hold for the library: the review's export does "
+            "better."
+        )
     protocol = f"as given by the split column of {file.name}"
     return Listing(file.parent, parts, protocol, notes=[*notes, *unlabelled])
 
