@@ -11,7 +11,7 @@ from pipeline.models.base import Net
 from pipeline.models.weights import find_weights
 from pipeline.runtime.device import seeded
 from pipeline.runtime.errors import UserError
-from pipeline.store.artefacts import digest
+from pipeline.store.artefacts import Info, digest
 from pipeline.store.cache import cache_table, remember
 from pipeline.store.hashes import content_hash
 
@@ -53,29 +53,42 @@ class LazyNet:
         return cls(load, spec.arch, spec.kind, source)
 
     @classmethod
-    def in_file(cls, path: Path, name: str, load: Callable[[], Net], config: dict) -> "LazyNet":
+    def in_file(
+        cls, path: Path, name: str, load: Callable[[], Net], config: Info, net_id: str = ""
+    ) -> "LazyNet":
         """The net `name` of this `config`, which `load` reads from the file `path`."""
-        content = content_hash(path)
+        source = _file_source(path, name)
 
         def load_unchanged() -> Net:
             net = load()
-            if content_hash(path) != content:  # its features would be filed under another's id
+            if _file_source(path, name) != source:  # its features would be filed as another's
                 raise UserError(f"{path} was replaced while it was in use: run the command again.")
             return net
 
-        return cls(load_unchanged, config["arch"], config["kind"], digest(content, name))
+        return cls(load_unchanged, config["arch"], config["kind"], source, net_id)
 
     @cached_property
     def id(self) -> str:
         """Its `weights_id`."""
         if self._id or not self._source:
             return self._id or weights_id(self.load())
-        # The libraries decide the names and order of the tensors, and so the id.
-        libraries = [version(name) for name in ("scene-pipeline", "timm", "transformers")]
-        key = digest(self._source, libraries)
-        with cache_table("nets", "key TEXT PRIMARY KEY, id TEXT") as database:
-            found = database.execute("SELECT id FROM nets WHERE key = ?", [key]).fetchone()
-            if not found:
-                found = [weights_id(self.load())]
-                remember(database, "nets", [(key, *found)])
-        return found[0]
+        return _remembered_id(self._source, lambda: weights_id(self.load()))
+
+    def remember_in(self, path: Path, name: str) -> None:
+        """Note that it was saved as `name` in `path`, which then need not be loaded for its id."""
+        _remembered_id(_file_source(path, name), lambda: self.id)
+
+
+def _file_source(path: Path, name: str) -> str:
+    return digest(content_hash(path), name)
+
+
+def _remembered_id(source: str, compute: Callable[[], str]) -> str:
+    # The libraries decide the names and order of the tensors, and so the id.
+    key = digest(source, [version(name) for name in ("scene-pipeline", "timm", "transformers")])
+    with cache_table("nets", "key TEXT PRIMARY KEY, id TEXT") as database:
+        found = database.execute("SELECT id FROM nets WHERE key = ?", [key]).fetchone()
+        if not found:
+            found = [compute()]
+            remember(database, "nets", [(key, *found)])
+    return found[0]

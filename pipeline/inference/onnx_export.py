@@ -12,6 +12,7 @@ from pipeline.inference.int8.transformer import converted
 from pipeline.inference.onnx_graph import trace
 from pipeline.inference.predictor import Predictor
 from pipeline.runtime.errors import UserError
+from pipeline.store import checksums
 from pipeline.store.artefacts import header
 from pipeline.store.atomic import write_bytes
 from pipeline.store.exports import claim_for_export
@@ -29,8 +30,10 @@ def export_onnx(predictor: Predictor, path: str | Path) -> None:
     claim_for_export(Path(path), "onnx")
     side = predictor.views.resize
     pixels = torch.zeros(2, side, side, 3, dtype=torch.uint8)
-    outputs, metadata = ["probabilities", "familiar"], header("onnx") | _description(predictor)
-    write_bytes(Path(path), trace(WholeModel(predictor), pixels, outputs, metadata, any_batch=True))
+    program = trace(WholeModel(predictor), pixels, ["probabilities", "familiar"], any_batch=True)
+    program.model.metadata_props.update(header("onnx") | _description(predictor))
+    program.model.metadata_props["checksum"] = checksums.PLACEHOLDER
+    write_bytes(Path(path), checksums.seal(program.model_proto.SerializeToString()))
 
 
 class WholeModel(nn.Module):

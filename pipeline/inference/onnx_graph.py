@@ -3,7 +3,7 @@
 import os
 import threading
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -11,7 +11,6 @@ import torch
 from torch import Tensor, nn
 
 from pipeline.runtime.console import quiet_loggers
-from pipeline.store import checksums
 
 if TYPE_CHECKING:
     from onnxruntime import InferenceSession
@@ -21,19 +20,14 @@ _starting = threading.Lock()
 
 
 def trace(
-    module: nn.Module,
-    pixels: Tensor,
-    outputs: Sequence[str],
-    metadata: Mapping[str, str],
-    any_batch: bool,
-) -> bytearray:
-    """The content of an ONNX file, with its checksum.
+    module: nn.Module, pixels: Tensor, outputs: Sequence[str], any_batch: bool
+) -> "torch.onnx.ONNXProgram":
+    """`module` as an ONNX graph.
 
     Args:
         module: takes uint8 [batch, side, side, 3], which the graph calls `pixels`.
         pixels: an example of that.
         outputs: the names of its results.
-        metadata: what the file is to say about itself.
         any_batch: whether the batch may have another size than the example's.
     """
     # The exporter has much to say about its own internals.
@@ -51,11 +45,10 @@ def trace(
     program.model.graph.metadata_props.clear()
     for node in program.model.graph.all_nodes():
         node.metadata_props.clear()  # stack traces, which name folders of this machine
-    program.model.metadata_props.update({**metadata, "checksum": checksums.PLACEHOLDER})
-    return checksums.seal(program.model_proto.SerializeToString())
+    return program
 
 
-def open_session(graph: Path | bytes, threads: int) -> "InferenceSession":
+def open_session(graph: Path, threads: int) -> "InferenceSession":
     """ONNX Runtime on the CPU, with so many `threads` for each call, and with no telemetry."""
     with _starting:
         # It reads the variable when it starts. Its API can only stop the events after the first.

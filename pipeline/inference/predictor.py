@@ -74,16 +74,18 @@ class Predictor:
             raise UserError(f"{path} is for ONNX Runtime; export a .safetensors model to use here.")
         state, info = read_tensors(Path(path), "model")
 
-        def restore(name: str) -> Net:
-            tensors = read_tensors(Path(path), "model")[0] if lazy else state
+        def restore(name: str, tensors: Mapping[str, Tensor]) -> Net:
             return restore_net(info["nets"][name], strip_prefix(f"nets.{name}.", tensors))
 
-        nets = {
-            name: LazyNet.in_file(Path(path), name, partial(restore, name), config)
-            if lazy
-            else restore(name)
-            for name, config in info["nets"].items()
-        }
+        def lazily(name: str) -> LazyNet:
+            def load() -> Net:
+                return restore(name, read_tensors(Path(path), "model")[0])
+
+            return LazyNet.in_file(Path(path), name, load, info["nets"][name])
+
+        if not lazy:  # they are mapped from the file, which the caller may go on to overwrite
+            state = {name: value.clone() for name, value in state.items()}
+        nets = {name: lazily(name) if lazy else restore(name, state) for name in info["nets"]}
         # Copied, as one tensor that is kept would keep the whole file in memory.
         own = {name: value.clone() for name, value in strip_prefix("classifier.", state).items()}
         classifier = restore_classifier(own, info["head"])
@@ -124,8 +126,8 @@ class Predictor:
             raise UserError("Only a recipe's heads can be loaded again: export this one to ONNX.")
         claim_for_export(Path(path), "model")
         state = self.classifier.state_dict(prefix="classifier.")
-        for name, net in self.nets.items():
-            state |= net.state_dict(prefix=f"nets.{name}.")
+        for name, module in self.nets.items():
+            state |= module.state_dict(prefix=f"nets.{name}.")
         info = {
             "nets": {name: net.config.model_dump(mode="json") for name, net in self.nets.items()},
             "head": self.classifier.info,
@@ -134,6 +136,8 @@ class Predictor:
             "float32": self.float32,
         }
         save_tensors(Path(path), "model", state, info)
+        for name, net in self._nets.items():
+            net.remember_in(Path(path), name)
 
     @cached_property
     def nets(self) -> dict[str, Net]:
@@ -287,7 +291,8 @@ class Predictor:
 
 
 def _lazy_net(path: Path) -> LazyNet:
-    return LazyNet.in_file(path, "", partial(load_net, path), read_info(path, "net")["blueprint"])
+    info = read_info(path, "net")
+    return LazyNet.in_file(path, "", partial(load_net, path), info["blueprint"], info["id"])
 
 
 def _is_picture(image: object) -> bool:

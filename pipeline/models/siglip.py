@@ -53,6 +53,11 @@ class SiglipBackbone(Backbone):
         positions.copy_(torch.arange(positions.numel()))
         self.trunk.head.register_forward_pre_hook(_tokens_first)
 
+    def load_state_dict(self, state_dict: Any, strict: bool = True, assign: bool = True) -> Any:
+        """Take the tensors over, as a copy beside the mapped file would double the memory."""
+        state = {name: value.float() for name, value in state_dict.items()}
+        return super().load_state_dict(state, strict, assign)
+
     def forward(self, rgb: Tensor, windows: Windows | None = None) -> Outputs:
         """`rgb` [n, 3, size, size] in 0..1 to `feature` [n, dim]. `windows` is unused."""
         return {"feature": self.trunk(pixel_values=self.normalise(rgb)).pooler_output}

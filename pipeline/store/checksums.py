@@ -35,16 +35,6 @@ def matches(path: Path, checksum: str) -> bool:
         return start >= 0 and _checksum(view, slice(start, start + len(stated))) == stated
 
 
-def onnx_matches(path: Path) -> bool:
-    """Whether there is an ONNX file at `path`, as `seal` left it. Its metadata come last."""
-    if not path.is_file() or not path.stat().st_size:
-        return False
-    with _mapped(path) as content:
-        start = content.rfind(b"crc32:")
-        stated = content[start : start + len(PLACEHOLDER.encode())]
-    return start >= 0 and matches(path, stated.decode(errors="replace"))
-
-
 def seal_hdf5(content: memoryview) -> memoryview:
     """Write two checksums into the user block of `content`: of its beginning, and of all of it."""
     text = b"%s %s\n" % (_hdf5_checksum(content, _LAYOUT_END), _hdf5_checksum(content, None))

@@ -1,5 +1,7 @@
 import os
+import shutil
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import onnx
@@ -26,18 +28,19 @@ from pipeline.store.shared import store_entries
 pytest_plugins = ["tiny_siglip"]
 REPOSITORY = SIGLIP.arch
 DINOV2 = "vit_small_patch14_dinov2.lvd142m"
-GRAPHS = {}
 
 
 @pytest.fixture
-def in_int8(tiny_siglip, monkeypatch):
+def in_int8(tiny_siglip, tmp_path_factory, monkeypatch):
     """The tiny SigLIP runs in int8. Returns the nets prepared; all tests share one tracing."""
     prepared, prepare = [], engine._prepare
 
-    def prepare_once(net, views):
+    def prepare_once(net, views, folder):
         prepared.append(net.arch)
-        GRAPHS[net.id] = GRAPHS.get(net.id) or prepare(net, views)
-        return GRAPHS[net.id]
+        if not (kept := tmp_path_factory.getbasetemp() / f"int8-{net.id}").exists():
+            prepare(net, views, folder)
+            shutil.copytree(folder, kept)
+        shutil.copytree(kept, folder, dirs_exist_ok=True)
 
     monkeypatch.setitem(MERGES, REPOSITORY, {0: 0.125})
     monkeypatch.setattr(engine, "_prepare", prepare_once)
@@ -98,7 +101,7 @@ def test_merging_keeps_the_weighted_mean_and_spares_the_important():
 
 
 @pytest.mark.parametrize("rows", [1, 7])
-def test_the_largest_products_do_not_saturate(rows):
+def test_the_largest_products_do_not_saturate(tmp_path, rows):
     weight = torch.cat([torch.randn(30, 64), torch.ones(1, 64), torch.zeros(1, 64)])
     as_bytes, scale = quantise_weights(weight)
     assert ((as_bytes * scale[:, None] - weight).abs() <= 0.501 * scale[:, None]).all()
@@ -113,7 +116,8 @@ def test_the_largest_products_do_not_saturate(rows):
         [numpy_helper.from_array(w, "w")],
     )
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 20)], ir_version=10)
-    (y,) = open_session(model.SerializeToString(), 1).run(None, {"x": x})
+    onnx.save(model, tmp_path / "product.onnx")
+    (y,) = open_session(tmp_path / "product.onnx", 1).run(None, {"x": x})
     np.testing.assert_array_equal(y, x.astype(int) @ w.astype(int))
 
 
@@ -146,7 +150,7 @@ def test_a_net_is_prepared_once_and_again_if_its_file_is_damaged(project, in_int
     first = features()
     assert torch.equal(features(), first)
     assert len(in_int8) == 1
-    (graph,) = (locations.cache() / "int8").glob("*.onnx")
+    (graph,) = (locations.cache() / "int8").glob("*/*.data")
     content = graph.read_bytes()
     for damaged in (b"", content[:-9], content[:9000] + b"\xff\x7f" + content[9002:]):
         graph.write_bytes(damaged)
@@ -166,6 +170,9 @@ def test_dtypes_never_mix_and_warm_commands_load_no_net(project, in_int8, monkey
     assert project.run.record.dtype_of("siglip") == "int8"
     project.ok("export", "model.safetensors")
     files = pictures(project)[0]
+    monkeypatch.setattr(predictor, "restore_net", Mock(wraps=predictor.restore_net))
+    project.ok("predict", files[0], "--model", "model.safetensors")
+    predictor.restore_net.assert_not_called()
     sources = [[], ["--model", "model.safetensors"], ["--labels", "sea,wood"]]
     for source in sources:
         project.ok("predict", files[0], *source)

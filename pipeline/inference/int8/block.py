@@ -1,6 +1,7 @@
 """A transformer block that takes merged tokens, and whose linear layers can become int8."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -31,7 +32,7 @@ class Block(nn.Module):
     ) -> None:
         super().__init__()
         self.norm1, self.norm2 = norms
-        self.layers = nn.ModuleDict(zip(("qkv", "proj", "fc1", "fc2"), linears, strict=True))
+        self.layers: Any = nn.ModuleDict(zip(("qkv", "proj", "fc1", "fc2"), linears, strict=True))
         self.heads, self.gelu = heads, gelu
         qkv, width = linears[0], linears[0].in_features
         qkv.weight[:width] *= (width / heads) ** -0.5
@@ -62,13 +63,13 @@ class Block(nn.Module):
 
         The block computes the same afterwards. Returns its output for `x`, with nothing merged.
         """
-        inputs: dict[nn.Module, Tensor] = {}
         qkv, proj, fc1 = (self.layers[name] for name in ("qkv", "proj", "fc1"))
+        inputs: dict[nn.Module, list[Tensor]] = {qkv: [], proj: [], fc1: []}
         hooks = [
-            layer.register_forward_pre_hook(lambda layer, given: inputs.update({layer: given[0]}))
-            for layer in (qkv, proj, fc1)
+            layer.register_forward_pre_hook(lambda layer, given: inputs[layer].append(given[0][0]))
+            for layer in inputs
         ]
-        x = self.feed_forward(self.attend(x)[0])
+        x = torch.cat([self.feed_forward(self.attend(picture)[0]) for picture in x.split(1)])
         for hook in hooks:
             hook.remove()
         width = x.shape[2]
@@ -84,13 +85,13 @@ class Block(nn.Module):
             self.layers[name] = Int8Linear(layer, GELU_ZERO_POINT if name == "fc2" else 128)
 
 
-def _smooth(weight: Tensor, bias: Tensor, layer: nn.Linear, inputs: Tensor) -> None:
+def _smooth(weight: Tensor, bias: Tensor, layer: nn.Linear, inputs: list[Tensor]) -> None:
     """SmoothQuant (Xiao and others, arXiv 2211.10438), with the channels' means taken out too.
 
     W x + b = (W s) ((x - m) / s) + (W m + b). The shift and the division go into the `weight`
     [channels, any] and `bias` that make x, and the rest into the `layer` that reads it.
     """
-    rows = inputs.flatten(0, 1)
+    rows = torch.cat(inputs)
     mean = rows.mean(0)
     # Each token has its own scale, so a few huge tokens must not outweigh the others.
     spread = F.normalize(rows - mean, dim=1).norm(dim=0).clamp(min=1e-6)

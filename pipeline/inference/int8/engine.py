@@ -1,9 +1,14 @@
 """Running a net in int8. It is prepared once a machine, and kept in the cache as an ONNX graph."""
 
+import os
+import shutil
 import threading
+import zlib
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -16,20 +21,28 @@ from pipeline.inference.onnx_graph import open_session, trace
 from pipeline.models.base import Outputs
 from pipeline.runtime import locations
 from pipeline.runtime.console import log
-from pipeline.store import checksums
-from pipeline.store.atomic import sweep, write_bytes
-from pipeline.store.locks import wait_lock
+from pipeline.store.cache import build_once
 from pipeline.store.run import features_key
 
 if TYPE_CHECKING:
     from onnxruntime import InferenceSession
+
+GRAPH, CHECKSUM = "net.onnx", "crc32"
 
 
 class Int8Engine:
     """The frozen transformer `net` on these `views`. Several threads may call it at once."""
 
     def __init__(self, net: LazyNet, views: Views) -> None:
-        self._graph = _cached_graph(net, views)
+        folder = locations.cache() / "int8" / features_key(net.id, views, "int8")
+        is_damaged = folder.is_dir() and not _is_whole(folder)
+        if is_damaged:
+            log(f"{folder} is damaged. It is prepared again.")
+            shutil.rmtree(folder, ignore_errors=True)
+        if (is_damaged or not folder.is_dir()) and not _can_write(folder.parent):
+            self._scratch = TemporaryDirectory()  # it goes with the engine
+            folder = Path(self._scratch.name, folder.name)
+        self._graph = build_once(folder, partial(_prepare, net, views)) / GRAPH
         self._sessions: dict[int, InferenceSession] = {}
         self._lock = threading.Lock()
 
@@ -48,26 +61,31 @@ class Int8Engine:
         }
 
 
-def _cached_graph(net: LazyNet, views: Views) -> Path | bytes:
-    """The graph's file or, where the cache cannot be written, its content."""
-    path = locations.cache() / "int8" / f"{features_key(net.id, views, 'int8')}.onnx"
-    if checksums.onnx_matches(path):
-        return path
-    content = None
-    with suppress(OSError):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with wait_lock(path.with_name(f".{path.name}.lock"), f"preparing {net.arch}"):
-            if not checksums.onnx_matches(path):
-                sweep(path.parent, f".{path.name}.*.tmp")
-                write_bytes(path, content := _prepare(net, views))
-        return path
-    return bytes(content or _prepare(net, views))
-
-
-def _prepare(net: LazyNet, views: Views) -> bytearray:
+def _prepare(net: LazyNet, views: Views, folder: Path) -> None:
     from pipeline.inference.int8.transformer import converted
 
     log(f"Preparing {net.arch} for int8. This takes half a minute, once.")
     transformer = converted(net.load())
     pixels = torch.zeros(1, views.resize, views.resize, 3, dtype=torch.uint8)
-    return trace(MultiCrop(transformer, views), pixels, transformer.outputs, {}, any_batch=False)
+    program = trace(MultiCrop(transformer, views), pixels, transformer.outputs, any_batch=False)
+    # In one file, the weights would be held four times over while they are written.
+    program.save(folder / GRAPH, external_data=True)
+    (folder / CHECKSUM).write_bytes(_checksum(folder))
+
+
+def _checksum(folder: Path) -> bytes:
+    checksum = 0
+    for file in sorted(folder.glob(f"{GRAPH}*")):
+        checksum = zlib.crc32(file.read_bytes(), checksum)
+    return b"%08x" % checksum
+
+
+def _is_whole(folder: Path) -> bool:
+    stated = folder / CHECKSUM
+    return stated.is_file() and stated.read_bytes() == _checksum(folder)
+
+
+def _can_write(folder: Path) -> bool:
+    with suppress(OSError):
+        folder.mkdir(parents=True, exist_ok=True)
+    return folder.is_dir() and os.access(folder, os.W_OK)

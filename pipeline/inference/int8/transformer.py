@@ -71,12 +71,30 @@ class Siglip(Transformer):
     """SigLIP's image tower: the backbone `net`."""
 
     outputs = ("feature",)
+    probes: Tensor
+    to_value: Tensor
+    value_bias: Tensor
 
     def __init__(self, net: Any) -> None:
         super().__init__(net)
-        self.embeddings, self.norm, self.head = deepcopy(
-            (net.trunk.embeddings, net.trunk.post_layernorm, net.trunk.head)
+        trunk, attention = net.trunk, net.trunk.head.attention
+        self.embeddings, self.norm, self.projection, self.mlp_norm, self.mlp = deepcopy(
+            (
+                trunk.embeddings,
+                trunk.post_layernorm,
+                attention.out_proj,
+                trunk.head.layernorm,
+                trunk.head.mlp,
+            )
         )
+        # Pooling has one fixed query q, so no token x needs a key: q . (K x) = (K' q) . x.
+        by_head = (3, attention.num_heads, -1)
+        to_query, to_key, to_value = attention.in_proj_weight.unflatten(0, by_head)
+        query_bias, _, value_bias = attention.in_proj_bias.unflatten(0, by_head)
+        query = (to_query @ trunk.head.probe.flatten() + query_bias) * attention.head_dim**-0.5
+        self.register_buffer("probes", (query[:, None] @ to_key)[:, 0])  # [heads, dim]
+        self.register_buffer("to_value", to_value.mT.contiguous())
+        self.register_buffer("value_bias", value_bias.clone())
 
     @staticmethod
     def copy_blocks(net: Any) -> Iterator[Block]:
@@ -93,25 +111,16 @@ class Siglip(Transformer):
         return self.embeddings(x)
 
     def pool(self, tokens: Tensor, sizes: Tensor) -> Outputs:
-        """Attention pooling. There is one fixed query, so no token needs a key or a value.
-
-        q . (K x) = (K' q) . x, and the weighted mean of V x is V times that of x.
-        """
-        head, attention = self.head, self.head.attention
-        by_head = (3, attention.num_heads, -1)
-        to_query, to_key, to_value = attention.in_proj_weight.unflatten(0, by_head)
-        query_bias, _, value_bias = attention.in_proj_bias.unflatten(0, by_head)
-        query = (to_query @ head.probe.flatten() + query_bias) * attention.head_dim**-0.5
-        probes = (query[:, None] @ to_key)[:, 0]  # [heads, dim]
+        """Attention pooling, as `feature`. Values are linear, so tokens are averaged first."""
         x = self.norm(tokens)
-        means = (probes @ x.mT + sizes.log().mT).softmax(2) @ x  # [n, heads, dim]
-        values = (means.transpose(0, 1) @ to_value.mT).transpose(0, 1) + value_bias
-        pooled = attention.out_proj(values.flatten(1))[:, None]
-        return {"feature": (pooled + head.mlp(head.layernorm(pooled)))[:, 0]}
+        means = (self.probes @ x.mT + sizes.log().mT).softmax(2) @ x  # [n, heads, dim]
+        values = (means.transpose(0, 1) @ self.to_value).transpose(0, 1) + self.value_bias
+        pooled = self.projection(values.flatten(1))[:, None]
+        return {"feature": (pooled + self.mlp(self.mlp_norm(pooled)))[:, 0]}
 
     def quantise_pooling(self) -> None:
         """Its MLP would otherwise be a sixth of the file."""
-        mlp = self.head.mlp
+        mlp = self.mlp
         mlp.fc1, mlp.fc2 = Int8Linear(mlp.fc1), Int8Linear(mlp.fc2, GELU_ZERO_POINT)
 
 
