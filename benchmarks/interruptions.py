@@ -20,6 +20,7 @@ from PIL import Image, ImageOps
 from safetensors.numpy import load_file
 from safetensors.torch import save
 
+from pipeline.data.downloads.hub_client import REVISIONS
 from pipeline.data.sources import load_split
 from tests.tiny_siglip import REPOSITORY, write_repository
 
@@ -160,9 +161,7 @@ def prepare(base: Path) -> None:
         target.parent.mkdir(parents=True, exist_ok=True)
         ImageOps.mirror(Image.open(file)).save(target)
     cached = base / "hub" / f"models--{REPOSITORY.replace('/', '--')}"
-    write_repository(cached / "snapshots" / ("0" * 40))
-    (cached / "refs").mkdir()
-    (cached / "refs/main").write_text("0" * 40)
+    write_repository(cached / "snapshots" / REVISIONS[REPOSITORY])
 
 
 @click.command(help=__doc__)
