@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import statistics
 import subprocess
 import sys
@@ -86,14 +87,18 @@ def time_server(client: Client) -> dict[str, list[float]]:
 @main.command()
 @click.option("--pictures", default=200_000, show_default=True)
 @click.option("--labels", default=2000, show_default=True)
-def speed(pictures: int, labels: int) -> None:
+@click.option("--keep", type=click.Path(path_type=Path), help="A folder to keep the library in.")
+def speed(pictures: int, labels: int, keep: Path | None) -> None:
     """Time the real server on stored, synthetic vectors of 100 classes. Linux only."""
     os.environ["PYTHONPATH"] = str(Path(__file__).parents[1])
     with tempfile.TemporaryDirectory() as folder:
-        os.chdir(folder)
+        (keep or Path(folder)).mkdir(exist_ok=True)
+        os.chdir(keep or folder)
         os.environ.update(PIPELINE_CACHE="cache", PIPELINE_WORKSPACE="features")
-        measure("-c", f"import benchmarks.review as b; b.write_library({pictures}, {labels})")
+        if not Path("start.csv").exists():
+            measure("-c", f"import benchmarks.review as b; b.write_library({pictures}, {labels})")
         command = [sys.executable, "-m", "pipeline", "review", "photos", "--no-browser"]
+        command += ["--out", shutil.copy("start.csv", f"labels-{os.getpid()}.csv")]
         began = time.monotonic()
         with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
             try:
@@ -118,13 +123,16 @@ def write_library(pictures: int, labels: int) -> None:
     from benchmarks.library import add_photos
     from pipeline.data.signatures import SIGNATURE_BYTES
     from pipeline.data.verify import remember_signatures
+    from pipeline.review.library import Library
+    from pipeline.review.model import ZeroShot
     from pipeline.store.hashes import content_hashes
 
     add_photos(0, pictures)
     files, rng = sorted(Path("photos").rglob("*.jpg")), np.random.default_rng(0)
     remember_signatures({key: rng.bytes(SIGNATURE_BYTES) for key in content_hashes(files)})
     lines = [f"{file},scene {n % CLASSES}\n" for n, file in enumerate(files[:labels])]
-    Path("labels.csv").write_text("".join(["path,label\n", *lines]))
+    Path("start.csv").write_text("".join(["path,label\n", *lines]))
+    ZeroShot([f"scene {n}" for n in range(CLASSES)], Library({}, {}))  # caches the texts' vectors
 
 
 def simulate(library, truth: dict[str, str], decisions: int, seed: int | None) -> list[float]:

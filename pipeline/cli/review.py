@@ -57,6 +57,7 @@ def review(
         server = Server(opened, port, float32)
         encoder = pretrained_encoder(SIGLIP, VIEWS, float32)
         threading.Thread(target=server.load, args=[encoder], daemon=True).start()
+        del encoder  # so that the net is freed once that thread ends
         log(f"{len(opened.library.job_order):,} picture(s). Labels go to {out}. End with Ctrl-C.")
         click.echo(server.address)
         if not no_browser:

@@ -12,10 +12,9 @@ from pipeline.data.split import Samples
 from pipeline.heads.base import resolve_head
 from pipeline.heads.classifier import Classifier, calibrated
 from pipeline.heads.table import FeatureTable, FitData
+from pipeline.inference.lazy_net import LazyNet
 from pipeline.inference.predictor import Predictor
 from pipeline.inference.zero_shot import SIGLIP, VIEWS
-from pipeline.methods.nets import load_pretrained
-from pipeline.models.weights import find_weights
 from pipeline.photos.output import NotOurs, OutputPaths, claim_for_listing
 from pipeline.photos.search import NET
 from pipeline.photos.xmp import write_sidecars
@@ -44,18 +43,18 @@ def model_path(review: Review) -> Path:
 
 def write_tags(review: Review) -> Counter[str]:
     """Write a row for each picture to tag. Returns the number of rows by source, or "" for none."""
-    tags, path = _final(review), tags_path(review)
+    (tags, model), path = _final(review), tags_path(review)
     paths, counts = OutputPaths(path), Counter[str]()
-    is_calibrated = bool(tags.model and tags.model.examples.can_calibrate)
 
     def lines() -> Iterator[bytes]:
         yield csv_line(COLUMNS).encode()
         for n, label, source in _answers(tags):
             counts[source] += 1
             error = None if source else review.library.errors.get(n, "no features yet")
-            confidence = round(float(tags.confidence[n]), 6) if source == "model" else None
+            is_scored = source == "model" and label != NONE
+            confidence = round(float(model.best_scores[n]), 6) if is_scored else None
             cell = path_cell(paths.written(review.library.files[n]))
-            marked = is_calibrated if source == "model" else None
+            marked = model.examples.can_calibrate if is_scored else None
             yield csv_line((cell, label, confidence, error, marked, source)).encode(
                 errors="replace"
             )
@@ -73,31 +72,31 @@ def write_keywords(review: Review) -> Counter[str]:
     library = review.library
     return write_sidecars(
         (library.files[n], None if label == NONE else label)
-        for n, label, source in _answers(_final(review))
+        for n, label, source in _answers(_final(review)[0])
         if source and n not in library.errors
     )
 
 
 def export_model(review: Review, float32: bool) -> Classifier:
     """Write the model for `predict --model`, perhaps for `float32`. Returns its classifier."""
-    model = _final(review).model
-    if model is None or not model.names.library.ready.any():
+    model = _final(review)[1]
+    if not review.library.ready.any():
         raise UserError("There is no model before some pictures are ready.")
     classifier = _classifier(model)
-    with seeded(0):
-        net = load_pretrained(SIGLIP, find_weights(SIGLIP), VIEWS.crop, ())
+    net = LazyNet.pretrained(SIGLIP, VIEWS.crop)
     Predictor({NET: net}, classifier, VIEWS, model.classes, float32).save(model_path(review))
     return classifier
 
 
-def _final(review: Review) -> Tags:
+def _final(review: Review) -> tuple[Tags, Model]:
+    """The tags, and a model that knows every label so far."""
     review.save()
     if not review.tags.record.classes:
         raise UserError("Add a class first.")
     review.refit()
     if (tags := review.tags).model is None:
         raise UserError("The classes have just changed: try again.")
-    return tags
+    return tags, tags.model
 
 
 def _answers(tags: Tags) -> Iterator[tuple[int, str | None, str]]:

@@ -92,7 +92,7 @@ class Examples:
     @property
     def can_calibrate(self) -> bool:
         """Whether enough of them are random."""
-        return self.is_random.sum() >= FEWEST_TO_CALIBRATE and self.scores.shape[1] > 1
+        return int(self.is_random.sum()) >= FEWEST_TO_CALIBRATE and self.scores.shape[1] > 1
 
 
 class Model:
@@ -107,6 +107,7 @@ class Model:
     Attributes:
         guesses: int [pictures]; UNDECIDED where a picture was not ready.
         confidence: [pictures], the probability of that guess.
+        best_scores: [pictures], the best class's probability among the classes, as in `predict`.
         check: how likely each picture's label is to be wrong.
     """
 
@@ -128,10 +129,11 @@ class Model:
         self.check = self._check_labels(np.setdiff1d(of_a_class, examples.numbers))
 
         self.guesses = np.full(len(library), UNDECIDED)
-        self.confidence = np.zeros(len(library), np.float32)
+        self.confidence, self.best_scores = np.zeros((2, len(library)), np.float32)
         for part, x in library.chunks(scored):
             of_any, by_class = self._probabilities(part, x)
             best, guesses = by_class.max(1)
+            self.best_scores[part] = best.numpy()
             self.guesses[part] = guesses.where(of_any >= 0.5, len(self.classes)).numpy()
             self.confidence[part] = (of_any * best).where(of_any >= 0.5, 1 - of_any).numpy()
 

@@ -50,8 +50,8 @@ def open_review(paths: Sequence[Path], out: Path, sources: Sources) -> Iterator[
     files = expand(paths)
     out.parent.mkdir(parents=True, exist_ok=True)
     with try_lock(out.with_name(f".{out.name}.lock"), f"using {out}"):
-        for name in (out.name, f".{out.name}.*"):
-            sweep(out.parent, f".{name.replace(out.name, glob.escape(out.name))}.*.tmp")
+        for dots in (".", ".."):  # the table's scratch files, and those of the hidden ones
+            sweep(out.parent, f"{dots}{glob.escape(out.name)}.*.tmp")
         start = _Start(LabelsFile(out))
         start.take(paths, sources)
         file = start.file

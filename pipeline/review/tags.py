@@ -82,7 +82,7 @@ class Tags:
     def doubtful(self, candidates: np.ndarray, count: int) -> np.ndarray:
         """`count` of the pictures `candidates`: the most doubtful that are unlike each other.
 
-        A burst gives a second picture only if no other is left.
+        A burst gives one picture.
         """
         ordered = candidates[np.argsort(self.confidence[candidates], kind="stable")]
         pool = self._one_of_each_burst(ordered)[:CANDIDATES]
@@ -94,7 +94,10 @@ class Tags:
             novelty = ((ALIKE - (x @ x[best]).numpy()) / (ALIKE - UNLIKE)).clip(1e-3, 1)
             value = np.minimum(value, doubt * novelty)
             value[best] = -1
-        return pool[picked]
+        # A page is quicker to check with equal guesses side by side.
+        chosen = pool[sorted(picked)].tolist()
+        guesses = self.guesses[chosen].tolist()
+        return np.array(sorted(chosen, key=lambda n: guesses.index(self.guesses[n])), int)
 
     def surest(self, candidates: np.ndarray, count: int) -> np.ndarray:
         """The `count` of the pictures `candidates` whose guesses are the most probable."""

@@ -121,8 +121,7 @@ def status(review: Review) -> Info:
         "file": printable(str(review.file.path)),
         "revision": review.revision,
         "is_learning": review.model_revision != review.revision,
-        "is_scored": tags.model is not None,
-        "is_calibrated": bool(tags.model and tags.model.examples.can_calibrate),
+        "scored": int((tags.guesses != UNDECIDED).sum()),
         "classes": [
             {"name": name, "labelled": n_labelled, "guessed": n_guessed}
             for name, n_labelled, n_guessed in zip(tags.names, labelled, guessed, strict=True)

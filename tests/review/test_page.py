@@ -71,11 +71,11 @@ def test_clicks_move_pictures_one_key_confirms_the_page_and_undo_returns_to_it(w
     page.click("#chips button:has-text('forest')")
     expect_labelled(page, 3)
     assert world.saved() == (moved := dict.fromkeys(paths[1:4], "forest"))
-    expect(page.locator("#totals")).to_have_text("3 labels · Model up to date")
+    expect(page.locator("#totals")).to_contain_text(re.compile("^3 labelled.*up to date"))
     assert shown(page, "Up next") == paths
 
     press(page, "Enter")
-    expect(page.locator("#totals")).to_contain_text("24 labels")
+    expect(page.locator("#totals")).to_contain_text("24 labelled")
     assert world.saved() == {path: world.truth(world.number(path)) for path in paths} | moved
     assert not set(shown(page, "Up next")) & set(paths)
     press(page, "u")
@@ -84,7 +84,7 @@ def test_clicks_move_pictures_one_key_confirms_the_page_and_undo_returns_to_it(w
     page.reload()
     shown(page, "Up next")
     press(page, "Control+z")
-    expect(page.locator("#totals")).to_contain_text("0 labels")
+    expect(page.locator("#totals")).to_contain_text("0 labelled")
 
     for size in ({"width": 1280, "height": 720}, {"width": 768, "height": 1024}):
         page.set_viewport_size(size)
@@ -143,7 +143,7 @@ def test_from_no_class_to_the_tags_by_keyboard_alone(world, files, tab):
     press(page, "s")
     count = len(shown(page, "Spot check"))
     press(page, "ArrowRight", "0", "Enter")
-    expect(page.locator("#precision")).to_contain_text(f"{count - 1} of {count} drawn at random")
+    expect(page.locator("#precision")).to_contain_text(f"{count - 1} of {count} random tags right")
     press(page, "f")
     expect(page.get_by_role("button", name="Write tags")).to_be_focused()
     press(page, "Enter")

@@ -4,7 +4,9 @@ import { $, counted, toast } from "./dom.js";
 import { draw, drawPage } from "./render.js";
 import { call, confirmable, setChanges, state } from "./state.js";
 
+const DOUBLE_PRESS_MS = 500;
 let queue = Promise.resolve();
+let lastConfirmed = -Infinity;
 
 /** Run `work` once all earlier work is done. */
 export function inTurn(work) {
@@ -108,8 +110,9 @@ export function confirm() {
   if (isWholePage && [...$("#grid").querySelectorAll("img")].some((image) => !image.complete)) {
     return toast("The pictures are still loading.");
   }
-  const chosen = confirmable();
-  note(chosen, (card) => card.label ?? card.guess);
+  if (isWholePage && performance.now() - lastConfirmed < DOUBLE_PRESS_MS) return;
+  if (isWholePage) lastConfirmed = performance.now();
+  note(confirmable(), (card) => card.label ?? card.guess);
   selected.clear();
   state.isLoading = isWholePage; // so that a second Enter cannot confirm a page unseen
   return inTurn(async () => {

@@ -180,7 +180,6 @@ function drawViewer() {
     fill(title, card.guess ? `${shown(card.guess)}?` : "No guess");
   }
   fill($(".path"), card.path);
-  fill(viewer.querySelector("h3"), state.status.is_calibrated ? "Probabilities" : "Scores, uncalibrated");
   fill($(".scores"), viewed.scores.map(([name, score]) =>
     button("button.plain", "label", name, { title: "Give it this label" },
       named(name), h("span.count", {}, percent(score)), h("progress", { value: score })),

@@ -12,6 +12,7 @@ const POLL_MS = 1000;
 
 function open(view) {
   viewer.close();
+  state.isLoading = true;
   if (view.kind !== "text") $("#phrase").value = "";
   return work.inTurn(async () => {
     await work.loadPage(view, []);

@@ -98,7 +98,7 @@ function drawAlerts() {
   const saved = $("#saved");
   saved.classList.toggle("bad", Boolean(state.saveError));
   if (state.unsaved.size) fill(saved, state.saveError ? "Not saved" : "Saving");
-  else if (state.status?.revision) fill(saved, icon("done"), h("span.name", {}, `Saved in ${state.status.file}`));
+  else if (state.status?.revision) fill(saved, icon("done"), h("span.name", {}, "Saved", h("span.wide", {}, ` in ${state.status.file}`)));
   else fill(saved);
   $("#undo").disabled = !state.changes.length;
 }
@@ -116,7 +116,7 @@ function drawSide() {
     button("button", "open", view, { "aria-current": isCurrent(view) }, ...children);
   const notes = {
     next: h("span.count", {}, number(total("guessed"))),
-    class: counts(classes.at(-1)),
+    class: h("span.count", {}, number(classes.at(-1).guessed)),
     wrong: h("span.count", {}, number(likely_wrong)),
   };
   fill(
@@ -151,15 +151,19 @@ function drawSummary() {
     const [low, high] = [Math.floor(precision.interval[0]), Math.ceil(precision.interval[1])];
     fill(
       $("#precision"),
-      h("span", {}, h("b", {}, percent(precision.right / precision.total)), " of tags are right"),
-      h("small", {}, `${precision.right} of ${precision.total} drawn at random; 95% interval ${low} to ${high}%.`),
-      !precision.is_current && h("small", {}, "Measured before your latest changes."),
+      h("span", {}, h("b", {}, percent(precision.right / precision.total)), " precision"),
+      h("small", {}, `${precision.right} of ${precision.total} random tags right`),
+      h("small", {}, `95% interval: ${low} to ${high}%`),
+      !precision.is_current && h("small", {}, "From before your last changes"),
     );
   } else {
-    fill($("#precision"), h("span", {}, "Precision not measured"), h("small", {}, "A spot check measures it."));
+    fill($("#precision"), h("span", {}, "Precision not measured"), h("small", {}, "A spot check measures it ", kbd("S")));
   }
-  const model = is_learning ? "Learning" : "Model up to date";
-  fill($("#totals"), h("small", {}, counted(total("labelled"), "label"), classNames().length > 0 && ` · ${model}`));
+  fill(
+    $("#totals"),
+    h("small", {}, h("b", {}, `${number(total("labelled"))} labelled`), ` + ${number(total("guessed"))} guessed`),
+    classNames().length > 0 && h("small", {}, is_learning ? "The model is learning…" : "The model is up to date"),
+  );
   $("#unreadable").hidden = !unreadable;
   fill($("#unreadable"), `${counted(unreadable, "file")} cannot be read`);
 }
