@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from pipeline.review import spot_check
-from pipeline.review.labels import NONE, Labels, LabelsFile, Record, checked_name
+from pipeline.review.labels import NONE, Labels, LabelsFile, Record, checked_names
 from pipeline.review.library import Library
 from pipeline.review.model import Model, ZeroShot
 from pipeline.review.tags import Tags
@@ -57,6 +57,7 @@ class Review:
         self.revision, self.model_revision = 0, -1
         self.model: Model | None = None
         self.is_due = threading.Event()
+        self.is_due.set()
         self._labels, self._record = labels, record
         self._changes: list[_Change] = []
         self._tags: Tags | None = None
@@ -123,14 +124,14 @@ class Review:
     def add_class(self, name: str) -> int:
         """Add the class `name`. This and the next three return the change's number for `undo`."""
         with self._changing() as labels:
-            classes = (*self._record.classes, checked_name(name, self._record.classes))
+            classes = (*self._record.classes, *checked_names([name], self._record.classes))
             return self._commit(labels, self._record.but(classes=classes))
 
     def rename_class(self, name: str, to: str) -> int:
         """Give the class `name` the new name `to`."""
         with self._changing() as labels:
             self._require_class(name)
-            to = checked_name(to, [other for other in self._record.classes if other != name])
+            [to] = checked_names([to], [other for other in self._record.classes if other != name])
             return self._replace(labels, name, to)
 
     def merge_class(self, name: str, into: str) -> int:

@@ -117,16 +117,16 @@ class LabelsFile:
         if stamp and not self.path.is_file():
             raise UserError(f"{self.path} is not a file: choose another --out.")
         content = self.path.read_bytes() if stamp else b""
-        labels = self._read_rows() if content.strip() else {}
-        self._stored = self._read_record(content) if stamp else Record()
+        record = self._read_record(content) if stamp else Record()
+        labels = self._read_rows(record.classes) if content.strip() else {}
         used = [name for name in dict.fromkeys(labels.values()) if name != NONE]
-        folded = {name.casefold(): name for name in (*self._stored.classes, *sorted(used))}
+        folded = {name.casefold(): name for name in (*record.classes, *sorted(used))}
         self._line.cache_clear()
-        self._stamp, self._content = stamp, content
+        self._stamp, self._content, self._stored = stamp, content, record
         self._is_rewritable = not content.strip() or content == self._text(labels)
-        return labels, self._stored.but(classes=tuple(folded.values()))
+        return labels, record.but(classes=tuple(folded.values()))
 
-    def _read_rows(self) -> dict[str, str]:
+    def _read_rows(self, known: Sequence[str]) -> dict[str, str]:
         table, label_in = read_table(self.path, REQUIRED), cache(label_in_cell)
         if table.is_predictions:
             raise UserError(f"{self.path} holds a model's tags, not labels: choose another --out.")
@@ -153,7 +153,8 @@ class LabelsFile:
                     "above. Remove one of the rows."
                 )
             files[key], rows[key] = file, row
-        check_labels(self.path, first_lines)
+        if first_lines.keys() - known:
+            check_labels(self.path, first_lines)
         self._columns, self._rows = tuple(filter(None, table.columns)), rows
         self.files |= files
         return labels
@@ -210,22 +211,23 @@ def _digest(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()
 
 
-def checked_name(written: str, others: Sequence[str]) -> str:
-    """The class `written`, if a labels file can hold it beside the classes `others`."""
-    name = class_name(written).strip(f"{INVISIBLE} ")
-    if prompt(name) == prompt(""):
-        raise UserError("A class needs a name.")
-    if len(name) > LONGEST_NAME or len(others) >= MOST_LABELS:
-        raise UserError(
-            f"The limits are {MOST_LABELS} classes and {LONGEST_NAME} characters a name."
-        )
-    if is_unlabelled(name):
-        raise UserError(f"{name!r} stands for none of the classes: choose another name.")
-    if label_in_cell(name) != name or "Cc" in map(unicodedata.category, name):
-        raise UserError(f"A labels file would not read {name!r} back: use plain words.")
-    for other in others:
-        if prompt(other) == prompt(name) or other.casefold() == name.casefold():
-            raise UserError(f"There is a class {other!r} already.")
-    if several := first_with_several([*others, name]):
+def checked_names(written: Sequence[str], others: Sequence[str]) -> tuple[str, ...]:
+    """The new classes `written`, if a labels file can hold them beside the classes `others`."""
+    names = tuple(class_name(name).strip(f"{INVISIBLE} ") for name in written)
+    if len(names) + len(others) > MOST_LABELS:
+        raise UserError(f"A review takes {MOST_LABELS:,} classes at most.")
+    by_meaning = {prompt(other.casefold()): other for other in others}
+    for name in names:
+        meaning = prompt(name.casefold())
+        if meaning == prompt("") or len(name) > LONGEST_NAME:
+            raise UserError(f"A class needs a name, of up to {LONGEST_NAME} characters.")
+        if is_unlabelled(name):
+            raise UserError(f"{name!r} stands for none of the classes: choose another name.")
+        if label_in_cell(name) != name or "Cc" in map(unicodedata.category, name):
+            raise UserError(f"A labels file would not read {name!r} back: use plain words.")
+        if meaning in by_meaning:
+            raise UserError(f"There is a class {by_meaning[meaning]!r} already: rename {name!r}.")
+        by_meaning[meaning] = name
+    if names and (several := first_with_several([*others, *names])):
         raise UserError(f"{several!r} would look like several labels: join its words with _.")
-    return name
+    return names

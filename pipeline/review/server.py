@@ -183,14 +183,15 @@ class Server:
 
     def run(self) -> None:
         """Answer requests, and refit whenever that is due, until `stop`."""
-        threading.Thread(target=self._learn, daemon=True).start()
+        learner = threading.Thread(target=self._learn, daemon=True)
+        learner.start()
         with self._socket:
             self._server.run([self._socket])
+        learner.join()
 
     def stop(self) -> None:
         """Make `run` return."""
         self._server.should_exit = True
-        self._review.is_due.set()
 
     def load(self, encoder: Encoder) -> None:
         """Get the library's vectors from `encoder`, then its bursts. It needs its own thread."""
@@ -205,8 +206,8 @@ class Server:
 
     def _learn(self) -> None:
         while not self._server.should_exit:
-            self._reporting("model", self._review.refit)
-            self._review.is_due.wait()
+            if self._review.is_due.wait(0.2):
+                self._reporting("model", self._review.refit)
 
     def _reporting(self, what: str, work: Callable[[], None]) -> None:
         """A thread has no caller, so its failure goes to the page and to stderr."""

@@ -16,7 +16,7 @@ from pipeline.data.sources import is_local, load_split
 from pipeline.data.split import NO_SAMPLES, Split
 from pipeline.photos.inputs import expand
 from pipeline.review.labelling import Review
-from pipeline.review.labels import NONE, LabelsFile, checked_name
+from pipeline.review.labels import NONE, LabelsFile, checked_names
 from pipeline.review.library import Library
 from pipeline.runtime.console import log
 from pipeline.runtime.errors import UserError
@@ -70,9 +70,7 @@ class _Start:
             log(f"Going on from the {len(self.labels):,} label(s) in {file.path}.")
 
     def take(self, paths: Sequence[Path], sources: Sources) -> None:
-        for name in sources.names:
-            if self._is_new(f"class {name}"):
-                self._class(name)
+        self._classes([name for name in sources.names if self._is_new(f"class {name}")])
         for path in paths:
             is_table = path.suffix.lower() in TABLE_SUFFIXES and path.is_file()
             if is_table and path.resolve() != self.file.path.resolve():
@@ -95,18 +93,20 @@ class _Start:
         self.record = self.record.but(taken=(*self.record.taken, source))
         return True
 
-    def _class(self, written: str) -> str:
-        """The class that `written` means, which is added if need be."""
+    def _classes(self, written: Sequence[str]) -> dict[str, str]:
+        """The class that each of the names `written` means. New ones are added."""
         classes = self.record.classes
-        for name in (NONE, *classes):
-            if name.casefold() == class_name(written).casefold():
-                return name
-        self.record = self.record.but(classes=(*classes, checked_name(written, classes)))
-        return self.record.classes[-1]
+        known = {name.casefold(): name for name in (NONE, *classes)}
+        folded = {name: class_name(name).casefold() for name in written}
+        new = {key: name for name, key in folded.items() if key not in known}
+        added = checked_names(list(new.values()), classes)
+        self.record = self.record.but(classes=(*classes, *added))
+        known |= zip(new, added, strict=True)
+        return {name: known[key] for name, key in folded.items()}
 
     def _add(self, source: object, pairs: Sequence[tuple[str, str]]) -> None:
         """`pairs` are files and their labels."""
-        classes = {name: self._class(name) for name in sorted({name for _, name in pairs})}
+        classes = self._classes(sorted({name for _, name in pairs}))
         before = len(self.labels)
         for file, name in pairs:
             self.file.files.setdefault(key := self.file.key(file), file)
@@ -120,9 +120,8 @@ class _Start:
         if not has_labels or not self._is_new(f"table {self.file.key(str(path))}"):
             return
         if table.is_predictions:
-            for name in sorted({label_in_cell(row["label"]) for _, row in table.rows}):
-                if not is_unlabelled(name):
-                    self._class(name)
+            names = sorted(map(label_in_cell, {row["label"] for _, row in table.rows}))
+            self._classes([name for name in names if not is_unlabelled(name)])
             return
         other = LabelsFile(path)
         labels, record = other.read()

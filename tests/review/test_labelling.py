@@ -101,13 +101,21 @@ def test_repeating_the_command_does_not_bring_back_a_class(world, files):
         ("a\\b", "would not read"),
         ("['a']", "would not read"),
         ("a\0", "would not read"),
-        ("a" * 201, "limits"),
+        ("a" * 201, "up to 200"),
     ],
 )
 def test_a_name_that_run_would_misread_is_refused(world, name, reason):
     world.add("beach", 1)
     with pytest.raises(UserError, match=reason):
         world.open(is_loaded=False).add_class(name)
+
+
+def test_its_own_file_always_opens_again(world, files):
+    names = ("forest", "road", "forest road", "beach", "kitchen")
+    world.open(names=names, is_loaded=False)
+    for name, file in zip(names[:3], files["forest"], strict=False):
+        world.label([file], name)  # on their own, these three look like a list of labels
+    assert tuple(world.open(names=(), is_loaded=False).tags.labels.values()) == names[:3]
 
 
 def test_odd_names_stay_text_and_read_back(world, files):

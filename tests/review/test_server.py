@@ -1,5 +1,6 @@
 """The server: who gets in, what it serves, and the whole command with a tiny SigLIP."""
 
+import csv
 import http.client
 import io
 import json
@@ -145,12 +146,16 @@ def test_from_a_folder_to_a_model_with_a_kill_on_the_way(project, tiny_siglip):
         assert not finish.export_model(review, True).is_calibrated
         model = "--model", "labels-model.safetensors"
         assert "spot-check" in project.fails("predict", "photos", *model, "--precision", 0.5)
-        predicted = {row["path"]: row["label"] for row in project.predict("photos", *model)}
-        tags = review.tags
-        guesses = {library.files[n]: tags.model.guesses[n] for n in library.ready.nonzero()[0]}
-        assert {
-            file: tags.names[guess] for file, guess in guesses.items()
-        }.items() < predicted.items()
+        predicted = {row["path"]: row for row in project.predict("photos", *model)}
+        rows = csv.DictReader(Path("labels-tags.csv").read_text().splitlines())
+        guessed = [row for row in rows if row["source"] == "model"]
+        assert len(guessed) > 40 and any(row["confidence"] for row in guessed)
+        for row in guessed:
+            theirs = predicted[row["path"]]
+            assert row["label"] == theirs["label"]
+            assert float(row["confidence"] or theirs["confidence"]) == pytest.approx(
+                float(theirs["confidence"]), abs=0.02
+            )
 
         review.decide([Decision(n, truth(file)) for n, file in enumerate(library.files)])
         assert finish.export_model(review, True).is_calibrated

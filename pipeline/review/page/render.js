@@ -220,6 +220,8 @@ function emptyState() {
   if (isArriving) return ["busy", "Waiting for more pictures", "They appear here as soon as they are ready."];
   if (kind === "class") return ["done", "No guesses here", "You can also search for pictures, and move them here.", go({ ...state.view, order: "labelled" }, "See the labelled ones")];
   if (kind === "check") return ["done", "There is no tag to check", "No undecided picture is tagged with a class."];
+  const doubts = state.status.likely_wrong;
+  if (doubts) return ["done", "Every picture is decided", `${counted(doubts, "label")} may be wrong.`, go({ kind: "wrong" }, "Go to Likely wrong")];
   return ["done", "Every picture is decided", "", button("button.primary", "finish", null, {}, "Finish", kbd("F"))];
 }
 
