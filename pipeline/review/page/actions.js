@@ -142,7 +142,8 @@ export async function undo() {
   const isGone = (name) => name && !state.status.classes.some((each) => each.name === name);
   if (state.view.kind === "class" && isGone(state.view.name)) return loadPage({ kind: "next" }, []);
   if (state.cards.some((card) => isGone(card.guess))) return loadPage(state.view, []);
-  if (`${state.earlier.at(-1)?.cards.map((card) => card.id)}` === `${last.ids}`) await previousPage();
+  if (`${state.earlier.at(-1)?.cards.map((card) => card.id)}` === `${last.ids}`)
+    await previousPage();
 }
 
 /** Change a class, and return its name afterwards. */

@@ -1,6 +1,19 @@
 // The dialogs: choosing and naming a class, the larger view, finishing, and the keys.
 
-import { $, NONE, button, counted, fill, h, icon, kbd, named, number, percent, shown } from "./dom.js";
+import {
+  $,
+  NONE,
+  button,
+  counted,
+  fill,
+  h,
+  icon,
+  kbd,
+  named,
+  number,
+  percent,
+  shown,
+} from "./dom.js";
 import { call, state } from "./state.js";
 
 const sheet = $("#sheet");
@@ -23,7 +36,10 @@ function form(submit, ...children) {
     event.preventDefault();
     if (isBusy) return;
     isBusy = true;
-    await submit().then(() => sheet.close(), (failure) => fill(error, failure.message));
+    await submit().then(
+      () => sheet.close(),
+      (failure) => fill(error, failure.message),
+    );
     isBusy = false;
   }
   return h("form", { onsubmit }, children[0], error, children.slice(1));
@@ -36,7 +52,10 @@ const submitButton = (text) => h("button.primary", {}, text, kbd("Enter"));
 export function askName(title, verb, value, submit) {
   const input = textField("Class name", value);
   const hint = h("p", {}, "The model reads the name, so plain English words work best.");
-  show(title, form(() => submit(input.value), input, hint, submitButton(verb)));
+  show(
+    title,
+    form(() => submit(input.value), input, hint, submitButton(verb)),
+  );
   input.select();
 }
 
@@ -51,12 +70,18 @@ export function pickClass(title, names, choose, create) {
   let options = [];
   let place = 0;
   const element = form(async () => options[place]?.run(), input, list);
-  const plain = (name) => shown(name).toLowerCase().replace(/[\s_-]+/g, " ").trim();
+  const plain = (name) =>
+    shown(name)
+      .toLowerCase()
+      .replace(/[\s_-]+/g, " ")
+      .trim();
 
   function update() {
     const typed = plain(input.value);
     const rank = (name) => (plain(name) === typed ? 0 : plain(name).startsWith(typed) ? 1 : 2);
-    const found = names.filter((name) => plain(name).includes(typed)).sort((a, b) => rank(a) - rank(b));
+    const found = names
+      .filter((name) => plain(name).includes(typed))
+      .sort((a, b) => rank(a) - rank(b));
     options = found.map((name) => ({ text: named(name), run: () => choose(name) }));
     if (create && typed && !found.some((name) => rank(name) === 0)) {
       options.push({ text: `New class “${input.value.trim()}”`, run: () => create(input.value) });
@@ -67,7 +92,11 @@ export function pickClass(title, names, choose, create) {
         place = n;
         element.requestSubmit();
       };
-      return h("div", { role: "option", id: `option-${n}`, "aria-selected": n === place, onclick }, text);
+      return h(
+        "div",
+        { role: "option", id: `option-${n}`, "aria-selected": n === place, onclick },
+        text,
+      );
     });
     list.replaceChildren(...(rows.length ? rows : [h("p", {}, "No class has such a name.")]));
     input.setAttribute("aria-activedescendant", `option-${place}`);
@@ -94,14 +123,18 @@ export function pickClass(title, names, choose, create) {
 export function showUnreadable() {
   const { unreadable, examples } = state.status;
   const rows = examples.map(([path, reason]) => h("p", {}, h("code", {}, path), `: ${reason}`));
-  const rest = unreadable > rows.length && h("p", {}, "The tags file gives the reason for each of the others.");
+  const rest =
+    unreadable > rows.length &&
+    h("p", {}, "The tags file gives the reason for each of the others.");
   show(`${counted(unreadable, "file")} cannot be read`, [...rows, rest], true);
 }
 
 /** `groups` has a list of [keys, text] for each heading. */
 export function showKeys(groups) {
   const row = ([keys, text]) => h("div", {}, h("span", {}, text), keys.split(" ").map(kbd));
-  const sections = Object.entries(groups).map(([title, rows]) => h("section", {}, h("h3", {}, title), rows.map(row)));
+  const sections = Object.entries(groups).map(([title, rows]) =>
+    h("section", {}, h("h3", {}, title), rows.map(row)),
+  );
   show("Keys", h("div.keys", {}, sections), true);
 }
 
@@ -132,21 +165,73 @@ export function showFinish() {
   }
 
   const listed = (counts, words = {}) =>
-    Object.entries(counts).filter(([, n]) => n).map(([key, n]) => `${number(n)} ${words[key] ?? key}`).join(", ");
-  const sources = { person: "from you", burst: "from their bursts", model: "from the model", "": "with no tag" };
+    Object.entries(counts)
+      .filter(([, n]) => n)
+      .map(([key, n]) => `${number(n)} ${words[key] ?? key}`)
+      .join(", ");
+  const sources = {
+    person: "from you",
+    burst: "from their bursts",
+    model: "from the model",
+    "": "with no tag",
+  };
   const waiting = pictures - ready - unreadable;
-  show("Finish", [
-    h("p", {}, "Your labels are in ", code(file), ", which ", code("pipeline run --dataset"), " takes. You can go on labelling afterwards."),
-    state.unsaved.size > 0 && h("p.warning", {}, "Some decisions are not saved, and will be left out."),
-    waiting > 0 && h("p.warning", {}, `Features are missing for ${counted(waiting, "picture")}. Only your labels can tag those.`),
-    step("tags", "Tags", ["A row for every picture in ", code(outputs.tags), ". Your label always beats the model's."],
-      "Write tags", (counts) => `Written: ${listed(counts, sources)}.`),
-    step("model", "Model", [code(outputs.model), ", which tags new pictures through ", code("pipeline predict --model"), "."],
-      "Export model", ({ calibrated_on: count }) =>
-        count ? `Exported, and calibrated on ${counted(count, "random picture")}.` : "Exported, uncalibrated. Spot checks calibrate it."),
-    step("keywords", "Keywords", "An XMP sidecar beside each photo, for photo programs. The photos are not changed.",
-      "Write sidecars", (counts) => `Sidecars: ${listed(counts) || "none"}.`),
-  ], true);
+  show(
+    "Finish",
+    [
+      h(
+        "p",
+        {},
+        "Your labels are in ",
+        code(file),
+        ", which ",
+        code("pipeline run --dataset"),
+        " takes. You can go on labelling afterwards.",
+      ),
+      state.unsaved.size > 0 &&
+        h("p.warning", {}, "Some decisions are not saved, and will be left out."),
+      waiting > 0 &&
+        h(
+          "p.warning",
+          {},
+          `Features are missing for ${counted(waiting, "picture")}. Only your labels can tag those.`,
+        ),
+      step(
+        "tags",
+        "Tags",
+        [
+          "A row for every picture in ",
+          code(outputs.tags),
+          ". Your label always beats the model's.",
+        ],
+        "Write tags",
+        (counts) => `Written: ${listed(counts, sources)}.`,
+      ),
+      step(
+        "model",
+        "Model",
+        [
+          code(outputs.model),
+          ", which tags new pictures through ",
+          code("pipeline predict --model"),
+          ".",
+        ],
+        "Export model",
+        ({ calibrated_on: count }) =>
+          count
+            ? `Exported, and calibrated on ${counted(count, "random picture")}.`
+            : "Exported, uncalibrated. Spot checks calibrate it.",
+      ),
+      step(
+        "keywords",
+        "Keywords",
+        "An XMP sidecar beside each photo, for photo programs. The photos are not changed.",
+        "Write sidecars",
+        (counts) => `Sidecars: ${listed(counts) || "none"}.`,
+      ),
+    ],
+    true,
+  );
 }
 
 let viewed = null; // the card in the larger view, and its scores once they are known
@@ -164,12 +249,18 @@ function drawViewer() {
   if (!card) return viewer.close();
   if (viewed?.card !== card) {
     const mine = (viewed = { card, scores: [] });
-    const onerror = ({ target }) => target.replaceWith(h("div.gone", {}, "This file cannot be read."));
-    $(".stage").replaceChildren(h("img", { src: `pictures/${card.id}/large`, alt: card.path, onerror }));
-    call("scores", { id: card.id }).then(({ scores }) => {
-      mine.scores = scores;
-      drawViewer();
-    }, () => {}); // the status line reports a server that has gone
+    const onerror = ({ target }) =>
+      target.replaceWith(h("div.gone", {}, "This file cannot be read."));
+    $(".stage").replaceChildren(
+      h("img", { src: `pictures/${card.id}/large`, alt: card.path, onerror }),
+    );
+    call("scores", { id: card.id }).then(
+      ({ scores }) => {
+        mine.scores = scores;
+        drawViewer();
+      },
+      () => {},
+    ); // the status line reports a server that has gone
   }
   const title = viewer.querySelector("h2");
   if (state.unsaved.has(card.id)) {
@@ -180,10 +271,20 @@ function drawViewer() {
     fill(title, card.guess ? `${shown(card.guess)}?` : "No guess");
   }
   fill($(".path"), card.path);
-  fill($(".scores"), viewed.scores.map(([name, score]) =>
-    button("button.plain", "label", name, { title: "Give it this label" },
-      named(name), h("span.count", {}, percent(score)), h("progress", { value: score })),
-  ));
+  fill(
+    $(".scores"),
+    viewed.scores.map(([name, score]) =>
+      button(
+        "button.plain",
+        "label",
+        name,
+        { title: "Give it this label" },
+        named(name),
+        h("span.count", {}, percent(score)),
+        h("progress", { value: score }),
+      ),
+    ),
+  );
   const action = (name, value, text, key) => button("button", name, value, {}, text, kbd(key));
   fill(
     $(".buttons"),

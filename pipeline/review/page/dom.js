@@ -17,7 +17,10 @@ export function h(spec, attributes = {}, ...children) {
 
 /** Give `element` these children. Equal ones are left alone, so that a click on them still lands. */
 export function fill(element, ...children) {
-  const nodes = children.flat().filter(Boolean).map((c) => (c instanceof Node ? c : new Text(c)));
+  const nodes = children
+    .flat()
+    .filter(Boolean)
+    .map((c) => (c instanceof Node ? c : new Text(c)));
   const old = [...element.childNodes];
   if (old.length === nodes.length && old.every((node, n) => node.isEqualNode(nodes[n]))) {
     return element;
@@ -46,7 +49,8 @@ export function button(spec, name, value, attributes, ...children) {
 
 export const kbd = (key) => h("kbd", {}, key);
 export const shown = (label) => (label === NONE ? "None of these" : label);
-export const named = (label) => h(label === NONE ? "span.name.none" : "span.name", {}, shown(label));
+export const named = (label) =>
+  h(label === NONE ? "span.name.none" : "span.name", {}, shown(label));
 export const number = (count) => count.toLocaleString("en");
 export const counted = (count, noun) => `${number(count)} ${noun}${count === 1 ? "" : "s"}`;
 export const percent = (share) => `${Math.round(100 * share)}%`;

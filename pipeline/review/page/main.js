@@ -3,7 +3,8 @@
 import * as work from "./actions.js";
 import * as dialogs from "./dialogs.js";
 import { $, NONE, counted, toast } from "./dom.js";
-import { ORDERS, QUEUES, draw, isCurrent } from "./render.js";
+import { ORDERS, draw } from "./render.js";
+import { QUEUES, isCurrent } from "./sidebar.js";
 import { classNames, state, targets } from "./state.js";
 
 const grid = $("#grid");
@@ -60,7 +61,10 @@ function enlarge(place) {
 }
 
 function cycleViews(distance) {
-  const views = [...QUEUES.map((each) => each.view), ...classNames().map((name) => ({ kind: "class", name }))];
+  const views = [
+    ...QUEUES.map((each) => each.view),
+    ...classNames().map((name) => ({ kind: "class", name })),
+  ];
   open(views.at((views.findIndex(isCurrent) + distance) % views.length));
 }
 
@@ -75,26 +79,43 @@ const onClass = (action) => () => {
 const ON_PICTURES = {
   step,
   label: (name) => give(chosen(), () => name),
-  suggested: () => give(chosen().filter((card) => card.guess), (card) => card.guess),
+  suggested: () =>
+    give(
+      chosen().filter((card) => card.guess),
+      (card) => card.guess,
+    ),
   confirm() {
     if (!viewer.open) return work.confirm();
-    give(chosen().filter((card) => card.label ?? card.guess), (card) => card.label ?? card.guess);
+    give(
+      chosen().filter((card) => card.label ?? card.guess),
+      (card) => card.label ?? card.guess,
+    );
   },
   pick() {
     const cards = chosen();
     if (!cards.length) return;
     const choose = (name) => give(cards, () => name);
     const create = async (name) => choose(await work.changeClass("add", name));
-    dialogs.pickClass(`Move ${counted(cards.length, "picture")} to`, [...classNames(), NONE], choose, create);
+    dialogs.pickClass(
+      `Move ${counted(cards.length, "picture")} to`,
+      [...classNames(), NONE],
+      choose,
+      create,
+    );
   },
   toggle() {
     if (state.cursor < 0) step(0);
     if (state.cursor >= 0) toggle(state.cursor);
   },
-  all: () => (state.selected = new Set(state.selected.size < state.cards.length ? state.cards.keys() : [])),
+  all: () =>
+    (state.selected = new Set(state.selected.size < state.cards.length ? state.cards.keys() : [])),
   clear: () => Object.assign(state, { selected: new Set(), cursor: -1 }),
-  enlarge: () => (viewer.open ? viewer.close() : enlarge(state.cursor < 0 ? state.anchor : state.cursor)),
-  like: () => chosen().slice(0, 1).forEach((card) => open({ kind: "like", like: card.id })),
+  enlarge: () =>
+    viewer.open ? viewer.close() : enlarge(state.cursor < 0 ? state.anchor : state.cursor),
+  like: () =>
+    chosen()
+      .slice(0, 1)
+      .forEach((card) => open({ kind: "like", like: card.id })),
   skip: () => !$("#skip").disabled && work.inTurn(work.nextPage),
   back: () => work.inTurn(work.previousPage),
 };
@@ -110,9 +131,11 @@ const ACTIONS = {
   spotCheck: () => open({ kind: "check" }),
   order() {
     const [orders, { kind, name, order = "doubtful" }] = [Object.keys(ORDERS), state.view];
-    if (kind === "class") open({ kind, name, order: orders[(orders.indexOf(order) + 1) % orders.length] });
+    if (kind === "class")
+      open({ kind, name, order: orders[(orders.indexOf(order) + 1) % orders.length] });
   },
-  goToClass: () => dialogs.pickClass("Go to", [...classNames(), NONE], (name) => open({ kind: "class", name })),
+  goToClass: () =>
+    dialogs.pickClass("Go to", [...classNames(), NONE], (name) => open({ kind: "class", name })),
   addClass: () =>
     dialogs.askName("Add a class", "Add", "", async (name) => {
       open({ kind: "class", name: await work.changeClass("add", name), order: "surest" });
@@ -142,30 +165,83 @@ const ACTIONS = {
 };
 
 const KEYS = {
-  Enter: ["confirm"], " ": ["toggle"], a: ["all"], Escape: ["clear"], v: ["enlarge"], l: ["like"],
-  0: ["label", NONE], m: ["pick"], y: ["suggested"], u: ["undo"], t: ["retry"],
-  x: ["label", null], Backspace: ["label", null], Delete: ["label", null],
-  n: ["skip"], p: ["back"], "[": ["cycleViews", -1], "]": ["cycleViews", 1], g: ["goToClass"],
-  o: ["order"], s: ["spotCheck"], "/": ["search"], f: ["finish"], "?": ["help"], e: ["unreadable"],
-  c: ["addClass"], r: ["renameClass"], j: ["mergeClass"], d: ["deleteClass"],
+  Enter: ["confirm"],
+  " ": ["toggle"],
+  a: ["all"],
+  Escape: ["clear"],
+  v: ["enlarge"],
+  l: ["like"],
+  0: ["label", NONE],
+  m: ["pick"],
+  y: ["suggested"],
+  u: ["undo"],
+  t: ["retry"],
+  x: ["label", null],
+  Backspace: ["label", null],
+  Delete: ["label", null],
+  n: ["skip"],
+  p: ["back"],
+  "[": ["cycleViews", -1],
+  "]": ["cycleViews", 1],
+  g: ["goToClass"],
+  o: ["order"],
+  s: ["spotCheck"],
+  "/": ["search"],
+  f: ["finish"],
+  "?": ["help"],
+  e: ["unreadable"],
+  c: ["addClass"],
+  r: ["renameClass"],
+  j: ["mergeClass"],
+  d: ["deleteClass"],
 };
-const IN_VIEWER = ["step", "label", "suggested", "confirm", "pick", "enlarge", "like", "undo", "retry", "help"];
+const IN_VIEWER = [
+  "step",
+  "label",
+  "suggested",
+  "confirm",
+  "pick",
+  "enlarge",
+  "like",
+  "undo",
+  "retry",
+  "help",
+];
 const HELP = {
   Select: [
-    ["← ↑ → ↓", "Move the cursor"], ["Space", "Select or deselect"], ["Shift →", "Select a range"],
-    ["A", "Select all"], ["Esc", "Select nothing"], ["V", "Larger view"],
+    ["← ↑ → ↓", "Move the cursor"],
+    ["Space", "Select or deselect"],
+    ["Shift →", "Select a range"],
+    ["A", "Select all"],
+    ["Esc", "Select nothing"],
+    ["V", "Larger view"],
   ],
   Label: [
-    ["Enter", "Confirm the page, or the selection"], ["1 … 9", "Move to one of the first classes"],
-    ["M", "Move to any class, or a new one"], ["0", "None of these"], ["Y", "Take the model's suggestion"],
-    ["X", "Remove the label"], ["U", "Undo"],
+    ["Enter", "Confirm the page, or the selection"],
+    ["1 … 9", "Move to one of the first classes"],
+    ["M", "Move to any class, or a new one"],
+    ["0", "None of these"],
+    ["Y", "Take the model's suggestion"],
+    ["X", "Remove the label"],
+    ["U", "Undo"],
   ],
   Go: [
-    ["N P", "Next or previous page"], ["[ ]", "Previous or next view"], ["G", "A class"],
-    ["O", "Doubtful, surest or labelled"], ["S", "Spot check"], ["/", "Search by phrase"],
-    ["L", "More like this"], ["E", "Unreadable files"], ["F", "Finish"],
+    ["N P", "Next or previous page"],
+    ["[ ]", "Previous or next view"],
+    ["G", "A class"],
+    ["O", "Doubtful, surest or labelled"],
+    ["S", "Spot check"],
+    ["/", "Search by phrase"],
+    ["L", "More like this"],
+    ["E", "Unreadable files"],
+    ["F", "Finish"],
   ],
-  Classes: [["C", "Add"], ["R", "Rename"], ["J", "Merge"], ["D", "Delete"]],
+  Classes: [
+    ["C", "Add"],
+    ["R", "Rename"],
+    ["J", "Merge"],
+    ["D", "Delete"],
+  ],
 };
 
 function perform(name, ...values) {
@@ -181,7 +257,8 @@ function actionFor(event) {
   if ((event.ctrlKey || event.metaKey) && !isAltGr) return { z: KEYS.u, a: KEYS.a }[key];
   const columns = viewer.open ? 1 : getComputedStyle(grid).gridTemplateColumns.split(" ").length;
   const distance = { ArrowLeft: -1, ArrowRight: 1, ArrowUp: -columns, ArrowDown: columns }[key];
-  if (distance) return event.altKey ? undefined : ["step", distance, event.shiftKey && !viewer.open];
+  if (distance)
+    return event.altKey ? undefined : ["step", distance, event.shiftKey && !viewer.open];
   const name = /^[1-9]$/.test(key) && classNames()[key - 1];
   return name ? ["label", name] : KEYS[key];
 }
@@ -234,7 +311,8 @@ async function poll() {
     const before = JSON.stringify(state.status);
     await work.refresh();
     const mayHaveMore = state.isWaiting || before !== JSON.stringify(state.status);
-    if (!state.cards.length && !state.lost && mayHaveMore) await work.loadPage(state.view, state.earlier, true);
+    if (!state.cards.length && !state.lost && mayHaveMore)
+      await work.loadPage(state.view, state.earlier, true);
   });
   setTimeout(poll, state.isWaiting ? POLL_MS / 4 : POLL_MS);
 }

@@ -1,19 +1,23 @@
 // Drawing the state. Only `drawPage` replaces the pictures; all else changes in place.
 
-import { $, NONE, button, counted, fill, h, icon, kbd, named, number, percent, shown } from "./dom.js";
+import {
+  $,
+  NONE,
+  button,
+  counted,
+  fill,
+  h,
+  icon,
+  kbd,
+  named,
+  number,
+  percent,
+  shown,
+} from "./dom.js";
+import { QUEUES, drawSide, drawSummary, isCurrent, keyOf } from "./sidebar.js";
 import { classNames, confirmable, state, targets } from "./state.js";
 
-export const QUEUES = [
-  { view: { kind: "next" }, icon: "next", title: "Up next" },
-  { view: { kind: "class", name: NONE }, icon: "none", title: "Fits no class" },
-  { view: { kind: "wrong" }, icon: "wrong", title: "Likely wrong" },
-  { view: { kind: "check" }, icon: "check", title: "Spot check" },
-];
 export const ORDERS = { doubtful: "Doubtful", surest: "Surest", labelled: "Labelled" };
-export const isCurrent = (view) => view.kind === state.view.kind && view.name === state.view.name;
-
-const total = (field) => state.status.classes.reduce((sum, each) => sum + each[field], 0);
-const keyOf = (place) => (place < 9 ? `${place + 1}` : "");
 
 export function draw() {
   drawAlerts();
@@ -41,7 +45,13 @@ export function drawPage() {
     };
     return h(
       "div.card",
-      { id: `card-${place}`, role: "option", "data-place": place, "data-id": card.id, title: card.path },
+      {
+        id: `card-${place}`,
+        role: "option",
+        "data-place": place,
+        "data-id": card.id,
+        title: card.path,
+      },
       h("img", { src: `pictures/${card.id}/small`, alt: "", draggable: false, onload, onerror }),
       h("div.caption"),
       h("div.badges"),
@@ -77,7 +87,13 @@ function drawCard(card, place) {
   fill(
     element.querySelector(".badges"),
     isDisputed && h("span.badge.suggestion", {}, h("span.name", {}, `${shown(card.guess)}?`)),
-    card.burst > 1 && h("span.badge", { title: `One of a burst of ${card.burst}` }, icon("burst"), number(card.burst)),
+    card.burst > 1 &&
+      h(
+        "span.badge",
+        { title: `One of a burst of ${card.burst}` },
+        icon("burst"),
+        number(card.burst),
+      ),
   );
 }
 
@@ -98,74 +114,14 @@ function drawAlerts() {
   const saved = $("#saved");
   saved.classList.toggle("bad", Boolean(state.saveError));
   if (state.unsaved.size) fill(saved, state.saveError ? "Not saved" : "Saving");
-  else if (state.status?.revision) fill(saved, icon("done"), h("span.name", {}, "Saved", h("span.wide", {}, ` in ${state.status.file}`)));
+  else if (state.status?.revision)
+    fill(
+      saved,
+      icon("done"),
+      h("span.name", {}, "Saved", h("span.wide", {}, ` in ${state.status.file}`)),
+    );
   else fill(saved);
   $("#undo").disabled = !state.changes.length;
-}
-
-function drawSide() {
-  const { classes, likely_wrong } = state.status;
-  const counts = ({ labelled, guessed }) =>
-    h(
-      "span.count",
-      { title: `${number(labelled)} labelled, ${number(guessed)} guessed` },
-      labelled > 0 && [h("b", {}, number(labelled)), " + "],
-      number(guessed),
-    );
-  const link = (view, ...children) =>
-    button("button", "open", view, { "aria-current": isCurrent(view) }, ...children);
-  const notes = {
-    next: h("span.count", {}, number(total("guessed"))),
-    class: h("span.count", {}, number(classes.at(-1).guessed)),
-    wrong: h("span.count", {}, number(likely_wrong)),
-  };
-  fill(
-    $("#queues"),
-    QUEUES.map((each) => link(each.view, icon(each.icon), h("span.name", {}, each.title), notes[each.view.kind])),
-  );
-  fill(
-    $("#classes"),
-    classes.slice(0, -1).map((each, place) =>
-      link({ kind: "class", name: each.name }, kbd(keyOf(place)), named(each.name), counts(each)),
-    ),
-  );
-}
-
-function duration(seconds) {
-  if (seconds < 90) return "a minute";
-  return seconds < 5400 ? `${Math.round(seconds / 60)} minutes` : `${Math.round(seconds / 3600)} hours`;
-}
-
-function drawSummary() {
-  const { stage, pictures, checked, ready, unreadable, seconds_left, precision, is_learning } = state.status;
-  const [title, bar, note] = $("#progress").children;
-  $("#progress").hidden = stage === "done";
-  const titles = { checking: `Checking files: ${percent(checked / pictures)}`, computing: "Computing features", grouping: "Finding bursts" };
-  const left = stage === "computing" && seconds_left ? `, about ${duration(seconds_left)} left` : "";
-  fill(title, titles[stage]);
-  bar.value = (ready + unreadable) / pictures;
-  fill(note, `${number(ready)} of ${number(pictures)} ready${left}`);
-
-  $("#precision").classList.toggle("old", !precision?.is_current);
-  if (precision) {
-    const [low, high] = [Math.floor(precision.interval[0]), Math.ceil(precision.interval[1])];
-    fill(
-      $("#precision"),
-      h("span", {}, h("b", {}, percent(precision.right / precision.total)), " precision"),
-      h("small", {}, `${precision.right} of ${precision.total} random tags right`),
-      h("small", {}, `95% interval: ${low} to ${high}%`),
-      !precision.is_current && h("small", {}, "From before your last changes"),
-    );
-  } else {
-    fill($("#precision"), h("span", {}, "Precision not measured"), h("small", {}, "A spot check measures it ", kbd("S")));
-  }
-  fill(
-    $("#totals"),
-    h("small", {}, h("b", {}, `${number(total("labelled"))} labelled`), ` + ${number(total("guessed"))} guessed`),
-    classNames().length > 0 && h("small", {}, is_learning ? "The model is learning…" : "The model is up to date"),
-  );
-  $("#unreadable").hidden = !unreadable;
-  fill($("#unreadable"), `${counted(unreadable, "file")} cannot be read`);
 }
 
 function drawTitle() {
@@ -183,18 +139,24 @@ function drawTitle() {
     labelled: "Your labels, the latest first.",
   };
   const isRanked = kind !== "check" && kind !== "text" && kind !== "like";
-  const page = isRanked && state.cards.length ? `${state.cards.length} of ${number(state.left)}. ` : "";
+  const page =
+    isRanked && state.cards.length ? `${state.cards.length} of ${number(state.left)}. ` : "";
   document.title = `${title} · Review`;
   fill($("#title"), title);
   fill($("#about"), page + abouts[kind === "class" ? order : kind]);
   const tabs = Object.entries(ORDERS).map(([key, text]) =>
     button("button", "open", { kind, name, order: key }, { "aria-pressed": key === order }, text),
   );
-  const edits = [["renameClass", "Rename", "R"], ["mergeClass", "Merge", "J"], ["deleteClass", "Delete", "D"]];
+  const edits = [
+    ["renameClass", "Rename", "R"],
+    ["mergeClass", "Merge", "J"],
+    ["deleteClass", "Delete", "D"],
+  ];
   fill(
     $("#tools"),
     kind === "class" && h("div.tabs", {}, tabs, kbd("O")),
-    kind === "class" && name !== NONE &&
+    kind === "class" &&
+      name !== NONE &&
       edits.map(([action, text, key]) => button("button.plain", action, null, {}, text, kbd(key))),
   );
 }
@@ -204,25 +166,75 @@ function emptyState() {
   const { stage, ready, problems } = state.status;
   const go = (view, text) => button("button", "open", view, {}, text);
   const isArriving = stage === "checking" || stage === "computing";
-  if (state.pageError) return ["wrong", "This view cannot be shown", state.pageError, go({ kind: "next" }, "Go to Up next")];
+  if (state.pageError)
+    return [
+      "wrong",
+      "This view cannot be shown",
+      state.pageError,
+      go({ kind: "next" }, "Go to Up next"),
+    ];
   if (state.isLoading) return ["busy", "Loading", ""];
   if (!classNames().length && kind !== "text") {
     const add = button("button.primary", "addClass", null, {}, "Add a class", kbd("C"));
-    return ["next", "Start with a class", "Name what you are looking for in plain words, such as kitchen. The model guesses from the name, and then learns from your labels.", add];
+    return [
+      "next",
+      "Start with a class",
+      "Name what you are looking for in plain words, such as kitchen. The model guesses from the name, and then learns from your labels.",
+      add,
+    ];
   }
-  if (problems.length && (state.isWaiting || !ready)) return ["wrong", "There are no guesses", "The message above says why."];
-  if (!ready && isArriving) return ["busy", "Reading the first pictures", "They appear here as soon as they are ready."];
-  if (!ready) return ["wrong", "No picture could be read", "", button("button", "unreadable", null, {}, "See why")];
-  if (state.isWaiting) return ["busy", "The model is catching up", "This takes a few seconds, and half a minute on first use."];
-  if (state.earlier.length) return ["done", "That was the last page", "", go(state.view, "Start again")];
-  if (kind === "wrong") return ["done", "No label looks wrong", "Each label is checked by a model that has not seen it."];
-  if (order === "labelled") return ["next", "No labels here yet", "Confirm some guesses, or move pictures here."];
-  if (isArriving) return ["busy", "Waiting for more pictures", "They appear here as soon as they are ready."];
-  if (kind === "class") return ["done", "No guesses here", "You can also search for pictures, and move them here.", go({ ...state.view, order: "labelled" }, "See the labelled ones")];
-  if (kind === "check") return ["done", "There is no tag to check", "No undecided picture is tagged with a class."];
+  if (problems.length && (state.isWaiting || !ready))
+    return ["wrong", "There are no guesses", "The message above says why."];
+  if (!ready && isArriving)
+    return ["busy", "Reading the first pictures", "They appear here as soon as they are ready."];
+  if (!ready)
+    return [
+      "wrong",
+      "No picture could be read",
+      "",
+      button("button", "unreadable", null, {}, "See why"),
+    ];
+  if (state.isWaiting)
+    return [
+      "busy",
+      "The model is catching up",
+      "This takes a few seconds, and half a minute on first use.",
+    ];
+  if (state.earlier.length)
+    return ["done", "That was the last page", "", go(state.view, "Start again")];
+  if (kind === "wrong")
+    return [
+      "done",
+      "No label looks wrong",
+      "Each label is checked by a model that has not seen it.",
+    ];
+  if (order === "labelled")
+    return ["next", "No labels here yet", "Confirm some guesses, or move pictures here."];
+  if (isArriving)
+    return ["busy", "Waiting for more pictures", "They appear here as soon as they are ready."];
+  if (kind === "class")
+    return [
+      "done",
+      "No guesses here",
+      "You can also search for pictures, and move them here.",
+      go({ ...state.view, order: "labelled" }, "See the labelled ones"),
+    ];
+  if (kind === "check")
+    return ["done", "There is no tag to check", "No undecided picture is tagged with a class."];
   const doubts = state.status.likely_wrong;
-  if (doubts) return ["done", "Every picture is decided", `${counted(doubts, "label")} may be wrong.`, go({ kind: "wrong" }, "Go to Likely wrong")];
-  return ["done", "Every picture is decided", "", button("button.primary", "finish", null, {}, "Finish", kbd("F"))];
+  if (doubts)
+    return [
+      "done",
+      "Every picture is decided",
+      `${counted(doubts, "label")} may be wrong.`,
+      go({ kind: "wrong" }, "Go to Likely wrong"),
+    ];
+  return [
+    "done",
+    "Every picture is decided",
+    "",
+    button("button.primary", "finish", null, {}, "Finish", kbd("F")),
+  ];
 }
 
 function drawEmpty() {
@@ -245,7 +257,12 @@ function drawActions() {
   $("#actions").hidden = !state.cards.length && !state.earlier.length;
   $("#target").classList.toggle("some", chosen.length > 0);
   fill($("#target"), chosen.length ? `Move ${chosen.length} to` : "Move to");
-  fill($("#chips"), classNames().slice(0, 9).map((name, place) => move("label", name, keyOf(place), named(name))));
+  fill(
+    $("#chips"),
+    classNames()
+      .slice(0, 9)
+      .map((name, place) => move("label", name, keyOf(place), named(name))),
+  );
   fill(
     $("#moves"),
     isWrongView && move("suggested", null, "Y", "Suggestion"),

@@ -45,7 +45,9 @@ export async function call(name, fields = {}) {
     throw new Error("The server does not answer.");
   });
   if (response.status === 403) throw new Error("The server was started again, at a new address.");
-  const answer = await response.json().catch(() => ({ error: "The server failed: see its terminal." }));
+  const answer = await response
+    .json()
+    .catch(() => ({ error: "The server failed: see its terminal." }));
   if (answer.error) throw new Error(answer.error);
   return answer;
 }
