@@ -185,7 +185,7 @@ def test_dtypes_never_mix_and_warm_commands_load_no_net(project, in_int8, monkey
         (predictor, "restore_net"),
         (predictor, "load_net"),
     ]:
-        monkeypatch.setattr(module, name, None)
+        monkeypatch.setattr(module, name, Mock(side_effect=AssertionError(name)))
     for number, source in enumerate(sources):
         Path("new.png").write_bytes(files[0].read_bytes() + bytes(number + 1))
         project.ok("predict", "new.png", *source)
