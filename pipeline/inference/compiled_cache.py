@@ -10,7 +10,6 @@ import pwd
 import shlex
 import shutil
 import stat
-import zlib
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -21,6 +20,7 @@ from pipeline.inference.compiled_net import CompiledNet
 from pipeline.runtime import locations
 from pipeline.runtime.console import log
 from pipeline.store.cache import may_write
+from pipeline.store.checksums import crc32_of
 from pipeline.store.locks import wait_lock
 
 LIMIT_BYTES = 2_000_000_000  # a library is as large as its weights: 100 MB for ResNet-50
@@ -115,11 +115,7 @@ def _load(entry: Path) -> CompiledNet | None:
 
 
 def _checksum(name: str, library: Path, shapes: dict[str, Any]) -> int:
-    checksum = zlib.crc32(json.dumps([name, shapes]).encode())
-    with library.open("rb") as file:
-        while block := file.read(1 << 20):
-            checksum = zlib.crc32(block, checksum)
-    return checksum
+    return crc32_of([library], json.dumps([name, shapes]).encode())
 
 
 def _write(entry: Path, build: Build) -> dict[str, Any]:

@@ -15,7 +15,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.flop_counter import FlopCounterMode
 
 import pipeline
 from pipeline.inference.compiled_cache import LIBRARY, load_or_build
@@ -50,6 +49,8 @@ def count_flops(work: Callable[[], object]) -> int:
 
     def attention(query: Any, key: Any, *_: Any, **__: Any) -> int:
         return 4 * math.prod(query) * key[-2]
+
+    from torch.utils.flop_counter import FlopCounterMode  # it imports triton
 
     unlisted = {
         torch.ops.aten.mkldnn_convolution: convolution,

@@ -3,7 +3,6 @@
 import os
 import shutil
 import threading
-import zlib
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
@@ -22,6 +21,7 @@ from pipeline.models.base import Outputs
 from pipeline.runtime import locations
 from pipeline.runtime.console import log
 from pipeline.store.cache import build_once
+from pipeline.store.checksums import crc32_of
 from pipeline.store.run import features_key
 
 if TYPE_CHECKING:
@@ -74,10 +74,7 @@ def _prepare(net: LazyNet, views: Views, folder: Path) -> None:
 
 
 def _checksum(folder: Path) -> bytes:
-    checksum = 0
-    for file in sorted(folder.glob(f"{GRAPH}*")):
-        checksum = zlib.crc32(file.read_bytes(), checksum)
-    return b"%08x" % checksum
+    return b"%08x" % crc32_of(sorted(folder.glob(f"{GRAPH}*")))
 
 
 def _is_whole(folder: Path) -> bool:
