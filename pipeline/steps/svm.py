@@ -28,7 +28,8 @@ def fit_svms(run: Run, **options: Any) -> dict[str, Info]:
 
     with run.locked():
         run.require_features()
-        results, infos = Results(run, current_split(run)), {}
+        results = Results(run, current_split(run))
+        infos: dict[str, Info] = {}
         for head in run.heads_of("svm"):
             spec = run.recipe.heads[head].model_copy(update=options)
             name = _kept_name(run, head, resolve_head(spec)[1].model_dump(mode="json"))
