@@ -38,7 +38,7 @@ class Client:
     def __init__(self, address: str) -> None:
         self.address = address
 
-    def call(self, name: str, **fields: object) -> dict:
+    def call(self, name: str, /, **fields: object) -> dict:
         return json.loads(fetch(f"{self.address}api/{name}", fields))
 
     def settle(self, pause: float) -> None:
@@ -106,8 +106,10 @@ def speed(pictures: int, labels: int, keep: Path | None) -> None:
                 while not client.call("page", view={})["cards"]:
                     time.sleep(0.5)
                 seconds = {"From the command to the first page": [time.monotonic() - began]}
+                while client.call("status", ids=[])["scored"] < pictures:
+                    time.sleep(1)
+                seconds["Until every picture has a guess"] = [time.monotonic() - began]
                 client.settle(1)
-                seconds["Until all is loaded and grouped"] = [time.monotonic() - began]
                 seconds |= time_server(client)
                 memory = Path(f"/proc/{server.pid}/status").read_text()
             finally:
@@ -119,7 +121,7 @@ def speed(pictures: int, labels: int, keep: Path | None) -> None:
 
 
 def write_library(pictures: int, labels: int) -> None:
-    """The library of `benchmarks.library`, with signatures as if all its pictures differed."""
+    """The library of `benchmarks.library`, with blank signatures, which are of no burst."""
     from benchmarks.library import add_photos
     from pipeline.data.signatures import SIGNATURE_BYTES
     from pipeline.data.verify import remember_signatures
@@ -128,8 +130,8 @@ def write_library(pictures: int, labels: int) -> None:
     from pipeline.store.hashes import content_hashes
 
     add_photos(0, pictures)
-    files, rng = sorted(Path("photos").rglob("*.jpg")), np.random.default_rng(0)
-    remember_signatures({key: rng.bytes(SIGNATURE_BYTES) for key in content_hashes(files)})
+    files = sorted(Path("photos").rglob("*.jpg"))
+    remember_signatures(dict.fromkeys(content_hashes(files), bytes(SIGNATURE_BYTES)))
     lines = [f"{file},scene {n % CLASSES}\n" for n, file in enumerate(files[:labels])]
     Path("start.csv").write_text("".join(["path,label\n", *lines]))
     ZeroShot([f"scene {n}" for n in range(CLASSES)], Library({}, {}))  # caches the texts' vectors
