@@ -1,10 +1,9 @@
 """Turning scores into probabilities that hold, and choosing thresholds on them."""
 
 import numpy as np
+import scipy  # its modules load on first use, which takes 0.4 s that tagging does not need
 import torch
 import torch.nn.functional as F
-from scipy.optimize import minimize_scalar
-from scipy.special import betaincinv
 from torch import Tensor
 
 CONFIDENCE_LEVEL = 0.95
@@ -20,7 +19,9 @@ def fit_temperature(scores: Tensor, labels: Tensor) -> tuple[float, float]:
             scores / np.exp(log_temperature), labels, label_smoothing=smoothing
         ).item()
 
-    temperature = float(np.exp(minimize_scalar(loss, bounds=(-7, 7), method="bounded").x))
+    temperature = float(
+        np.exp(scipy.optimize.minimize_scalar(loss, bounds=(-7, 7), method="bounded").x)
+    )
     return temperature, F.cross_entropy(scores / temperature, labels).item()
 
 
@@ -34,6 +35,8 @@ def precision_bounds(
     order = torch.argsort(confidence, descending=True, stable=True)
     thresholds, right = confidence[order].numpy(), correct[order].cumsum(0).numpy()
     kept = np.arange(1, len(order) + 1)
-    bounds = np.nan_to_num(betaincinv(right, kept - right + 1, 1 - CONFIDENCE_LEVEL)) * (right > 0)
+    bounds = np.nan_to_num(
+        scipy.special.betaincinv(right, kept - right + 1, 1 - CONFIDENCE_LEVEL)
+    ) * (right > 0)
     last_of_equals = np.diff(thresholds, append=-np.inf) < 0
     return thresholds[last_of_equals], kept[last_of_equals], bounds[last_of_equals]

@@ -19,9 +19,8 @@ from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
+import scipy  # its modules load on first use, which takes 0.4 s that tagging does not need
 import torch
-from scipy import sparse
-from scipy.special import expit, logit, ndtr, ndtri
 
 BINS = 20  # of equal shares of the held-out scores
 # How far usual and excess answers lie below the held-out ones, in standard deviations once those
@@ -72,7 +71,7 @@ class Answers:
     @property
     def scores(self) -> np.ndarray:
         """[pictures, 2]: the confidence's log odds, and the resemblance."""
-        log_odds = logit(self.confidence.astype(float).clip(1e-6, 1 - 1e-6))
+        log_odds = scipy.special.logit(self.confidence.astype(float).clip(1e-6, 1 - 1e-6))
         return np.stack([log_odds, self.resemblance], axis=1)
 
 
@@ -93,8 +92,6 @@ class JobModel:
     def __init__(
         self, held_out: Answers, correct: np.ndarray, job: Answers, n_classes: int
     ) -> None:
-        from scipy.stats import mannwhitneyu  # slow to import, and most commands do without
-
         self.n_classes = n_classes
         familiar = held_out.take(held_out.familiar)
         self._mean, self._spread = familiar.scores.mean(0), familiar.scores.std(0).clip(1e-6)
@@ -107,7 +104,8 @@ class JobModel:
 
         found = self._relative_scores(job)
         self.differs = bool(
-            len(job) >= FEW and mannwhitneyu(found, usual, alternative="less").pvalue < SIGNIFICANCE
+            len(job) >= FEW
+            and scipy.stats.mannwhitneyu(found, usual, alternative="less").pvalue < SIGNIFICANCE
         )
         if self.differs:
             if held_out.embedding.shape[1]:
@@ -121,15 +119,17 @@ class JobModel:
 
     def chance_right(self, answers: Answers) -> np.ndarray:
         """[pictures]: the probability that each answer is right, in this job."""
-        as_usual = expit(self._design(answers) @ self._weights + self._bias)
+        as_usual = scipy.special.expit(self._design(answers) @ self._weights + self._bias)
         return self.chance_usual(answers) * as_usual
 
     def _standardised(self, answers: Answers) -> np.ndarray:
         return (answers.scores - self._mean) / self._spread
 
-    def _design(self, answers: Answers) -> sparse.csr_matrix:
-        one_hot = sparse.identity(self.n_classes, format="csr")[answers.classes]
-        return sparse.hstack([sparse.csr_matrix(self._standardised(answers)), one_hot], "csr")
+    def _design(self, answers: Answers) -> "scipy.sparse.csr_matrix":
+        one_hot = scipy.sparse.identity(self.n_classes, format="csr")[answers.classes]
+        return scipy.sparse.hstack(
+            [scipy.sparse.csr_matrix(self._standardised(answers)), one_hot], "csr"
+        )
 
     def _fit_correctness(self, answers: Answers, correct: np.ndarray) -> None:
         """Unlike the one temperature, this knows that some classes' answers are less reliable."""
@@ -138,7 +138,7 @@ class JobModel:
         # Each row also counts a little as its opposite, so that there are always both outcomes.
         design, smoothing = self._design(answers), 1 / (len(correct) + 2)
         fitted = LogisticRegression(max_iter=1000).fit(
-            sparse.vstack([design, design]),
+            scipy.sparse.vstack([design, design]),
             np.concatenate([correct, ~correct]),
             np.repeat([1 - smoothing, smoothing], len(correct)),
         )
@@ -151,10 +151,12 @@ class JobModel:
         np.add.at(counts, (job.classes, self._edges.searchsorted(self._relative_scores(job))), 1)
         below = np.array([0, *((usual <= edge).mean() for edge in self._edges), 1])
         # A model that hardly tells its wrong answers from the rest will hardly tell excess ones.
-        normal = ndtri((usual.argsort().argsort() + 0.5) / len(usual))
+        normal = scipy.special.ndtri((usual.argsort().argsort() + 0.5) / len(usual))
         wrong = (PRIOR_WRONG * WRONG_SHIFT - normal[~correct].sum()) / (PRIOR_WRONG + sum(~correct))
         shifts = SHIFTS * np.clip(wrong / WRONG_SHIFT, 0.5, 1)
-        self._usual_share = _usual_share(counts, np.diff(ndtr(ndtri(below) + shifts[:, None])))
+        self._usual_share = _usual_share(
+            counts, np.diff(scipy.special.ndtr(scipy.special.ndtri(below) + shifts[:, None]))
+        )
 
     def _fit_neighbours(self, held_out: Answers, job: Answers, usual: np.ndarray) -> np.ndarray:
         """Add the neighbour score to `_relative_scores`. Return it for the held-out rows."""

@@ -12,9 +12,9 @@ from itertools import compress
 from typing import Any, Self
 
 import numpy as np
+import scipy  # its modules load on first use, which takes 0.4 s that tagging does not need
 import torch
 import torch.nn.functional as F
-from scipy.optimize import minimize
 from torch import Tensor
 
 from pipeline.config.registry import register_head
@@ -252,7 +252,9 @@ def stacking_weights(
 
     bounds: list[tuple[float | None, None]] = [(low, None) for low in (-mean / deviation).tolist()]
     bounds[2] = (None, None)  # only the offset may be negative
-    found = minimize(objective, np.zeros(len(mean)), jac=True, bounds=bounds, tol=1e-5)
+    found = scipy.optimize.minimize(
+        objective, np.zeros(len(mean)), jac=True, bounds=bounds, tol=1e-5
+    )
     return mean + deviation * torch.from_numpy(found.x).float()
 
 
