@@ -8,6 +8,7 @@ import click
 from pipeline.cli.options import float32_option
 from pipeline.cli.predict import label_names, paths_argument, require_present
 from pipeline.runtime.console import log
+from pipeline.runtime.threads import share_one_heap
 
 
 @click.command()
@@ -46,6 +47,7 @@ def review(
         raise click.UsageError(f"--out {out} must end in .csv.")
     require_present(paths)
     names = [] if labels is None else label_names(labels)
+    share_one_heap()
     import webbrowser
 
     from pipeline.inference.pretrained import pretrained_encoder

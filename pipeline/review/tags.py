@@ -112,8 +112,10 @@ class Tags:
 
     def nearest(self, candidates: np.ndarray, query: Tensor, count: int) -> np.ndarray:
         """The `count` of the pictures `candidates` of the highest cosine to `query` [dim]."""
-        cosines = [(x @ query).numpy() for _, x in self.library.chunks(candidates)]
-        return candidates[np.argsort(-np.concatenate([[], *cosines]), kind="stable")[:count]]
+        cosines = np.zeros(len(self.library), np.float32)
+        for part, x in self.library.chunks(candidates):
+            cosines[part] = (x @ query).numpy()
+        return candidates[np.argsort(-cosines[candidates], kind="stable")[:count]]
 
     def draw(self, count: int) -> Draw:
         """The next `count` pictures in the library's random order that are tagged with a class.

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 
-_M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3
+_M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -2, -3, -8
 _starting_workers = threading.Lock()
 
 
@@ -16,10 +16,24 @@ def keep_freed_memory() -> None:
 
     This changes the whole process for good, so only the `pipeline` command calls it.
     """
+    _mallopt(_M_MMAP_THRESHOLD, 1 << 30)
+    _mallopt(_M_TRIM_THRESHOLD, 1 << 30)
+    _mallopt(_M_TOP_PAD, 64 << 20)  # other threads' heaps come and go in this size
+
+
+def share_one_heap() -> None:
+    """For a server: have glibc give all threads one heap, and return large blocks after all.
+
+    Otherwise each thread keeps the most that it ever used. This too changes the process for good.
+    """
+    _mallopt(_M_ARENA_MAX, 1)
+    _mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+    _mallopt(_M_TRIM_THRESHOLD, 128 << 20)
+
+
+def _mallopt(parameter: int, value: int) -> None:
     if platform.system() == "Linux" and hasattr(libc := ctypes.CDLL(None), "mallopt"):
-        libc.mallopt(_M_MMAP_THRESHOLD, 1 << 30)
-        libc.mallopt(_M_TRIM_THRESHOLD, 1 << 30)
-        libc.mallopt(_M_TOP_PAD, 64 << 20)  # other threads' heaps come and go in this size
+        libc.mallopt(parameter, value)
 
 
 @contextmanager
