@@ -148,7 +148,7 @@ class FeatureExtractor(TransformerMixin, BaseEstimator):
     Worker processes share it only through `memory`.
 
     Args:
-        arch: a timm model, a Caffe net or its prototxt, a SigLIP repository or a registered backbone.
+        arch: a timm model, a Caffe net or prototxt, a SigLIP repository or a registered backbone.
         weights: a file, or a name as in a recipe; by default the published weights of `arch`.
         outputs: one of the net's outputs, or several to join. By default "feature", or the three
             stages' features for a net that has those instead. Any blobs of a Caffe net.

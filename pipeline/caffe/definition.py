@@ -117,7 +117,8 @@ def parse_definition(text: str, source: str) -> Definition:
         if net.layer and net.layers:
             raise ValueError("it mixes `layer` and `layers`")
         layers = [*net.layer, *map(_upgraded, net.layers)]
-        inputs, kept = {}, []
+        inputs: dict[int, Any] = {}
+        kept = []
         for layer in layers:
             _check(layer)
             phases = [phase for phase in (TRAIN, TEST) if _is_included(layer, phase, net.state)]

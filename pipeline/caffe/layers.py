@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 Pair = tuple[int, int]
+_OPERATIONS: dict[str, Any] = {"SUM": torch.add, "PROD": torch.mul, "MAX": torch.maximum}
 
 
 class LocalResponseNorm(nn.Module):
@@ -214,7 +215,7 @@ def eltwise(*inputs: Tensor, operation: str, coefficients: Sequence[float]) -> T
     """The "SUM", "PROD" or "MAX" of `inputs` of one shape. A sum may have `coefficients`."""
     if coefficients:
         inputs = tuple(c * x for c, x in zip(coefficients, inputs, strict=True))
-    return reduce({"SUM": torch.add, "PROD": torch.mul, "MAX": torch.maximum}[operation], inputs)
+    return reduce(_OPERATIONS[operation], inputs)
 
 
 def concat(*inputs: Tensor, axis: int) -> Tensor:

@@ -152,7 +152,8 @@ class CaffeNet(Backbone):
 
     def convert(self, state: State) -> State:
         """A .caffemodel's blobs, from `as_state`, under this net's names, as `adopt` picks them."""
-        blobs, converted = dict(state), {}
+        blobs = dict(state)
+        converted: State = {}
         for layer in self._learned:
             converted |= layer.take(blobs, self.get_submodule(layer.path))
         defined = {_module_of(blob_key(name, 0)) for name in self._layer_names}
