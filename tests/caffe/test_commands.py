@@ -99,7 +99,8 @@ def test_exports_need_none_of_caffes_files(caffe):
     model = Predictor.load("model.safetensors")
     pixels = np.stack([read_resized(photo, model.views) for photo in PHOTOS[:3]])
     found = onnxruntime.InferenceSession("model.onnx").run(["probabilities"], {"pixels": pixels})
-    np.testing.assert_allclose(found[0], model(torch.tensor(pixels))[0].detach(), atol=1e-5)
+    tops = [dict(each.top) for each in model.predict(PHOTOS[:3], top_k=3)]
+    np.testing.assert_allclose(found[0], [[top[name] for name in "abc"] for top in tops], atol=1e-5)
 
 
 def test_editing_the_definition_or_the_mean_outdates_features_and_moving_them_does_not(caffe):
