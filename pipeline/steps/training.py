@@ -2,13 +2,10 @@
 
 from collections.abc import Sequence
 
-import numpy as np
 from torch import nn
 
 from pipeline.config.schema import Solver
 from pipeline.data.split import Split
-from pipeline.heads.base import resolve_head
-from pipeline.heads.table import FeatureTable, FitData
 from pipeline.heads.trained import TrainedHead
 from pipeline.methods.fosnet import JointObjective
 from pipeline.methods.nets import load_net, load_pretrained, save_net
@@ -17,9 +14,9 @@ from pipeline.models.weights import find_weights
 from pipeline.runtime.console import log
 from pipeline.runtime.device import best_device, channels_last, exact_cudnn, seeded
 from pipeline.steps.extract import extract_missing
+from pipeline.steps.head_fitting import starting_head
 from pipeline.steps.leakage import train_hashes
 from pipeline.store.artefacts import Info, read_info, save_tensors
-from pipeline.store.features import FeatureStore
 from pipeline.store.run import Run
 from pipeline.training.checkpoints import Checkpoints
 from pipeline.training.distributed import DistContext
@@ -113,13 +110,7 @@ def finetune_jointly(run: Run, split: Split, dist: DistContext) -> None:
         nets[name], infos[name] = load_net(path), read_info(path, "net")
         extract_missing(run, name, path, folder, split, split.train, dist)
 
-    table = FeatureTable(
-        {name: FeatureStore(folder) for name, folder in folders.items()}, split.train
-    )
-    cls, settings = resolve_head(spec)
-    no_rows = table.take(np.arange(0))
-    data = FitData(table, no_rows, None, split.classes, run.record.request.seed, recipe)
-    head = cls.fitted(settings, data)
+    head = starting_head(run, spec, folders, split, dist)
     assert isinstance(head, TrainedHead)
     objective = JointObjective(nets, head, recipe.nets, solver.label_smoothing)
     groups = parameter_groups(head)
