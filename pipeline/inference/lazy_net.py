@@ -6,7 +6,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 from pipeline.config.schema import NetSpec
-from pipeline.methods.nets import load_pretrained, weights_id
+from pipeline.methods.nets import load_pretrained, usable_config, weights_id
 from pipeline.models.base import Net
 from pipeline.models.weights import find_weights
 from pipeline.runtime.device import seeded
@@ -57,7 +57,7 @@ class LazyNet:
         cls, path: Path, name: str, load: Callable[[], Net], config: Info, net_id: str = ""
     ) -> "LazyNet":
         """The net `name` of this `config`, which `load` reads from the file `path`."""
-        source = _file_source(path, name)
+        stored, source = usable_config(config), _file_source(path, name)
 
         def load_unchanged() -> Net:
             net = load()
@@ -65,7 +65,7 @@ class LazyNet:
                 raise UserError(f"{path} was replaced while it was in use: run the command again.")
             return net
 
-        return cls(load_unchanged, config["arch"], config["kind"], source, net_id)
+        return cls(load_unchanged, stored.arch, stored.kind, source, net_id)
 
     @cached_property
     def id(self) -> str:

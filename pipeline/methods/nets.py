@@ -40,11 +40,17 @@ def build_net(config: ModelConfig) -> Net:
     return StagesNet(backbone) if config.kind == "stages" else PlacesNet(backbone)
 
 
-def restore_net(config: Info, state: State) -> Net:
-    """The net that was saved as this `config` and `state`, in evaluation mode."""
+def usable_config(config: Info) -> ModelConfig:
+    """The stored `config`, unless it is invalid or its plug-in has been edited since."""
     stored = _stored_config(config)
     name = stored.arch if stored.plugin else backbone_name(stored.arch)
     BACKBONES.require_unchanged(name, stored.plugin, "make it again with `pipeline run`")
+    return stored
+
+
+def restore_net(config: Info, state: State) -> Net:
+    """The net that was saved as this `config` and `state`, in evaluation mode."""
+    stored = usable_config(config)
     with seeded(0):  # the layers' random starting values must not advance the caller's generator
         net = build_net(stored)
     try:
