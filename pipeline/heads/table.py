@@ -35,6 +35,7 @@ class FeatureTable:
         self._stores = stores
         self._places = {net: store.locate(rows.hashes) for net, store in stores.items()}
         self._held: dict[str, Tensor] = {}
+        self._offsets: dict[str, Tensor] = {}
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -63,6 +64,12 @@ class FeatureTable:
         part._places = {net: places[rows] for net, places in self._places.items()}
         return part
 
+    def minus(self, name: str, offset: Tensor) -> "FeatureTable":
+        """The same rows, with `offset` [dim] subtracted from every vector of "net.output"."""
+        shifted = self.take(np.arange(len(self)))
+        shifted._offsets = self._offsets | {name: self._offsets.get(name, 0) + offset}
+        return shifted
+
     def hold(self, names: Sequence[str]) -> None:
         """Keep the features `names` in memory, if they fit."""
         self._held = {}
@@ -79,13 +86,22 @@ class FeatureTable:
             return torch.from_numpy(self._held[name].numpy()[rows, views])
         net, _, output = name.partition(".")
         places = self._places[net][rows]
-        return torch.from_numpy(self._stores[net].read_views(output, places, views))
+        return self._shifted(name, self._stores[net].read_views(output, places, views))
 
     def _read(self, name: str, rows: np.ndarray) -> Tensor:
         if name in self._held:
             return self._held[name][rows]
         net, _, output = name.partition(".")
-        return torch.from_numpy(self._stores[net].read(output, self._places[net][rows]))
+        return self._shifted(name, self._stores[net].read(output, self._places[net][rows]))
+
+    def _shifted(self, name: str, stored: np.ndarray) -> Tensor:
+        values = torch.from_numpy(stored)
+        return values - self._offsets[name] if name in self._offsets else values
+
+    def mean(self, name: str) -> Tensor:
+        """The mean of "net.output" over all rows and views: float32 [dim]."""
+        sums = (self._read(name, rows).mean(1).sum(0).double() for rows in self.chunks())
+        return (sum(sums, torch.zeros(())) / len(self)).float()
 
     def chunks(self) -> Iterator[np.ndarray]:
         """All row numbers, a few hundred at a time."""

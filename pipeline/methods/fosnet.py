@@ -8,6 +8,7 @@ A PlacesNet learns scenes under the scene coherence loss (Eq. 1-7), with partial
 """
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Self
 
 import torch
@@ -17,6 +18,7 @@ from torch import Tensor, nn
 
 from pipeline.config.registry import register_head, register_loss
 from pipeline.config.schema import HeadSettings, NetSpec
+from pipeline.heads.table import FitData
 from pipeline.heads.trained import TrainedHead
 from pipeline.models.backbone import Backbone, BackboneNet
 from pipeline.models.base import Net, Outputs, Windows, cut, pool
@@ -134,6 +136,17 @@ def _conversion(inputs: int, outputs: int, batch_norm: bool) -> nn.Sequential:
     return nn.Sequential(linear, nn.BatchNorm1d(outputs)) if batch_norm else nn.Sequential(linear)
 
 
+@torch.no_grad()
+def _absorb(conversion: nn.Sequential, mean: Tensor) -> None:
+    """Make a `conversion` that was trained on x - `mean` give the same results for x."""
+    linear, *norms = conversion
+    shift = F.linear(mean, linear.get_parameter("weight"))
+    if norms:
+        norms[0].get_buffer("running_mean").add_(shift)
+    else:
+        linear.get_parameter("bias").sub_(shift)
+
+
 class Concatenation(nn.Module):
     """[s, o], of width scenes + objects. It takes any number of vectors."""
 
@@ -222,12 +235,20 @@ class Fusion(TrainedHead):
     """
 
     class Settings(HeadSettings):
-        """A fusion has no keys of its own: the recipe's [fusion] table says how it is trained."""
+        """The recipe's [fusion] table says how a fusion is trained.
+
+        Args:
+            centre: train a CCM or CCG on o less its mean. The fitted head reads o as it is.
+        """
+
+        centre: bool = False
 
         @model_validator(mode="after")
         def _check(self) -> Self:
             if self.kind != "linear" and len(self.inputs) != 2:
                 raise ValueError("a fusion takes two inputs: the object's, then the scene's")
+            if self.centre and self.kind in ("linear", "sum", "concat"):
+                raise ValueError("centre needs a CCM or a CCG")
             return self
 
     def __init__(self, settings: Settings, widths: Sequence[int], n_classes: int) -> None:
@@ -237,6 +258,20 @@ class Fusion(TrainedHead):
             raise UserError(f"{settings.kind} needs the scene net's logits for these classes.")
         self.combine, width = _combiner(settings.kind, widths)
         self.classifier = nn.Identity() if self.at_score_level else nn.Linear(width, n_classes)
+        self.centre = settings.centre
+
+    def fit(self, data: FitData) -> None:
+        """Train on `data.train`. With `centre`, the mean of o is left out during training."""
+        if not self.centre:
+            super().fit(data)
+            return
+        # Logits may share a large offset, such as -12. Every column of W then acts as a bias, and
+        # together they saturate a gate before it has learnt anything. Dropout makes it noise, too.
+        objects = self.inputs[0]
+        mean = data.train.mean(objects)
+        super().fit(replace(data, train=data.train.minus(objects, mean)))
+        assert isinstance(self.combine, CCM | CCG)
+        _absorb(self.combine.convert, mean * self.scales[0])
 
     def classify(self, *vectors: Tensor) -> Tensor:
         """Logits [n, classes] from the `vectors` o [n, objects] and s [n, scenes]."""

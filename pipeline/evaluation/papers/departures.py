@@ -8,6 +8,7 @@ from pipeline.config.schema import HeadSpec, NetSpec, Recipe, Solver, Views
 from pipeline.data.datasets.catalogue import BENCHMARKS, benchmark
 from pipeline.data.split import Split
 from pipeline.evaluation.papers.protocols import headline_recipe
+from pipeline.heads.base import resolve_head
 from pipeline.heads.trained import TrainedHead
 from pipeline.methods.fosnet import MIXED_SCALE, MIXED_SHIFT
 from pipeline.store.artefacts import Info
@@ -145,6 +146,8 @@ def _heads(ours: Recipe, paper: Recipe, heads: Collection[str]) -> Iterator[str]
                 f"heads: {name} starts its batch norm on the scene vector at scale {MIXED_SCALE} "
                 f"and shift {MIXED_SHIFT}, not 1 and 0"
             )
-        if (theirs := paper.heads.get(name)) and theirs != ours.heads[name]:
-            specs = (spec.model_dump(mode="json") for spec in (ours.heads[name], theirs))
-            yield f"heads: {name} has {_changes(*specs)}"
+        if theirs := paper.heads.get(name):
+            # A stored head lacks the keys that were added since, so defaults are filled in first.
+            both = (resolve_head(spec)[1] for spec in (ours.heads[name], theirs))
+            if changed := _changes(*(settings.model_dump(mode="json") for settings in both)):
+                yield f"heads: {name} has {changed}"
