@@ -19,9 +19,8 @@ def fit_temperature(scores: Tensor, labels: Tensor) -> tuple[float, float]:
             scores / np.exp(log_temperature), labels, label_smoothing=smoothing
         ).item()
 
-    temperature = float(
-        np.exp(scipy.optimize.minimize_scalar(loss, bounds=(-7, 7), method="bounded").x)
-    )
+    found = scipy.optimize.minimize_scalar(loss, bounds=(-7, 7), method="bounded")
+    temperature = float(np.exp(found.x))
     return temperature, F.cross_entropy(scores / temperature, labels).item()
 
 
@@ -35,8 +34,7 @@ def precision_bounds(
     order = torch.argsort(confidence, descending=True, stable=True)
     thresholds, right = confidence[order].numpy(), correct[order].cumsum(0).numpy()
     kept = np.arange(1, len(order) + 1)
-    bounds = np.nan_to_num(
-        scipy.special.betaincinv(right, kept - right + 1, 1 - CONFIDENCE_LEVEL)
-    ) * (right > 0)
+    bounds = scipy.special.betaincinv(right, kept - right + 1, 1 - CONFIDENCE_LEVEL)
+    bounds = np.nan_to_num(bounds) * (right > 0)
     last_of_equals = np.diff(thresholds, append=-np.inf) < 0
     return thresholds[last_of_equals], kept[last_of_equals], bounds[last_of_equals]

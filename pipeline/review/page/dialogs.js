@@ -11,7 +11,7 @@ import {
   kbd,
   named,
   number,
-  percent,
+  score,
   shown,
 } from "./dom.js";
 import { call, state } from "./state.js";
@@ -273,15 +273,15 @@ function drawViewer() {
   fill($(".path"), card.path);
   fill(
     $(".scores"),
-    viewed.scores.map(([name, score]) =>
+    viewed.scores.map(([name, value]) =>
       button(
         "button.plain",
         "label",
         name,
         { title: "Give it this label" },
         named(name),
-        h("span.count", {}, percent(score)),
-        h("progress", { value: score }),
+        h("span.count", {}, score(value)),
+        h("progress", { value }),
       ),
     ),
   );

@@ -54,6 +54,7 @@ export const named = (label) =>
 export const number = (count) => count.toLocaleString("en");
 export const counted = (count, noun) => `${number(count)} ${noun}${count === 1 ? "" : "s"}`;
 export const percent = (share) => `${Math.round(100 * share)}%`;
+export const score = (probability) => percent(Math.min(probability, 0.99)); // a guess is never sure
 
 let toastTimer;
 export function toast(text) {

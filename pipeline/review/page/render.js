@@ -11,7 +11,7 @@ import {
   kbd,
   named,
   number,
-  percent,
+  score,
   shown,
 } from "./dom.js";
 import { QUEUES, drawSide, drawSummary, isCurrent, keyOf } from "./sidebar.js";
@@ -73,7 +73,7 @@ function drawCard(card, place) {
   element.classList.toggle("labelled", isLabelled);
   element.classList.toggle("saving", Boolean(unsaved && !state.saveError));
   element.classList.toggle("failed", Boolean(unsaved && state.saveError));
-  let note = card.guess && card.confidence !== null ? percent(card.confidence) : "";
+  let note = card.guess && card.confidence !== null ? score(card.confidence) : "";
   if (card.by_burst) note = "as its burst";
   if (isLabelled) note = "";
   if (unsaved) note = state.saveError ? "Not saved" : "Saving";
@@ -130,7 +130,7 @@ function drawTitle() {
   const title = queue?.title ?? { class: name, text: `“${name}”`, like: "More like this" }[kind];
   const abouts = {
     next: "The most doubtful guesses. Move the wrong ones, then confirm the rest.",
-    wrong: "Your other labels speak against these. The model's suggestion is on the picture.",
+    wrong: "Your other labels suggest another class for these.",
     check: "Tags drawn at random. Move every wrong one, then confirm the rest.",
     text: "The best matches first. Select those that you want to label.",
     like: "The most similar pictures first. Select those that you want to label.",
