@@ -137,7 +137,8 @@ class LabelsFile:
             )
         paths = locate(self.path, table, [row["path"] for _, row in numbered])[0]
         labels: dict[str, str] = {}
-        rows, files, first_lines = {}, {}, {}
+        first_lines: dict[str, int] = {}
+        rows, files = {}, {}
         for (number, row), path in zip(numbered, paths, strict=True):
             file, label = self._paths.file(path), label_in(row["label"])
             key = self.key(file)

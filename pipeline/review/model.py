@@ -172,8 +172,8 @@ class Model:
 
     def _check_labels(self, unused: np.ndarray) -> LabelCheck:
         """`unused` are the labelled pictures that were too many to fit on."""
-        library, held_out = self.names.library, self.examples.folds >= 0
-        if not held_out.any():
+        library, held_out = self.names.library, np.flatnonzero(self.examples.folds >= 0)
+        if not len(held_out):
             return LabelCheck.unchecked(len(library))
         numbers = np.concatenate([self.examples.numbers[held_out], unused])
         scores = [F.linear(x, self.weight, self.bias) for _, x in library.chunks(unused)]
@@ -188,9 +188,10 @@ def _pseudo_labelled(names: ZeroShot, labelled: np.ndarray, given: np.ndarray) -
 
     They come from the end of the library's random order, as spot checks draw from its start.
     """
-    labels = given[labelled]
-    own = (names.library.take(labelled) * names.texts[labels]).sum(1) if len(labels) else []
-    support = np.bincount(labels, np.asarray(own) - GENERIC_MARGIN, len(names.classes))
+    support = np.zeros(len(names.classes))
+    for part, x in names.library.chunks(labelled):
+        own = (x * names.texts[given[part]]).sum(1).numpy()
+        np.add.at(support, given[part], own - GENERIC_MARGIN)
     is_clear = ((names.logits > CLEAR_FIT) & (names.margins > -MARGIN)).numpy()
     found = np.flatnonzero(is_clear & (given == UNDECIDED) & (support > LEAST_SUPPORT)[names.best])
     found = found[np.lexsort((-found, names.best[found]))]
