@@ -135,7 +135,9 @@ const ACTIONS = {
       open({ kind, name, order: orders[(orders.indexOf(order) + 1) % orders.length] });
   },
   goToClass: () =>
-    dialogs.pickClass("Go to", [...classNames(), NONE], (name) => open({ kind: "class", name })),
+    dialogs.pickClass("Go to", [...classNames(), NONE], (name) => {
+      open({ kind: "class", name }); // not awaited, so that the next key reaches the page
+    }),
   addClass: () =>
     dialogs.askName("Add a class", "Add", "", async (name) => {
       open({ kind: "class", name: await work.changeClass("add", name), order: "surest" });
