@@ -33,7 +33,8 @@ class Block(nn.Module):
     ) -> None:
         super().__init__()
         self.norm1, self.norm2 = norms
-        self.layers: Any = nn.ModuleDict(zip(("qkv", "proj", "fc1", "fc2"), linears, strict=True))
+        names = "qkv", "proj", "fc1", "fc2"
+        self.layers: Any = nn.ModuleDict(dict(zip(names, linears, strict=True)))
         self.heads, self.gelu = heads, gelu
         qkv, width = linears[0], linears[0].in_features
         qkv.weight[:width] *= (width / heads) ** -0.5
@@ -97,7 +98,7 @@ def _smooth(weight: Tensor, bias: Tensor, layer: nn.Linear, inputs: list[Tensor]
     # Each token has its own scale, so a few huge tokens must not outweigh the others.
     spread = F.normalize(rows - mean, dim=1).norm(dim=0).clamp(min=1e-6)
     scale = (spread / layer.weight.norm(dim=0).clamp(min=1e-6)).sqrt()
-    layer.bias += layer.weight @ mean
-    layer.weight *= scale
-    weight /= scale[:, None]
+    layer.bias.add_(layer.weight @ mean)
+    layer.weight.mul_(scale)
+    weight.div_(scale[:, None])
     bias.sub_(mean).div_(scale)
