@@ -21,6 +21,7 @@ from pipeline.inference.feature_cache import FolderCache, MemoryCache, Vectors, 
 from pipeline.inference.streams import streamed
 from pipeline.methods.nets import load_pretrained
 from pipeline.models.backbone import backbone_name
+from pipeline.models.timm_weights import normalisation_key
 from pipeline.models.weights import find_weights
 from pipeline.runtime.console import progress
 from pipeline.runtime.device import best_device, best_dtype, seeded
@@ -55,7 +56,7 @@ class CachedNet:
         # A Caffe net has more to it than a name.
         net = spec.stated("weights") if spec.stated("arch", "weights") else spec.arch_name
         settings = (net, code, views.stated(), self._dtype, DECODING_VERSION)
-        self._id = digest(self.weights_hash, *settings)
+        self._id = digest(self.weights_hash, *settings, *normalisation_key(spec, self._weights))
 
     def widths(self) -> dict[str, int]:
         """The width of each of the net's outputs."""

@@ -8,6 +8,7 @@ from pathlib import Path
 from pipeline.config.schema import NetSpec
 from pipeline.methods.nets import load_pretrained, usable_config, weights_id
 from pipeline.models.base import Net
+from pipeline.models.timm_weights import normalisation_key
 from pipeline.models.weights import find_weights
 from pipeline.runtime.device import seeded
 from pipeline.runtime.errors import UserError
@@ -49,7 +50,8 @@ class LazyNet:
             with seeded(0):
                 return load_pretrained(spec, weights, size, ()).eval()
 
-        source = digest(spec.stated(), weights and content_hash(weights), size)
+        content = weights and content_hash(weights)
+        source = digest(spec.stated(), content, size, *normalisation_key(spec, weights))
         return cls(load, spec.arch, spec.kind, source)
 
     @classmethod

@@ -9,6 +9,7 @@ from pydantic import TypeAdapter, ValidationError
 from pipeline.config.schema import NetSpec, Positive
 from pipeline.data.downloads.hub_client import model_file
 from pipeline.data.downloads.retries import DownloadError
+from pipeline.models.backbone import backbone_name
 from pipeline.runtime.errors import UserError
 
 RGB = tuple[float, float, float]
@@ -43,15 +44,9 @@ def normalisation(spec: NetSpec, arch: str, weights: Path | None) -> Normalisati
     defaults, (family, _, tag) = timm_defaults(arch), arch.partition(".")
     if weights is None or spec.weights is None:
         return _of(defaults)
-    releases = get_arch_pretrained_cfgs(family)
-    for release in releases.values():
-        if spec.weights in (f"hf:{release.hf_hub_id}", release.url):
-            return _of(release)
-    if stated := _from_config(_config_file(spec.weights, weights), family):
+    if stated := _stated(spec.weights, arch, weights):
         return stated
-    for release in releases.values():
-        if release.url and str(release.url).endswith(f"/{weights.name}") and not tag:
-            return _of(release)
+    releases = get_arch_pretrained_cfgs(family)
     # One name for each normalisation: the first that has it.
     choices = {_of(release): name for name, release in reversed(releases.items())}
     if len(choices) > 1 and not tag:
@@ -63,6 +58,33 @@ def normalisation(spec: NetSpec, arch: str, weights: Path | None) -> Normalisati
             f"differ in that: put its {CONFIG} beside it, or give as arch {' or '.join(listed)}."
         )
     return _of(defaults)
+
+
+def normalisation_key(spec: NetSpec, weights: Path | None) -> list[Normalisation]:
+    """What the `weights` of the net `spec` add to its key: a normalisation that is not its arch's.
+
+    Version 0.1 always took the arch's, so its nets keep their keys only where that was right.
+    """
+    if weights is None or spec.weights is None or backbone_name(spec.arch) != "timm":
+        return []
+    usual, stated = _of(timm_defaults(spec.arch)), _stated(spec.weights, spec.arch, weights)
+    return [stated] if stated and stated != usual else []
+
+
+def _stated(source: str, arch: str, weights: Path) -> Normalisation | None:
+    from timm.models import get_arch_pretrained_cfgs
+
+    family, _, tag = arch.partition(".")
+    releases = get_arch_pretrained_cfgs(family).values()
+    for release in releases:
+        if source in (f"hf:{release.hf_hub_id}", release.url):
+            return _of(release)
+    if stated := _from_config(_config_file(source, weights), family):
+        return stated
+    for release in releases:
+        if release.url and str(release.url).endswith(f"/{weights.name}") and not tag:
+            return _of(release)
+    return None
 
 
 def _of(release: Any) -> Normalisation:

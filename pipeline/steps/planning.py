@@ -17,6 +17,7 @@ from pipeline.data.split import Split, save_split
 from pipeline.heads.base import resolve_head
 from pipeline.inference.int8 import has_int8, int8_pays
 from pipeline.models.backbone import backbone_name
+from pipeline.models.timm_weights import normalisation_key
 from pipeline.models.weights import find_weights, has_second_source, is_published, weights_source
 from pipeline.runtime.console import log
 from pipeline.runtime.device import best_device, best_dtype
@@ -199,14 +200,14 @@ def _planned_nets(
     That happens on another machine or with an emptied cache, and must not cost its training.
     """
     hashes = {name: _weights_hash(path) for name, path in weights.items()}
-    nets = _net_records(recipe, hashes, split, seed)
+    nets = _net_records(recipe, weights, hashes, split, seed)
     if continued is None or not continued.record_path.exists():
         return nets
     old = {name: net for name, net in continued.record.nets.items() if name in nets}
     for name, net in old.items():
         if has_second_source(net.weights) and net.weights == nets[name].weights:
             hashes[name] = net.weights_hash
-    as_before = _net_records(recipe, hashes, split, seed)
+    as_before = _net_records(recipe, weights, hashes, split, seed)
     for name, net in old.items():
         snapshots = continued.unfinished_folder.glob(f"*{net.key}*")
         if as_before[name].key == net.key and (continued.net_path(name).exists() or any(snapshots)):
@@ -234,7 +235,7 @@ def _with_int8(
 
 
 def _net_records(
-    recipe: Recipe, hashes: dict[str, str], split: Split, seed: int
+    recipe: Recipe, weights: dict[str, Path | None], hashes: dict[str, str], split: Split, seed: int
 ) -> dict[str, NetRecord]:
     training = (
         split.fingerprint("train"),
@@ -250,6 +251,7 @@ def _net_records(
             recipe.views.crop,
             spec.solver and training,
             *_plugin_code(spec),
+            *normalisation_key(spec, weights[name]),
         )
         for name, spec in recipe.nets.items()
     }

@@ -1,6 +1,7 @@
 """Changing the backbone with one setting, and the normalisation that its weights need."""
 
 import json
+from pathlib import Path
 
 import pytest
 import timm
@@ -11,6 +12,8 @@ from safetensors.torch import save_file
 
 from pipeline.config.loading import load_recipe
 from pipeline.config.schema import NetSpec
+from pipeline.estimators import FeatureExtractor
+from pipeline.inference.lazy_net import LazyNet
 from pipeline.methods.nets import load_net, load_pretrained, save_net
 from pipeline.models.timm_weights import normalisation
 from pipeline.models.weights import is_published, weights_source
@@ -126,6 +129,22 @@ def test_a_stored_net_keeps_its_normalisation(tmp_path):
     (tmp_path / "config.json").unlink()
     stored = load_net(tmp_path / "net.safetensors").config
     assert (stored.mean, stored.std) == OWN
+
+
+def test_nothing_is_reused_from_a_net_with_another_normalisation(project):
+    spec = NetSpec(arch="test_efficientnet", weights="object.safetensors")
+    extractor, photos = FeatureExtractor(**spec.stated()), ["photos/test/beach/16.jpg"]
+
+    def made():
+        project.ok("finetune", "--dataset", "photos", "--recipe", "tiny-frozen.toml")
+        mean = load_net(project.run.net_path("cnn")).config.mean
+        return mean, LazyNet.pretrained(spec, 32).id, extractor.fit_transform(photos).sum()
+
+    before = made()
+    Path("config.json").write_text(config("test_efficientnet"))
+    after = made()
+    assert after[0] == OWN[0]
+    assert all(old != new for old, new in zip(before, after, strict=True))
 
 
 def test_weights_with_only_a_url_are_found():
