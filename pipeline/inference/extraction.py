@@ -19,7 +19,7 @@ from pipeline.data.transforms import decode_for, resize
 from pipeline.data.verify import remember_signatures
 from pipeline.heads.table import FeatureTable
 from pipeline.inference.engine import Engine, batch_size_for
-from pipeline.inference.int8 import has_int8, int8_pays
+from pipeline.inference.int8 import int8_pays
 from pipeline.inference.int8.engine import Int8Engine
 from pipeline.inference.lazy_net import LazyNet
 from pipeline.inference.streams import streamed
@@ -56,7 +56,7 @@ class Encoder:
         """`net` under `views`, in this machine's fastest dtype for it, or else in `float32`."""
         if float32:
             return cls(net, views, "float32")
-        in_int8 = has_int8(net.arch, net.kind) and int8_pays(best_device())
+        in_int8 = net.has_int8 and int8_pays(best_device())
         return cls(net, views, "int8" if in_int8 else best_dtype(best_device()))
 
     @cached_property

@@ -6,6 +6,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 from pipeline.config.schema import NetSpec
+from pipeline.inference.int8 import has_int8, was_measured
 from pipeline.methods.nets import load_pretrained, usable_config, weights_id
 from pipeline.models.base import Net
 from pipeline.models.timm_weights import normalisation_key
@@ -23,23 +24,23 @@ class LazyNet:
     Args:
         load: gives the net. Its result is not kept, so that an engine's copy is the only one.
         arch: its architecture.
-        kind: its kind, as in a recipe.
+        has_int8: whether it has an int8 form.
         source: a hash of all that `load` reads. The cache then remembers the net's id.
         net_id: its `weights_id`, if that is known.
     """
 
     def __init__(
-        self, load: Callable[[], Net], arch: str, kind: str, source: str = "", net_id: str = ""
+        self, load: Callable[[], Net], arch: str, has_int8: bool, source: str = "", net_id: str = ""
     ) -> None:
-        self.load, self.arch, self.kind = load, arch, kind
+        self.load, self.arch, self.has_int8 = load, arch, has_int8
         self._source, self._id = source, net_id
 
     @classmethod
     def of(cls, net: "Net | LazyNet") -> "LazyNet":
         """`net` itself if it is lazy, or else a stand-in for the loaded `net`."""
-        return (
-            net if isinstance(net, LazyNet) else cls(lambda: net, net.config.arch, net.config.kind)
-        )
+        if isinstance(net, LazyNet):
+            return net
+        return cls(lambda: net, net.config.arch, has_int8(net.config))
 
     @classmethod
     def pretrained(cls, spec: NetSpec, size: int) -> "LazyNet":
@@ -52,7 +53,10 @@ class LazyNet:
 
         content = weights and content_hash(weights)
         source = digest(spec.stated(), content, size, *normalisation_key(spec, weights))
-        return cls(load, spec.arch, spec.kind, source)
+        in_int8 = was_measured(spec.arch, spec.kind, size)
+        if in_int8 and spec.weights:  # they may bring a classifier, or a fine-tuned net
+            in_int8 = has_int8(load().config)
+        return cls(load, spec.arch, in_int8, source)
 
     @classmethod
     def in_file(
@@ -67,7 +71,7 @@ class LazyNet:
                 raise UserError(f"{path} was replaced while it was in use: run the command again.")
             return net
 
-        return cls(load_unchanged, stored.arch, stored.kind, source, net_id)
+        return cls(load_unchanged, stored.arch, has_int8(stored), source, net_id)
 
     @cached_property
     def id(self) -> str:

@@ -44,7 +44,7 @@ class WholeModel(nn.Module):
         self.names, self.classifier = list(predictor.nets), predictor.classifier
         self.multi_crops = nn.ModuleList()
         for net in predictor.nets.values():
-            in_int8 = has_int8(net.config.arch, net.config.kind) and not predictor.float32
+            in_int8 = has_int8(net.config) and not predictor.float32
             self.multi_crops.append(MultiCrop(converted(net) if in_int8 else net, predictor.views))
 
     def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:

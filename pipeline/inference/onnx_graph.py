@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 TELEMETRY = "ORT_DISABLE_TELEMETRY"
 _starting = threading.Lock()
+_tracing = threading.Lock()  # the exporter patches torch for the whole process
 
 
 def trace(
@@ -31,7 +32,11 @@ def trace(
         any_batch: whether the batch may have another size than the example's.
     """
     # The exporter has much to say about its own internals.
-    with quiet_loggers("torch.onnx", "onnxscript"), warnings.catch_warnings(action="ignore"):
+    with (
+        _tracing,
+        quiet_loggers("torch.onnx", "onnxscript"),
+        warnings.catch_warnings(action="ignore"),
+    ):
         program = torch.onnx.export(
             module.eval(),
             (pixels,),

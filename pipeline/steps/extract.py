@@ -63,8 +63,8 @@ def extract_missing(
         dist: the processes that share the work.
     """
     stored, views = read_info(net_path, "net", verified=True), run.recipe.views
-    config = stored["blueprint"]
-    net = LazyNet(lambda: load_net(net_path), config["arch"], config["kind"], net_id=stored["id"])
+    arch, in_int8 = stored["blueprint"]["arch"], run.record.nets[name].int8
+    net = LazyNet(lambda: load_net(net_path), arch, in_int8, net_id=stored["id"])
     encoder = Encoder(net, views, run.record.dtype_of(name))
     job = digest(split.fingerprint(), len(rows))
     missing, choices = dist.run_on_main(lambda: _plan(encoder, folder, rows, job))

@@ -15,7 +15,8 @@ from pipeline.data.readers.listing import examples
 from pipeline.data.sources import FORMER_MIRROR, fetch_dataset, is_local, planned_downloads
 from pipeline.data.split import Split, save_split
 from pipeline.heads.base import resolve_head
-from pipeline.inference.int8 import has_int8, int8_pays
+from pipeline.inference.int8 import int8_pays, was_measured
+from pipeline.inference.lazy_net import LazyNet
 from pipeline.models.backbone import backbone_name
 from pipeline.models.timm_weights import normalisation_key
 from pipeline.models.weights import find_weights, has_second_source, is_published, weights_source
@@ -221,8 +222,11 @@ def _with_int8(
     """`nets`, with those marked that run in int8. A net keeps what the `earlier` record chose."""
 
     def chosen(name: str, spec: NetSpec) -> bool:
-        is_eligible = not recipe.is_tuned(name) and has_int8(spec.arch, spec.kind)
-        if recipe.precision != "auto" or not is_eligible:
+        crop = recipe.views.crop
+        is_eligible = not recipe.is_tuned(name) and was_measured(spec.arch, spec.kind, crop)
+        if not (
+            recipe.precision == "auto" and is_eligible and LazyNet.pretrained(spec, crop).has_int8
+        ):
             return False
         if earlier and earlier.recipe.precision == "auto" and name in earlier.nets:
             return earlier.nets[name].int8

@@ -6,9 +6,11 @@ from unittest.mock import Mock
 import numpy as np
 import onnx
 import pytest
+import timm
 import torch
 import torch.nn.functional as F
 from onnx import helper, numpy_helper
+from safetensors.torch import save_file
 
 from pipeline import UserError, export_onnx, zero_shot_predictor
 from pipeline.config.schema import NetSpec
@@ -129,6 +131,20 @@ def test_int8_is_only_for_a_cpu_with_avx2(monkeypatch):
     assert not int8_pays(torch.device("cpu"))
 
 
+def test_other_crops_and_nets_with_a_classifier_have_no_int8_form(tmp_path, monkeypatch):
+    def has_int8(size, classes):
+        file = str(tmp_path / f"{size}-{classes}.safetensors")
+        save_file(
+            timm.create_model("test_vit", img_size=size, num_classes=classes).state_dict(), file
+        )
+        return lazy_net.LazyNet.pretrained(NetSpec(arch="test_vit", weights=file), size).has_int8
+
+    monkeypatch.setitem(MERGES, "test_vit", {})
+    assert has_int8(224, classes=0)
+    assert not has_int8(224, classes=5)
+    assert not has_int8(112, classes=0)
+
+
 def test_features_are_near_the_exact_ones_whatever_the_batch(project, in_int8, monkeypatch):
     monkeypatch.delenv(TELEMETRY)
     images = pictures(project)[1]
@@ -141,7 +157,7 @@ def test_features_are_near_the_exact_ones_whatever_the_batch(project, in_int8, m
     assert TELEMETRY not in os.environ
 
 
-def test_a_net_is_prepared_once_and_again_if_its_file_is_damaged(project, in_int8):
+def test_a_net_is_prepared_once_and_again_if_its_file_is_damaged(project, in_int8, monkeypatch):
     images = pictures(project, 1)[1]
 
     def features():
@@ -156,6 +172,10 @@ def test_a_net_is_prepared_once_and_again_if_its_file_is_damaged(project, in_int
         graph.write_bytes(damaged)
         assert torch.equal(features(), first)
         assert graph.read_bytes() == content
+
+    graph.write_bytes(damaged)
+    monkeypatch.setattr(engine, "shutil", Mock())  # it cannot be removed
+    assert torch.equal(features(), first)
 
 
 def test_a_cache_that_cannot_be_written_costs_only_time(project, in_int8):

@@ -2,6 +2,7 @@
 
 import torch
 
+from pipeline.models.base import ModelConfig
 from pipeline.runtime.device import cpu_features
 
 # The nets whose accuracy in int8 has been measured, and the share of its tokens that each block
@@ -12,11 +13,17 @@ MERGES: dict[str, dict[int, float]] = {
     "vit_small_patch14_dinov2.lvd142m": {6: 0.1, 7: 0.1, 8: 0.15, 9: 0.2, 10: 0.3},
     "vit_base_patch14_dinov2.lvd142m": {},  # it is there for accuracy
 }
+MEASURED_CROP = 224  # with other numbers of tokens, what merging costs is not known
 
 
-def has_int8(arch: str, kind: str) -> bool:
-    """Whether a net of this `arch` and `kind` has an int8 form."""
-    return kind == "frozen" and arch in MERGES
+def was_measured(arch: str, kind: str, size: int) -> bool:
+    """Whether the accuracy in int8 is known for a net of this `arch`, `kind` and input `size`."""
+    return kind == "frozen" and arch in MERGES and size == MEASURED_CROP
+
+
+def has_int8(config: ModelConfig) -> bool:
+    """Whether the net of this `config` has an int8 form. That form has no classifier."""
+    return was_measured(config.arch, config.kind, config.size) and not config.classes
 
 
 def int8_pays(device: torch.device) -> bool:

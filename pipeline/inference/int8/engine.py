@@ -35,11 +35,12 @@ class Int8Engine:
 
     def __init__(self, net: LazyNet, views: Views) -> None:
         folder = locations.cache() / "int8" / features_key(net.id, views, "int8")
-        is_damaged = folder.is_dir() and not _is_whole(folder)
-        if is_damaged:
+        stays_damaged = False
+        if folder.is_dir() and not _is_whole(folder):
             log(f"{folder} is damaged. It is prepared again.")
             shutil.rmtree(folder, ignore_errors=True)
-        if (is_damaged or not folder.is_dir()) and not _can_write(folder.parent):
+            stays_damaged = folder.is_dir()  # it may be another user's
+        if stays_damaged or not (folder.is_dir() or _can_write(folder.parent)):
             self._scratch = TemporaryDirectory()  # it goes with the engine
             folder = Path(self._scratch.name, folder.name)
         self._graph = build_once(folder, partial(_prepare, net, views)) / GRAPH
@@ -78,8 +79,10 @@ def _checksum(folder: Path) -> bytes:
 
 
 def _is_whole(folder: Path) -> bool:
-    stated = folder / CHECKSUM
-    return stated.is_file() and stated.read_bytes() == _checksum(folder)
+    try:
+        return (folder / CHECKSUM).read_bytes() == _checksum(folder)
+    except OSError:  # also while another process removes it
+        return False
 
 
 def _can_write(folder: Path) -> bool:
