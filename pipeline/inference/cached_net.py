@@ -16,7 +16,7 @@ from pipeline.config.registry import BACKBONES
 from pipeline.config.schema import DType, NetSpec, Views
 from pipeline.data.loading import batched
 from pipeline.data.transforms import read_resized
-from pipeline.inference.engine import Engine, batch_size_for
+from pipeline.inference.engine import Engine, batch_size_for, try_views
 from pipeline.inference.feature_cache import FolderCache, MemoryCache, Vectors, file_hash
 from pipeline.inference.streams import streamed
 from pipeline.methods.nets import load_pretrained
@@ -136,6 +136,7 @@ def _load(
     """`_id` is there for the cache: it changes with the files' content. `spec` is JSON."""
     with seeded(0):
         net = load_pretrained(NetSpec.model_validate_json(spec), weights, views.crop, classes=())
+    try_views(net.eval(), views)
     return Engine(net, views, dtype, device)
 
 

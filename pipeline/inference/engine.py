@@ -111,6 +111,21 @@ class Engine:
         return code_key(self._multi_crop, settings, self._dtype)
 
 
+@torch.no_grad()
+def try_views(net: Net, views: Views) -> Outputs:
+    """The outputs of `net` for one blank crop, each [n, dim]. Unfit `views` are refused."""
+    if not views.dense:
+        return net(torch.zeros(1, 3, views.crop, views.crop))
+    windows = MultiCrop(net, views).windows
+    try:
+        return net(torch.zeros(1, 3, views.resize, views.resize), windows)
+    except RuntimeError as error:  # as where HRNet and DLA add maps of different strides
+        raise UserError(
+            f"views.dense gives {net.config.arch} images of {views.resize} pixels, which it cannot "
+            "take: make views.resize a multiple of 32, or set views.dense = false."
+        ) from error
+
+
 class MultiCrop(nn.Module):
     """`net` on the `views` of uint8 images [n, side, side, 3]: float32 outputs [n, views, dim]."""
 

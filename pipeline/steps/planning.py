@@ -284,13 +284,14 @@ def _net_records(
 
 
 def _check_nets(run: Run, record: Record, split: Split, extracts: bool) -> None:
-    """Load each net whose weights or readers are new, so that a slip changes no run."""
+    """Load each net whose weights, views or readers are new, so that a slip changes no run."""
     planned, recipe = Run(run.workspace, run.name), record.recipe
     planned.record = record
-    same_heads = run.record_path.exists() and run.recipe.heads == recipe.heads
+    old = run.recipe if run.record_path.exists() else None
+    same_use = old and (old.heads, old.views) == (recipe.heads, recipe.views)
     needs = WorkspaceNeeds(run.workspace)
     for name in recipe.nets:
-        if same_heads and not record.forcing and planned.net_state(name) == "done":
+        if same_use and not record.forcing and planned.net_state(name) == "done":
             continue
         needs.add(run, recipe, name, try_net(recipe, name, split.classes), split)
     needs.check(extracts)

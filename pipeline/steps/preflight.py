@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-import torch
 
 from pipeline.config.schema import Recipe
 from pipeline.data.downloads.preflight import Download
 from pipeline.data.split import Split
+from pipeline.inference.engine import try_views
 from pipeline.methods.nets import load_pretrained
 from pipeline.models.weights import find_weights, is_published, weights_downloads, weights_source
 from pipeline.runtime.console import log
@@ -45,11 +45,11 @@ def check_local_weights(recipe: Recipe) -> None:
 
 
 def try_net(recipe: Recipe, name: str, classes: tuple[str, ...]) -> NetSize:
-    """Load the net `name` of `recipe` for `classes`, and check that it feeds its heads."""
+    """Load the net `name` of `recipe` for `classes`, and check it against the views and heads."""
     spec, crop = recipe.nets[name], recipe.views.crop
-    with seeded(0), torch.no_grad():
+    with seeded(0):
         net = load_pretrained(spec, find_weights(spec, name), crop, classes).eval()
-        outputs = net(torch.zeros(1, 3, crop, crop))
+        outputs = try_views(net, recipe.views)
     widths = {output: value.shape[1] for output, value in outputs.items() if value.ndim == 2}
     for wanted in (each for head in recipe.heads.values() for each in head.inputs):
         owner, _, output = wanted.partition(".")

@@ -154,3 +154,15 @@ def test_each_pinned_repository_is_one_of_a_built_in_recipe():
     files = locations.bundled("prototxt_equivalents").glob("*.toml")
     used = {weights_source(net) for file in files for net in load_recipe(file.stem).nets.values()}
     assert {f"hf:{repository}" for repository in REVISIONS} <= used
+
+
+@pytest.mark.parametrize(
+    ("arch", "cause"), [("dla46_c", "a multiple of 32"), ("test_vit", "needs a CNN")]
+)
+def test_dense_views_that_the_net_cannot_take_are_refused_beforehand(project, arch, cause):
+    sets = [f"nets.vit.arch={arch}", "views.count=10", "views.dense=true", "views.resize=48"]
+    words = [word for each in sets for word in ("--set", each)]
+    message = project.fails(
+        "finetune", "--dataset", "photos", "--recipe", "tiny-frozen.toml", *words
+    )
+    assert cause in message
