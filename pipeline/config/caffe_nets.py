@@ -2,10 +2,12 @@
 
 import hashlib
 from dataclasses import replace
+from functools import cache
 from pathlib import Path, PureWindowsPath
 from typing import TYPE_CHECKING, Any
 
 from pipeline.config.schema import CAFFE_NETS, is_caffe, is_prototxt
+from pipeline.runtime.console import log
 from pipeline.runtime.errors import UserError
 
 if TYPE_CHECKING:
@@ -98,15 +100,23 @@ def _definition(net: Table) -> "Definition":
     training = read_definition(path)
     # The last layer is left out, as a fine-tune's file gives the classifier a new name.
     if not set(_learned(own)[:-1]) <= set(_learned(training)):
-        return own  # the solver of another net, of which only the schedule is wanted
+        _note(f"The solver's net, {path}, is not {net['arch']}: only its schedule is used.")
+        return own
     if training.input.channels != own.input.channels:
         raise UserError(f"{path} and {own.source} differ in channels: check its force_gray.")
     if net["arch"] in CAFFE_NETS:
         net.setdefault("weights", CAFFE_NETS[net["arch"]])
+    if str(path) != net["arch"]:
+        _note(f"The solver's net, {path}, is trained in place of {net['arch']}.")
     net["arch"] = str(path)
     if training.input.crop is None:  # only its database knew the size of the images
         return replace(training, input=replace(training.input, crop=own.input.crop))
     return training
+
+
+@cache  # a command may read its recipe several times
+def _note(message: str) -> None:
+    log(message)
 
 
 def _learned(definition: "Definition") -> list[str]:

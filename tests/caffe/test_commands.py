@@ -128,7 +128,7 @@ def test_a_fine_tune_is_not_kept_or_replaced_in_silence_after_an_edit(caffe):
     assert "Add --force" in caffe.fails("finetune", *RUN[1:])
 
 
-def test_a_train_val_file_fills_in_what_the_recipe_leaves_out(caffe):
+def test_a_train_val_file_fills_in_what_the_recipe_leaves_out(caffe, capsys):
     def loaded(*sets):
         recipe = load_recipe("nets/recipe.toml", sets=["solver=nets/solver.prototxt", *sets])
         net, views = recipe.nets["places"], recipe.views
@@ -154,8 +154,10 @@ def test_a_train_val_file_fills_in_what_the_recipe_leaves_out(caffe):
     )
     write_recipe("deploy", "conv1")
     assert loaded() == (6, (0.3, 1), False, 0.02, 20, 20)
+    assert "train_val.prototxt, is trained in place of" in capsys.readouterr().err
     write_recipe("layers", "conv1")
     assert loaded() == (20, (), True, 1, 23, 23)
+    assert "only its schedule is used" in capsys.readouterr().err
 
     Path("nets/mean.binaryproto").unlink()
     write_recipe("train_val", "pool2")
