@@ -198,8 +198,12 @@ class Review:
             last = record.draws[-1] if record.draws else None
             if last and not spot_check.is_complete(last, labels, library):
                 is_begun = any(key in labels for key in last.tags)
-                is_showable = set(last.tags.values()) <= {NONE, *record.classes}
-                if is_showable and (is_begun or last.basis == spot_check.basis(labels, record)):
+                is_current = last.basis == spot_check.basis(labels, record, library)
+                is_showable = all(
+                    key in library.number_of and tag in (NONE, *record.classes)
+                    for key, tag in last.tags.items()
+                )
+                if is_showable and (is_begun or is_current):
                     return self._numbered(last.tags)
                 record = record.but(draws=record.draws[:-1])
             if self.model_revision != self.revision:
@@ -210,8 +214,7 @@ class Review:
             return self._numbered(draw.tags)
 
     def _numbered(self, tags: Labels) -> dict[int, str]:
-        number_of = self.library.number_of
-        return {number_of[key]: tag for key, tag in tags.items() if key in number_of}
+        return {self.library.number_of[key]: tag for key, tag in tags.items()}
 
     def save(self) -> None:
         """Write the labels file, also if nothing has changed."""

@@ -37,7 +37,7 @@ class Draw(BaseModel):
     Attributes:
         tags: the model's tag at the time, for each picture that was drawn.
         passed: pictures that would have been drawn too, had they had no label.
-        basis: identifies the classes and the other labels that the model had learnt from.
+        basis: identifies the pictures to tag, the classes, and the other labels at the time.
     """
 
     model_config = ConfigDict(frozen=True)

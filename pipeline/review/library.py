@@ -19,6 +19,7 @@ from pipeline.inference.extraction import Encoder, extract
 from pipeline.photos.search import NET
 from pipeline.runtime.device import best_device
 from pipeline.runtime.errors import UserError
+from pipeline.store.artefacts import digest
 from pipeline.store.hashes import hashes_or_errors
 from pipeline.store.shared import SharedStore
 
@@ -40,6 +41,7 @@ class Library:
 
     Attributes:
         in_job: bool, true for the pictures to tag.
+        job_id: changes with the pictures to tag.
         ready: bool, true once a picture has its vector.
         vectors: float16 [pictures, dim] at unit length.
         hashes: each file's content hash, once it is known.
@@ -62,6 +64,7 @@ class Library:
         self.number_of = {key: n for n, key in enumerate(self.keys)}
         self.job_order = [self.number_of[key] for key in files]
         self.in_job = np.array([key in files for key in self.keys])
+        self.job_id = digest([key for key in self.keys if key in files])
         self.ready = np.zeros(len(self), bool)
         self.vectors = torch.empty(len(self), 0, dtype=torch.float16)
         self.hashes, self.bursts = np.zeros(len(self), HASH_DTYPE), np.arange(len(self))

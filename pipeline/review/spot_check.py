@@ -22,7 +22,7 @@ class Precision:
         right: how many tags the person confirmed.
         total: how many were drawn.
         interval: the 95% interval of the precision, in per cent.
-        is_current: false if other labels or the classes have changed since.
+        is_current: false if other labels, the classes or the pictures have changed since.
     """
 
     right: int
@@ -31,16 +31,16 @@ class Precision:
     is_current: bool
 
 
-def basis(labels: Labels, record: Record) -> str:
-    """Changes with the classes, and with every label but the answers to spot checks."""
+def basis(labels: Labels, record: Record, library: Library) -> str:
+    """Changes with the classes, the pictures to tag, and every label but those of spot checks."""
     drawn = {key for draw in record.draws for key in draw.tags}
-    return digest(record.classes, {key: name for key, name in labels.items() if key not in drawn})
+    others = {key: name for key, name in labels.items() if key not in drawn}
+    return digest(record.classes, library.job_id, others)
 
 
 def is_complete(draw: Draw, labels: Labels, library: Library) -> bool:
-    """Whether every picture of `draw` is among `labels`, or can no longer be shown."""
-    numbers = (library.number_of.get(key) for key in draw.tags if key not in labels)
-    return all(number is None or number in library.errors for number in numbers)
+    """Whether every picture of `draw` is among `labels`, or is unreadable."""
+    return all(key in labels or library.number_of.get(key) in library.errors for key in draw.tags)
 
 
 def measured_precision(labels: Labels, record: Record, library: Library) -> Precision | None:
@@ -50,10 +50,8 @@ def measured_precision(labels: Labels, record: Record, library: Library) -> Prec
     tags = {key: tag for draw in pooled for key, tag in draw.tags.items() if key in labels}
     if not tags:
         return None
-    right, is_current = (
-        sum(labels[k] == tags[k] for k in tags),
-        pooled[0].basis == basis(labels, record),
-    )
+    right = sum(labels[key] == tag for key, tag in tags.items())
+    is_current = pooled[0].basis == basis(labels, record, library)
     return Precision(right, len(tags), wilson_interval(right, len(tags)), is_current)
 
 

@@ -134,5 +134,5 @@ class Tags:
         return Draw.model_construct(
             tags={library.keys[n]: self.names[self.guesses[n]] for n in drawn},
             passed=tuple(library.keys[n] for n in before[~earlier[before]]),
-            basis=spot_check.basis(self.labels, self.record),
+            basis=spot_check.basis(self.labels, self.record, library),
         )

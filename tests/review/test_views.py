@@ -170,6 +170,23 @@ def test_a_spot_check_counts_whole_draws_of_the_tags_that_were_shown(world, hard
     assert review.tags.precision.total == PAGE_SIZE and review.tags.precision.is_current
 
 
+def test_a_spot_check_of_one_library_is_not_taken_for_that_of_another(world, hard):
+    world.add("beach", 30, folder="other")
+    world.answer(ids(hard, kind="check"))
+    review = world.open("other")
+    assert not review.tags.precision.is_current
+    world.answer(ids(review, kind="check"))
+    assert review.tags.precision.total == PAGE_SIZE
+
+
+def test_a_draw_that_was_begun_in_another_library_does_not_count(world, hard):
+    others = world.add("beach", 30, folder="other")
+    hard.decide([Decision(ids(hard, kind="check")[0], "unknown")])
+    review = world.open("other")
+    assert review.tags.precision is None
+    assert len(set(ids(review, kind="check")) & set(map(world.number, others))) == PAGE_SIZE
+
+
 def test_doubtful_pictures_feed_neither_the_estimate_nor_the_calibration(world, hard):
     for _ in range(2):
         world.answer(ids(hard))
