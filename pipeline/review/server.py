@@ -119,7 +119,7 @@ class Api:
             case "delete":
                 change = self.review.delete_class(name)
         new = [each for each in self.review.tags.names if each not in before]
-        return {"change": change, "name": new[-1] if new else to}
+        return {"change": change, "name": to if action == "merge" else (new or [name])[-1]}
 
     def undo(self, change: int) -> Info:
         """Take back the `change` that an earlier call returned."""

@@ -158,6 +158,8 @@ def test_a_failed_save_is_shown_and_can_be_repeated(world, files, tab):
     Path("labels.csv").mkdir()
     press(page, "ArrowRight", "2")
     expect(page.locator("#card-0")).to_contain_text("Not saved")
+    press(page, "ArrowLeft", "v", "Enter", "v")  # confirms the unsaved label, and not the guess
+    expect(page.locator("#card-0 .name")).to_have_text("forest")
     press(page, "Enter")
     expect(page.locator("#alerts")).to_contain_text(
         "24 decisions not saved. labels.csv is not a file"
@@ -180,7 +182,7 @@ def test_a_second_tab_sees_the_firsts_labels_and_cannot_overwrite_them_unseen(wo
     first, second = tab(), tab()
     paths = shown(first, "Up next")
     assert shown(second, "Up next") == paths
-    press(first, "ArrowRight", "0")
+    press(first, "ArrowRight", "Alt+2", "0", "Control+Shift+Z")  # two of the browser's own keys
     expect_labelled(second, 1)
     second.route("**/api/status", lambda route: route.abort())  # so that it falls behind
     press(first, "0")
@@ -189,3 +191,12 @@ def test_a_second_tab_sees_the_firsts_labels_and_cannot_overwrite_them_unseen(wo
     expect(second.locator("#toast")).to_contain_text("labelled elsewhere meanwhile: 1 picture")
     assert [world.saved()[path] for path in paths[:2]] == ["unknown", "unknown"]
     expect_labelled(first, 24)
+
+    press(first, "n")
+    expect_labelled(first, 0)
+    others = [path for path in shown(first, "Up next") if "beach" not in path]
+    world.review.rename_class("beach", "sandy beach")
+    expect(first.locator("#classes")).to_contain_text("sandy beach")
+    press(first, "Enter")  # the guesses of a class that has gone are left for a later page
+    expect(first.locator("#totals")).to_contain_text(f"{24 + len(others)} labelled")
+    assert 0 < len(others) < 24

@@ -106,6 +106,15 @@ def test_a_bad_request_gets_a_reason_and_changes_nothing(server):
     assert not Path("labels.csv").exists()
 
 
+def test_a_change_of_a_class_answers_with_the_name_as_it_is_stored(server):
+    for action, name, to, expected in [
+        ("rename", "beach", " beach ", "beach"),
+        ("rename", "beach", "sandy  beach", "sandy beach"),
+        ("merge", "forest", "kitchen", "kitchen"),
+    ]:
+        assert call(server.address, "classes", action=action, name=name, to=to)["name"] == expected
+
+
 def test_a_port_in_use_is_one_line(world, server):
     with pytest.raises(UserError, match=r"already in use.*Choose another --port"):
         Server(world.review, urlsplit(server.address).port)

@@ -2,7 +2,7 @@
 
 import { $, counted, toast } from "./dom.js";
 import { draw, drawPage } from "./render.js";
-import { call, confirmable, setChanges, state } from "./state.js";
+import { call, confirmable, exists, setChanges, state } from "./state.js";
 
 const DOUBLE_PRESS_MS = 500;
 let queue = Promise.resolve();
@@ -139,7 +139,7 @@ export async function undo() {
   setChanges(state.changes.slice(0, -1));
   toast(`Undone: ${last.text}.`);
   await refresh();
-  const isGone = (name) => name && !state.status.classes.some((each) => each.name === name);
+  const isGone = (name) => name && !exists(name);
   if (state.view.kind === "class" && isGone(state.view.name)) return loadPage({ kind: "next" }, []);
   if (state.cards.some((card) => isGone(card.guess))) return loadPage(state.view, []);
   if (`${state.earlier.at(-1)?.cards.map((card) => card.id)}` === `${last.ids}`)

@@ -5,7 +5,7 @@ import * as dialogs from "./dialogs.js";
 import { $, NONE, counted, toast } from "./dom.js";
 import { ORDERS, draw } from "./render.js";
 import { QUEUES, isCurrent } from "./sidebar.js";
-import { classNames, state, targets } from "./state.js";
+import { classNames, state, tagOf, targets } from "./state.js";
 
 const grid = $("#grid");
 const viewer = $("#viewer");
@@ -86,10 +86,7 @@ const ON_PICTURES = {
     ),
   confirm() {
     if (!viewer.open) return work.confirm();
-    give(
-      chosen().filter((card) => card.label ?? card.guess),
-      (card) => card.label ?? card.guess,
-    );
+    give(chosen().filter(tagOf), tagOf);
   },
   pick() {
     const cards = chosen();
@@ -226,6 +223,7 @@ const HELP = {
     ["Y", "Take the model's suggestion"],
     ["X", "Remove the label"],
     ["U", "Undo"],
+    ["T", "Try a failed save again"],
   ],
   Go: [
     ["N P", "Next or previous page"],
@@ -256,11 +254,13 @@ function perform(name, ...values) {
 function actionFor(event) {
   const key = event.key.length === 1 ? event.key.toLowerCase() : event.key;
   const isAltGr = event.getModifierState("AltGraph");
-  if ((event.ctrlKey || event.metaKey) && !isAltGr) return { z: KEYS.u, a: KEYS.a }[key];
+  if ((event.ctrlKey || event.metaKey) && !isAltGr)
+    return event.shiftKey ? undefined : { z: KEYS.u, a: KEYS.a }[key];
+  // Alt-1 switches tabs, and so on. With a symbol it is the Option key that types it on a Mac.
+  if (event.altKey && /^\w/.test(key)) return;
   const columns = viewer.open ? 1 : getComputedStyle(grid).gridTemplateColumns.split(" ").length;
   const distance = { ArrowLeft: -1, ArrowRight: 1, ArrowUp: -columns, ArrowDown: columns }[key];
-  if (distance)
-    return event.altKey ? undefined : ["step", distance, event.shiftKey && !viewer.open];
+  if (distance) return ["step", distance, event.shiftKey && !viewer.open];
   const name = /^[1-9]$/.test(key) && classNames()[key - 1];
   return name ? ["label", name] : KEYS[key];
 }

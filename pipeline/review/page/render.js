@@ -15,7 +15,7 @@ import {
   shown,
 } from "./dom.js";
 import { QUEUES, drawSide, drawSummary, isCurrent, keyOf } from "./sidebar.js";
-import { classNames, confirmable, state, targets } from "./state.js";
+import { classNames, confirmable, state, tagOf, targets } from "./state.js";
 
 export const ORDERS = { doubtful: "Doubtful", surest: "Surest", labelled: "Labelled" };
 
@@ -66,7 +66,7 @@ export function drawPage() {
 function drawCard(card, place) {
   const element = $(`#card-${place}`);
   const unsaved = state.unsaved.get(card.id);
-  const label = (unsaved ? unsaved.label : card.label) ?? card.guess;
+  const label = tagOf(card);
   const isLabelled = Boolean(card.label) && !unsaved;
   element.setAttribute("aria-selected", state.selected.has(place));
   element.classList.toggle("cursor", place === state.cursor);

@@ -20,6 +20,12 @@ export const state = {
 
 export const classNames = () => state.status?.classes.slice(0, -1).map((each) => each.name) ?? [];
 
+/** Whether `name` is a class, or none of them. Another tab may have renamed or deleted it. */
+export const exists = (name) => state.status.classes.some((each) => each.name === name);
+
+/** What `card` says: the latest decision, saved or not, or else the guess. */
+export const tagOf = (card) => (state.unsaved.get(card.id) ?? card).label ?? card.guess;
+
 /** The cards that a label goes to: the selected ones, or else the one at the cursor. */
 export function targets() {
   const places = state.selected.size ? [...state.selected] : [state.cursor];
@@ -29,7 +35,7 @@ export function targets() {
 /** The cards that Enter confirms: the selected ones, or else the page's. */
 export function confirmable() {
   const cards = state.selected.size ? targets() : state.cards;
-  const isOpen = state.view.kind === "wrong" ? (c) => c.label : (c) => c.guess && !c.label;
+  const isOpen = state.view.kind === "wrong" ? (c) => c.label : (c) => exists(c.guess) && !c.label;
   return cards.filter((card) => isOpen(card) && !card.isGone && !state.unsaved.has(card.id));
 }
 
