@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 CONFIDENCE_LEVEL = 0.95
+FEWEST_RANDOM = 20  # rows to calibrate on, where the others were picked by their scores
 
 
 def fit_temperature(scores: Tensor, labels: Tensor) -> tuple[float, float]:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from pipeline.config.registry import HEADS
 from pipeline.config.schema import HeadSpec
 from pipeline.heads.base import Features, Head, resolve_head
-from pipeline.heads.calibration import fit_temperature, precision_bounds
+from pipeline.heads.calibration import FEWEST_RANDOM, fit_temperature, precision_bounds
 from pipeline.heads.ood import OODScore, Rejector, embedding_inputs, fit_ood_score
 from pipeline.heads.precision import Answers, JobModel, describe, lowest_chance
 from pipeline.heads.table import FeatureTable, FitData
@@ -236,6 +236,8 @@ class Classifier(nn.Module):
             return "train one on labelled pictures with `pipeline run`"
         if self.rejector is not None:
             return "spot-check more tags in `pipeline review`, and export the model again"
+        if self.info.get("reviewed"):
+            return "spot-check more tags in `pipeline review`, and repeat `pipeline run`"
         if small := self.info.get("small_classes"):
             return f"label more pictures of {_named(small)}, as none could be held out"
         recipe = "use a recipe that holds pictures out (folds or validation), such as frozen-siglip"
@@ -251,45 +253,63 @@ def _named(counts: Mapping[str, int]) -> str:
     return ", ".join(named[:MOST_NAMED]) + rest
 
 
-def fit_classifier(spec: HeadSpec, data: FitData) -> Classifier:
-    """Fit the head `spec` on `data`, and calibrate it on the held-out rows if there are any."""
+def fit_classifier(spec: HeadSpec, data: FitData, picked: np.ndarray | None = None) -> Classifier:
+    """Fit the head `spec` on `data`, and calibrate it as `calibrated` does, given `picked`."""
     cls, settings = resolve_head(spec)
     head, scores = cls.cross_fit(settings, data)
-    return calibrated(settings, head, data, scores)
+    return calibrated(settings, head, data, scores, picked)
 
 
-def calibrated(settings: HeadSpec, head: Head, data: FitData, scores: Tensor) -> Classifier:
-    """`head` as a classifier, given its `scores` [held-out rows, classes] of `data`."""
+def calibrated(
+    settings: HeadSpec, head: Head, data: FitData, scores: Tensor, picked: np.ndarray | None = None
+) -> Classifier:
+    """`head` as a classifier, which is calibrated on the held-out rows if there are any.
+
+    Args:
+        settings: its table in the recipe.
+        head: fitted on `data`.
+        data: the training and held-out rows.
+        scores: the head's, [held-out rows, classes].
+        picked: bool [held-out rows], true for those that a review showed by their scores. They
+            are no random sample, and are left out.
+    """
 
     def fit_ood(rows: FitData) -> OODScore:
         return fit_ood_score(settings.inputs, rows.train, len(rows.classes))
 
     classifier = Classifier(head)
     held_out: Info = {}
-    if len(scores):
+    used = np.arange(len(scores)) if picked is None else np.flatnonzero(~picked)
+    is_reviewed = len(used) < len(scores)
+    if is_reviewed and len(used) < FEWEST_RANDOM:
+        used = used[:0]
+    labels = data.held_out_labels[used]
+    if len(used):
         classifier.familiarity = fit_ood(data)
         resemblances = data.held_out_scores(classifier.familiarity, fit_ood)
-        held_out = classifier.calibrate(scores, resemblances, data.held_out_labels)
+        held_out = classifier.calibrate(scores[used], resemblances[used], labels)
         rows = data.train.take(np.flatnonzero(data.testable)) if data.uses_folds else data.val
-        classifier.embed_sample(rows)
+        classifier.embed_sample(rows.take(used))
     classifier.info = {
         "spec": settings.model_dump(mode="json"),
         "plugin": HEADS.code_id(settings.kind),
         "widths": data.widths(settings.inputs),
         "n_classes": len(data.classes),
         "held_out": held_out,
-        "small_classes": _small_classes(data),
+        "small_classes": _small_classes(data, labels),
         "chosen": head.chosen,
     }
+    if is_reviewed:
+        classifier.info["reviewed"] = True
     return classifier.eval()
 
 
-def _small_classes(data: FitData) -> dict[str, int]:
+def _small_classes(data: FitData, held_out_labels: Tensor) -> dict[str, int]:
     """The classes too small to have held-out rows, with their numbers of training rows."""
     if not (data.recipe.folds or data.recipe.validation):
         return {}
     counts = np.bincount(data.train.labels, minlength=len(data.classes))
-    small = np.setdiff1d(np.arange(len(counts)), data.held_out_labels.numpy())
+    small = np.setdiff1d(np.arange(len(counts)), held_out_labels.numpy())
     if len(small) == len(counts):  # nothing was held out, and the smallest classes are why
         small = np.flatnonzero(counts == counts.min())
     return {data.classes[label]: int(counts[label]) for label in small}

@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -110,17 +109,6 @@ def _answers(tags: Tags) -> Iterator[tuple[int, str | None, str]]:
             yield n, None, ""
 
 
-@dataclass(frozen=True)
-class _RandomHeldOut(FitData):
-    """Of the out-of-fold rows, only those that `is_random` marks count as held out."""
-
-    is_random: np.ndarray
-
-    @property
-    def testable(self) -> np.ndarray:
-        return self.is_random
-
-
 def _classifier(model: Model) -> Classifier:
     library, examples = model.names.library, model.examples
     recipe = load_recipe("frozen-siglip")
@@ -134,9 +122,9 @@ def _classifier(model: Model) -> Classifier:
     store.add_for_now(library.hashes[stored], {"feature": library.take(stored)[:, None].numpy()})
     rows = Samples([""] * len(examples.labels), examples.labels, library.hashes[examples.numbers])
     table, is_random = FeatureTable({NET: store}, rows), examples.is_random & examples.can_calibrate
-    nothing = table.take(np.arange(0))
-    data = _RandomHeldOut(table, nothing, examples.folds, model.classes, 0, recipe, is_random)
-    classifier = calibrated(settings, head, data, examples.scores[is_random])
+    data = FitData(table, table.take(np.arange(0)), examples.folds, model.classes, 0, recipe)
+    held_out = data.testable
+    classifier = calibrated(settings, head, data, examples.scores[held_out], ~is_random[held_out])
     classifier.reject_with(model.rejector)
     classifier.info["witnesses"] = train_hashes(rows)
     return classifier

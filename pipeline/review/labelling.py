@@ -119,7 +119,9 @@ class Review:
                 if each.label is not None:
                     labels[key] = each.label
                     kept |= {key: each.label} if keep else {}
-            return self._commit(labels, self._record.but(kept=kept)), conflicts
+            new = dict.fromkeys((key for key in labels if key not in self._labels), False)
+            record = self._record.but(kept=kept, at_random=self._record.at_random | new)
+            return self._commit(labels, record), conflicts
 
     def add_class(self, name: str) -> int:
         """Add the class `name`. This and the next three return the change's number for `undo`."""
@@ -248,9 +250,13 @@ class Review:
         return len(self._changes) - 1
 
     def _save(self, labels: Labels, record: Record, is_news: bool = True) -> None:
+        library, number_of = self.library, self.library.number_of
         for key in labels.keys() - self.file.files.keys():
-            self.file.files[key] = self.library.files[self.library.number_of[key]]
-        record = record.but(n_pictures=max(record.n_pictures, len(self.library.job_order)))
+            self.file.files[key] = library.files[number_of[key]]
+        record = record.but(n_pictures=max(record.n_pictures, len(library.job_order)))
+        sample = spot_check.random_sample(labels, record, library)
+        at_random = {k: k in number_of and bool(sample[number_of[k]]) for k in record.at_random}
+        record = record.but(at_random=at_random)
         self.file.write(labels, record)
         self._adopt(labels, record, is_news)
 

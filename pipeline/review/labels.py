@@ -1,8 +1,5 @@
 """A review on disk: the `path,label` table, and a hidden record of what that cannot hold."""
 
-# Paths are strings here: pathlib takes seconds longer over 200,000 of them.
-# ruff: noqa: PTH118
-
 import hashlib
 import os
 import unicodedata
@@ -16,6 +13,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from pipeline.data.readers.labels import class_name, first_with_several, is_unlabelled
 from pipeline.data.readers.manifest import REQUIRED, check_labels, label_in_cell
 from pipeline.data.readers.paths import locate
+from pipeline.data.readers.review_record import picture_keys, record_path
 from pipeline.data.readers.tables import read_table
 from pipeline.inference.answers import UNKNOWN
 from pipeline.inference.zero_shot import MOST_LABELS
@@ -53,6 +51,8 @@ class Record(BaseModel):
     Attributes:
         classes: every class in order, with labels or without.
         draws: the spot checks.
+        at_random: for each picture that got its first label on the page, whether it is part of
+            the random sample. `run` calibrates on none of the others.
         kept: labels that looked wrong and were confirmed.
         taken: the names and sources that a command line gave. Each is added only once, so that
             repeating the command does not bring back what was renamed or deleted.
@@ -63,6 +63,7 @@ class Record(BaseModel):
 
     classes: tuple[str, ...] = ()
     draws: tuple[Draw, ...] = ()
+    at_random: dict[str, bool] = Field(default_factory=dict)
     kept: dict[str, str] = Field(default_factory=dict)
     taken: tuple[str, ...] = ()
     n_pictures: int = 0
@@ -76,26 +77,20 @@ class LabelsFile:
     """The table `path`, which need not exist yet. People may edit it, also while it is open.
 
     Attributes:
+        key: from a file's path to its name here, as `picture_keys` gives it.
         files: the path from the working directory of each picture in it, by key.
     """
 
     def __init__(self, path: Path) -> None:
         self.path = path
         self.files: dict[str, str] = {}
-        self._record_path = path.with_name(f".{path.name}.review.json")
+        self.key, self._record_path = picture_keys(path), record_path(path)
         self._paths, self._line = OutputPaths(path), cache(self._row)
-        here = os.path.realpath(path.parent)
-        self._way_to = cache(lambda folder: os.path.relpath(os.path.realpath(folder), here))
         self._columns: tuple[str, ...] = REQUIRED
         self._rows: dict[str, dict[str, str]] = {}  # those read, with their other columns
         self._stamp: tuple[int, ...] | None = None
         self._stored = Record()
         self._content, self._is_rewritable = b"", True
-
-    def key(self, file: str) -> str:
-        """Names `file` however its folder is spelt, also after a move together with the table."""
-        folder, name = os.path.split(file)
-        return os.path.join(self._way_to(folder), name)
 
     @property
     def has_changed(self) -> bool:

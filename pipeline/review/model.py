@@ -18,7 +18,7 @@ from scipy.optimize import minimize
 from torch import Tensor
 
 from pipeline.evaluation.audit import LabelCheck, check_scores, limited_rows
-from pipeline.heads.calibration import fit_temperature
+from pipeline.heads.calibration import FEWEST_RANDOM, fit_temperature
 from pipeline.heads.ood import Rejector
 from pipeline.inference.zero_shot import BEST_ENTRIES, MARGIN, SIGLIP, negative_labels
 from pipeline.methods.anchored import GENERIC_MARGIN, Stack, even_folds, name_classifier
@@ -30,7 +30,6 @@ UNDECIDED = -1  # in an array of class numbers, where the number of classes stan
 PSEUDO_LABELS = 10  # a class
 CLEAR_FIT = 3.0  # logits above the generic prompt
 LEAST_SUPPORT = -2.0  # in logits, summed over a class's labels; below it the name is not trusted
-FEWEST_TO_CALIBRATE = 20
 # The standard deviations of the rejector's prior, whose mean is the zero-shot rule.
 SLOPE_DEVIATION, WEIGHT_DEVIATION, BIAS_DEVIATION = 0.3, 3.0, 2.0
 
@@ -92,7 +91,7 @@ class Examples:
     @property
     def can_calibrate(self) -> bool:
         """Whether enough of them are random."""
-        return int(self.is_random.sum()) >= FEWEST_TO_CALIBRATE and self.scores.shape[1] > 1
+        return int(self.is_random.sum()) >= FEWEST_RANDOM and self.scores.shape[1] > 1
 
 
 class Model:

@@ -104,8 +104,12 @@ class _Start:
         known |= zip(new, added, strict=True)
         return {name: known[key] for name, key in folded.items()}
 
-    def _add(self, source: object, pairs: Sequence[tuple[str, str]]) -> None:
-        """`pairs` are files and their labels."""
+    def _add(
+        self, source: object, pairs: Sequence[tuple[str, str]], picked: Sequence[str] = ()
+    ) -> None:
+        """`pairs` are files and their labels. Another review showed `picked` by their scores."""
+        at_random = dict.fromkeys(map(self.file.key, picked), False) | self.record.at_random
+        self.record = self.record.but(at_random=at_random)
         classes = self._classes(sorted({name for _, name in pairs}))
         before = len(self.labels)
         for file, name in pairs:
@@ -126,7 +130,8 @@ class _Start:
         other = LabelsFile(path)
         labels, record = other.read()
         self.record = self.record.but(n_pictures=max(record.n_pictures, self.record.n_pictures))
-        self._add(path, [(other.files[key], name) for key, name in labels.items()])
+        picked = [other.files[key] for key in labels if not record.at_random.get(key, True)]
+        self._add(path, [(other.files[key], name) for key, name in labels.items()], picked)
 
     def _take_run(self, name: str | None) -> None:
         run = Workspace().open(name)

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from scipy.stats import binomtest
 
+from pipeline.data.readers.review_record import picked_paths
 from pipeline.review import finish
 from pipeline.review.labelling import Decision
 from pipeline.review.views import PAGE_SIZE, View, page, scores, status
@@ -205,8 +206,26 @@ def test_doubtful_pictures_feed_neither_the_estimate_nor_the_calibration(world, 
     assert review.model.temperature != 1 and review.tags.precision.total == PAGE_SIZE
 
 
+def test_the_record_tells_run_which_labels_are_not_random(world, files, hard):
+    def picked(table="labels.csv"):
+        return set(picked_paths(Path(table), [row["path"] for row in world.rows(table)]))
+
+    Path("old.csv").write_text(f"path,label\n{files['beach'][0]},beach\n")
+    review = world.open("photos", "old.csv")
+    world.answer(doubtful := ids(review))
+    review.refit()
+    assert picked() == (everything := {review.library.files[n] for n in doubtful})
+    change = world.answer(drawn := ids(review, kind="check"))
+    assert picked() == {review.library.files[n] for n in doubtful if n > max(drawn)} < everything
+    review.undo(change)
+    assert picked() == everything
+    world.open("labels.csv", out="work/copy.csv", is_loaded=False).save()
+    assert picked("work/copy.csv") == {f"../{path}" for path in everything}
+
+
 def test_a_library_that_is_labelled_throughout_calibrates(world, hard):
     world.answer(range(len(hard.library)))
+    assert picked_paths(Path("labels.csv"), world.saved()) == []
     hard.refit()
     assert hard.model.examples.is_random.sum() == len(hard.library)
 
