@@ -6,10 +6,11 @@ from pathlib import Path
 
 import pytest
 from data_fixtures import named, write, write_pictures
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from pipeline.data.readers.caffe_lists import read_numbered
+from pipeline.data.readers.labels import first_with_several
 from pipeline.data.readers.lists import read_labels, read_paths
 from pipeline.data.readers.manifest import list_manifest
 from pipeline.data.sources import load_split, split_count
@@ -42,6 +43,7 @@ def parse(reader, name, text):
 def test_a_manifest_reads_the_same_however_it_was_saved(
     rows, delimiter, end, mark, title, header, quoting, slash
 ):
+    assume(not first_with_several({label for _, label in rows}))  # such a manifest is refused
     text = io.StringIO()
     writer = csv.writer(text, delimiter=delimiter, lineterminator=end, quoting=quoting)
     body = [[f"in{slash}{name}.jpg", label] for name, label in rows]
