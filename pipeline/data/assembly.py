@@ -131,6 +131,7 @@ def _assemble(
         listing.official,
         left_out,
         listing.notes,
+        listing.picked,
     )
 
 

@@ -66,6 +66,7 @@ class Split:
         official: whether it is a benchmark, divided by its own protocol.
         unreadable: the reason for each path that was left out.
         notes: sentences for the user on how the dataset was read. They are not stored.
+        picked: the paths that a review showed by their scores. No head is calibrated on them.
     """
 
     dataset: str
@@ -79,6 +80,7 @@ class Split:
     official: bool = False
     unreadable: Mapping[str, str] = field(default_factory=dict)
     notes: Sequence[str] = ()
+    picked: Sequence[str] = ()
 
     @property
     def has_near_groups(self) -> bool:
@@ -109,6 +111,11 @@ class Split:
         """Where the images of `rows` lie."""
         return [self.root / path for path in rows.paths]
 
+    def is_picked(self, rows: Samples) -> np.ndarray:
+        """bool [rows], true for those in `picked`."""
+        picked = set(self.picked)
+        return np.array([path in picked for path in rows.paths], bool)
+
     def fingerprint(self, *parts: str) -> str:
         """Identifies the classes and the named parts (by default all), wherever the files lie."""
         digest = hashlib.sha256(json.dumps(self.classes).encode())
@@ -130,6 +137,8 @@ def save_split(path: Path, split: Split) -> None:
         "official": split.official,
         "unreadable": dict(split.unreadable),
     }
+    if split.picked:
+        info["picked"] = list(split.picked)
     with creating_hdf5(path, "split", info) as file:
         for part, rows in split.parts.items():
             # Bytes, as a file's name need not be UTF-8.

@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import compress
 from pathlib import Path
 
 from pipeline.data.readers.folders import DATED, list_folder
@@ -141,7 +142,8 @@ class _Start:
     def _take_split(self, source: str, split: Split) -> None:
         rows, here = split.all_rows, f"{Path.cwd()}{os.sep}"
         files = [str(file).removeprefix(here) for file in split.files(rows)]
-        self._add(source, list(zip(files, (split.classes[n] for n in rows.labels), strict=True)))
+        pairs = list(zip(files, (split.classes[n] for n in rows.labels), strict=True))
+        self._add(source, pairs, list(compress(files, split.is_picked(rows))))
 
     def _take_class_folders(self, folder: Path) -> None:
         """Only if `run` would take it for a dataset, with no picture left over and no date."""

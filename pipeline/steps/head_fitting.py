@@ -35,20 +35,26 @@ def fit_step(run: Run, names: Sequence[str], **options: Any) -> dict[str, Info]:
 
 def fit_heads(results: Results, specs: Mapping[str, HeadSpec]) -> dict[str, Info]:
     """Fit and save the heads `specs`, by name, and return each one's description."""
-    run, data = results.run, fit_data(results)
+    run, split, data = results.run, results.split, fit_data(results)
+    if data.uses_folds:
+        picked = split.is_picked(split.train)[data.testable]
+    else:
+        picked = split.is_picked(split.val)
     for name, spec in specs.items():
         if is_fitted_as(run, name, spec):
             continue
         log(f"Fitting {name}.")
-        jointly = name == run.recipe.joint_head
-        classifier = _joint_classifier(run, spec, data) if jointly else fit_classifier(spec, data)
+        if jointly := name == run.recipe.joint_head:
+            classifier = _joint_classifier(run, spec, data, picked)
+        else:
+            classifier = fit_classifier(spec, data, picked)
         if not all(value.isfinite().all() for value in classifier.state_dict().values()):
             raise UserError(f"Head {name} came out not finite: lower its cost or learning rate.")
         info = classifier.info | {
             "key": run.head_key(name),
             "features": {net: run.features_key(net) for net in spec.nets},
             "trained": "end to end" if jointly else classifier.head.trained,
-            "witnesses": train_hashes(results.split.train),
+            "witnesses": train_hashes(split.train),
         }
         save_tensors(run.head_path(name), "head", classifier.state_dict(), info)
     for name in specs:
@@ -109,9 +115,9 @@ def starting_head(
         return cls.restore(settings, info["widths"], len(split.classes), state)
 
 
-def _joint_classifier(run: Run, spec: HeadSpec, data: FitData) -> Classifier:
+def _joint_classifier(run: Run, spec: HeadSpec, data: FitData, picked: np.ndarray) -> Classifier:
     """`finetune` trained this head with the nets, so it is only calibrated here."""
     cls, settings = resolve_head(spec)
     state = read_tensors(run.joint_head_path, "head")[0]
     head = cls.restore(settings, data.widths(spec.inputs), len(data.classes), state)
-    return calibrated(settings, head, data, data.val.apply(head, head.inputs))
+    return calibrated(settings, head, data, data.val.apply(head, head.inputs), picked)

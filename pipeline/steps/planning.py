@@ -168,8 +168,10 @@ def _describe_copies(split: Split) -> None:
 
 
 def _fit_fingerprint(split: Split, recipe: Recipe) -> str:
-    """Of all in the data that shapes a head: the rows, and the groups that its folds follow."""
+    """Of all in the data that shapes a head: the rows, which are picked, and their groups."""
     rows = split.fingerprint("train", "val")
+    if split.picked:
+        rows = digest(rows, [split.is_picked(part).tolist() for part in (split.train, split.val)])
     if not recipe.folds or np.array_equal(split.train.groups, split.train.hashes):
         return rows
     return digest(rows, split.train.groups.tobytes().decode())

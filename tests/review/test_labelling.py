@@ -12,6 +12,7 @@ from pipeline.review import labels as labels_module
 from pipeline.review.labelling import Decision
 from pipeline.review.start import Sources, open_review
 from pipeline.runtime.errors import UserError
+from pipeline.steps.dataset import stored_split
 
 
 def test_a_decision_is_on_disk_at_once_and_a_restart_goes_on_from_it(world, files):
@@ -223,3 +224,25 @@ def test_the_current_run_gives_its_labels(world, finished):
     assert review.tags.record.classes == ("beach", "church/indoor", "forest")
     assert review.tags.labels["photos/train/church/indoor/00.jpg"] == "church/indoor"
     assert len(review.tags.labels) == 66 and review.tags.is_open.sum() == 3
+
+
+def test_run_calibrates_on_no_label_that_was_picked(world, project):
+    def calibrated_on():
+        project.ok("run", "--dataset", "labels.csv", "--recipe", "tiny-frozen.toml")
+        run = project.run
+        return run.head_info("vit")["held_out"].get("rows", 0), stored_split(run)
+
+    files = sorted(map(str, Path("photos/train").rglob("*.jpg")))
+    review = world.open(names=("beach", "church", "forest"), is_loaded=False)
+    review.decide([Decision(world.number(file), file.split("/")[2]) for file in files[::4]])
+    assert calibrated_on()[0] == 0
+    assert "spot-check" in project.fails("predict", "photos", "--precision", 0.5)
+
+    typed = [file for file in files if file not in files[::4]]
+    with Path("labels.csv").open("a") as table:
+        table.writelines(f"{file},{file.split('/')[2]}\n" for file in typed)
+    count, split = calibrated_on()
+    assert list(split.picked) == files[::4]
+    assert count == len(set(split.train.paths) & set(typed)) < len(split.train)
+    copy = world.open(out="copy.csv", names=(), is_loaded=False, run=project.run.name)
+    assert copy.tags.record.at_random == dict.fromkeys(files[::4], False)

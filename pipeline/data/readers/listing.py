@@ -25,6 +25,7 @@ class Listing:
         class_order: where the source numbers its classes; else they go by name.
         left_out: the reason for each path that cannot be used.
         notes: whole sentences for the user, such as counts of the files passed over.
+        picked: the paths that a review showed by their scores, and not at random.
     """
 
     root: Path
@@ -34,6 +35,7 @@ class Listing:
     class_order: Sequence[str] = ()
     left_out: Mapping[str, str] = field(default_factory=dict)
     notes: Sequence[str] = ()
+    picked: Sequence[str] = ()
 
 
 def examples(names: Sequence[str]) -> str:

@@ -13,6 +13,7 @@ from pipeline.data.readers.labels import (
 )
 from pipeline.data.readers.listing import PART_NAMES, UNDIVIDED, Entry, Listing
 from pipeline.data.readers.paths import locate
+from pipeline.data.readers.review_record import picked_paths
 from pipeline.data.readers.tables import read_table
 from pipeline.runtime.errors import UserError
 from pipeline.store.spreadsheets import cell_text
@@ -50,14 +51,14 @@ def list_manifest(file: Path) -> Listing:
     if table.renamed:
         taken = " and ".join(f"{column!r} as the {role}" for role, column in table.renamed.items())
         notes.insert(0, f"Of the columns of {file.name}, took {taken}.")
-    if file.with_name(f".{file.name}.review.json").exists():
+    if picked := picked_paths(file, (path for part in parts.values() for path, _ in part)):
         notes.append(
-            f"{file.name} comes from a review, which shows doubtful pictures first. Accuracy and "
-            "calibration on these labels do not hold for the library: the review's export does "
-            "better."
+            f"{len(picked):,} picture(s) of {file.name} were shown by a review for their scores, "
+            "and not at random. They are not used for calibration, and an accuracy that includes "
+            "them does not hold for the library: a spot check measures that."
         )
     protocol = f"as given by the split column of {file.name}"
-    return Listing(file.parent, parts, protocol, notes=[*notes, *unlabelled])
+    return Listing(file.parent, parts, protocol, notes=[*notes, *unlabelled], picked=picked)
 
 
 def has_split_column(file: Path) -> bool:
