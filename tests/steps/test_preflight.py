@@ -166,3 +166,12 @@ def test_dense_views_that_the_net_cannot_take_are_refused_beforehand(project, ar
         "finetune", "--dataset", "photos", "--recipe", "tiny-frozen.toml", *words
     )
     assert cause in message
+
+
+@pytest.mark.parametrize("recipe", ["gms2f", "gms2f-resnet18"])
+def test_dense_views_that_fit_give_the_widths_of_crops(recipe):
+    def widths(dense):
+        sets = ["views.count=10", f"views.dense={dense}"]
+        return try_net(load_recipe(recipe, "", sets, "scratch"), "scene", ("a", "b")).widths
+
+    assert widths("true") == widths("false")
