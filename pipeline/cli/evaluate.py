@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from pipeline.cli.options import model_option, open_run, repairing, run_option
+from pipeline.cli.options import float32_option, model_option, open_run, repairing, run_option
 from pipeline.cli.printing import (
     aligned,
     comparison_lines,
@@ -26,6 +26,7 @@ json_option = click.option("--json", "as_json", is_flag=True, help="Print one JS
 @click.option("--dataset", metavar="D", help="Labelled pictures to score --model on.")
 @click.option("--split", type=click.IntRange(1), default=1, help="A benchmark's split, from 1.")
 @click.option("--root", type=click.Path(path_type=Path), help="A local copy of the benchmark.")
+@float32_option
 @json_option
 @run_option
 @repairing
@@ -39,7 +40,7 @@ def evaluate(as_json: bool, run_name: str | None, **exported: Any) -> None:
         from pipeline.steps.evaluate_model import evaluate_model
 
         summary, lines = evaluate_model(**exported), model_lines
-    elif exported["model"] or exported["dataset"] or exported["root"] or exported["split"] != 1:
+    elif exported.pop("split") != 1 or any(exported.values()):
         raise click.UsageError("Give --model and --dataset together, and without --run.")
     else:
         run = open_run(run_name)

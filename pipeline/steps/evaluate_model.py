@@ -19,7 +19,9 @@ from pipeline.steps.photo_features import report_unreadable
 from pipeline.store.artefacts import Info
 
 
-def evaluate_model(model: Path, dataset: str, root: Path | None, split: int) -> Info:
+def evaluate_model(
+    model: Path, dataset: str, root: Path | None, split: int, float32: bool = False
+) -> Info:
     """The figures of `model` on the test part of `dataset`, or on all of it if it has none.
 
     Args:
@@ -27,11 +29,12 @@ def evaluate_model(model: Path, dataset: str, root: Path | None, split: int) -> 
         dataset: any form of --dataset. Its classes are matched with the model's by name.
         root: a local copy of a benchmark.
         split: which of a benchmark's splits.
+        float32: run the nets in float32, also where a smaller type is faster.
     """
     listing = list_test_images(dataset, root, split)
     for note in listing.notes:
         log(note)
-    predictor = Predictor.load(model)
+    predictor = Predictor.load(model, float32, lazy=True)
     entries = listing.parts["test"]
     number_of = _match_classes({name for _, name in entries}, predictor.classes)
     known = [(str(listing.root / path), name) for path, name in entries if name in number_of]

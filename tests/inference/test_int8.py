@@ -211,6 +211,9 @@ def test_dtypes_never_mix_and_warm_commands_load_no_net(project, in_int8, monkey
         project.ok("predict", "new.png", *source)
         project.ok("predict", files[0], *source, "--float32")
     assert len(in_int8) == 1
+    with pytest.raises(AssertionError, match="restore_net"):  # most have no float32 features
+        project.evaluate("--model", "model.safetensors", "--dataset", "photos", "--float32")
+    assert project.evaluate("--model", "model.safetensors", "--dataset", "photos")["top1"] > 0
 
 
 def test_a_run_keeps_its_dtype_and_a_stated_precision_is_obeyed(project, in_int8, monkeypatch):
