@@ -120,10 +120,16 @@ def test_every_padded_convolution_is_partial(arch):
     assert sum(isinstance(conv, PartialConv2d) for conv in convs) >= 17
 
 
-@pytest.mark.parametrize("arch", ["test_convnext", "test_vit"])
-def test_a_net_that_does_not_classify_its_mean_is_no_placesnet(arch):
+def test_a_net_that_does_not_classify_its_mean_is_no_placesnet():
     with pytest.raises(UserError, match="mean of its last map"):
-        load_pretrained(places_spec(arch), None, 64, "ab")
+        load_pretrained(places_spec("test_vit"), None, 64, "ab")
+
+
+def test_a_cnn_with_a_head_of_its_own_classifies_its_mean_as_a_placesnet():
+    net = load_pretrained(places_spec("test_convnext"), None, 64, "ab").eval()
+    outputs = net(torch.rand(2, 3, 64, 64))
+    expected = net.classifier(outputs["feature"][:, :, None, None]).flatten(1)
+    torch.testing.assert_close(outputs["logits"], expected)
 
 
 def converted(layers, x):
