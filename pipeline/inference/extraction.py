@@ -134,7 +134,6 @@ def extract(
         strict: count a JPEG with corrupt data as a failure.
     """
     views = next(iter(encoders.values())).views
-    engines = {name: encoder.engine for name, encoder in encoders.items()}  # with every core
     # Where this is the decode that a dataset's check makes, it spares the check its own.
     signs = strict and views.colour_profiles and views.filter != "caffe"
     signs &= views.resize == SIGNATURE_SIZE
@@ -151,7 +150,7 @@ def extract(
 
     def compute(loaded: list[np.ndarray | str]) -> tuple[list[str | None], dict]:
         images = [image for image in loaded if not isinstance(image, str)]
-        outputs = {name: engine(images) for name, engine in engines.items() if images}
+        outputs = {name: encoder.engine(images) for name, encoder in encoders.items() if images}
         return [image if isinstance(image, str) else None for image in loaded], outputs
 
     batches, again = tee(batched(range(len(files)), batch_size))
