@@ -34,11 +34,11 @@ class SiglipBackbone(Backbone):
     is_convolutional = False
 
     def __init__(self, config: ModelConfig) -> None:
-        import transformers
+        from transformers import SiglipVisionConfig, SiglipVisionModel
 
         super().__init__(config)
         stated = {key: value for key, value in (config.siglip or {}).items() if key in SHAPE_KEYS}
-        vision = transformers.SiglipVisionConfig(**stated)
+        vision = SiglipVisionConfig(**stated)
         if vision.hidden_act not in ACTIVATIONS:
             raise UserError(
                 f"{config.arch} has the activation {vision.hidden_act!r}: use a SigLIP model with "
@@ -47,7 +47,7 @@ class SiglipBackbone(Backbone):
         if vision.image_size != config.size:
             raise UserError(f"{config.arch} needs views.crop = {vision.image_size}.")
         with torch.device("meta"):  # random values would take seconds, only to be overwritten
-            self.trunk = transformers.SiglipVisionModel(vision)
+            self.trunk = SiglipVisionModel(vision)
         self.trunk.to_empty(device="cpu")
         positions = self.trunk.embeddings.position_ids
         positions.copy_(torch.arange(positions.numel()))
