@@ -19,6 +19,7 @@ from pipeline import Predictor, UserError, load_features
 from pipeline.config.loading import load_recipe
 from pipeline.config.registry import BACKBONES, HEADS, LOSSES, load_plugin
 from pipeline.data.transforms import read_resized
+from pipeline.inference.onnx_export import WholeModel
 from pipeline.methods.nets import load_net, load_pretrained
 from pipeline.store.artefacts import read_info, read_tensors, save_tensors
 from pipeline.store.workspace import Workspace
@@ -117,8 +118,10 @@ def test_the_run_and_both_exports_agree(mine, monkeypatch):
     live = Predictor.from_run(head="nearest", float32=True)
     pixels = np.stack([read_resized(Path(file), live.views) for file in files])
     with torch.no_grad():
-        expected = live(torch.from_numpy(pixels))[0].numpy()
-        loaded = Predictor.load("model.safetensors")(torch.from_numpy(pixels))[0].numpy()
+        expected = WholeModel(live)(torch.from_numpy(pixels))[0].numpy()
+        loaded = WholeModel(Predictor.load("model.safetensors"))(torch.from_numpy(pixels))[
+            0
+        ].numpy()
     from_onnx = onnxruntime.InferenceSession("model.onnx").run(None, {"pixels": pixels})[0]
     np.testing.assert_allclose(loaded, expected, atol=1e-4)
     np.testing.assert_allclose(from_onnx, expected, atol=1e-4)

@@ -71,9 +71,12 @@ def test_the_stores_features_a_head_and_a_frozen_net_are_recomputed(finished):
     draw_picture(Path("new.jpg"), TINTS["beach"], 1)
     expected = project.predict("new.jpg", "--head", "both")
     run = project.run
-    for path in (next(store_folder().rglob("*.h5")), run.head_path("both"), run.net_path("vit")):
+    paths = next(store_folder().rglob("*.h5")), run.head_path("both"), run.net_path("vit")
+    for seed, path in enumerate(paths, 2):
         flip_a_bit(path)
-        assert f"{path} is damaged" in project.ok("predict", "new.jpg", "--head", "both").stderr
+        draw_picture(Path("newer.jpg"), TINTS["beach"], seed)  # it needs the net
+        outcome = project.ok("predict", "new.jpg", "newer.jpg", "--head", "both")
+        assert f"{path} is damaged" in outcome.stderr
         assert project.predict("new.jpg", "--head", "both") == expected
     flip_a_bit(run.split_path)
     assert "making it again from the dataset" in project.ok("evaluate").stderr
@@ -91,7 +94,8 @@ def test_an_export_and_a_fine_tuned_net_are_refused_by_name(finished):
         Predictor.load("model.safetensors")
     net = project.run.net_path("scene")
     flip_a_bit(net)
-    assert f"{net} is damaged" in project.fails("predict", "photos")
+    draw_picture(Path("new.jpg"), TINTS["beach"], 1)  # stored pictures need no net
+    assert f"{net} is damaged" in project.fails("predict", "new.jpg")
     shutil.copy(net, "start.safetensors")
     again = (
         "--dataset",
