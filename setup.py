@@ -52,8 +52,8 @@ setup(
         "starlette>=0.47",
         "threadpoolctl>=3.5",
         "timm>=1.0.20",
-        "torch>=2.9",
-        "torchvision>=0.24",
+        "torch>=2.8",
+        "torchvision>=0.23",
         "tqdm>=4.66",
         "transformers>=5.6",
         "urllib3>=2",  # older ones take a download that is cut short for a whole one
