@@ -52,7 +52,10 @@ def thread_per_core() -> Iterator[Executor]:
         with _starting_workers:
             cores = torch.get_num_threads()
             pool, everyone = ThreadPoolExecutor(cores), threading.Barrier(cores)
-            stack.callback(pool.shutdown, cancel_futures=True)
+            # The collector may close a generator inside threading's own lock, which joining needs.
+            stack.push(
+                lambda error, *_: pool.shutdown(error is not GeneratorExit, cancel_futures=True)
+            )
             try:
                 list(pool.map(use_one_core, [everyone] * cores))
             except BaseException:
