@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
+from contextvars import copy_context
 from typing import TypeVar
 
 import torch
@@ -41,7 +42,8 @@ def _on_each_core(work: Callable[[Item], Result], items: Iterable[Item]) -> Iter
     running: deque[Future[Result]] = deque()
     with thread_per_core() as pool:
         for item in items:
-            running.append(pool.submit(work, item))
+            # A worker may load a net, and must know whether the cache is read-only.
+            running.append(pool.submit(copy_context().run, work, item))
             if len(running) > 2 * torch.get_num_threads():
                 yield running.popleft().result()
         while running:

@@ -181,7 +181,9 @@ def test_test_images_steer_nothing(finished, recipe):
             read_tensors(run.head_path(head), "head")[0] for run in (first, project.run)
         )
         for name, tensor in ours.items():
-            np.testing.assert_allclose(tensor, theirs[name], atol=1e-4)
+            # Centred rows span one dimension fewer, so rounding chooses the last component.
+            kept = np.s_[:, :-1] if name in ("embedding_basis", "sample_embedding") else ...
+            np.testing.assert_allclose(tensor[kept], theirs[name][kept], atol=1e-4)
 
 
 def test_frozen_features_are_computed_once_an_image(finished):
