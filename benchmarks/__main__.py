@@ -11,7 +11,7 @@ import click
 
 from benchmarks import inputs
 from benchmarks.race import Contestant, race
-from pipeline.caffe.published import INCEPTIONS
+from pipeline.nets.caffe.published import INCEPTIONS
 from pipeline.runtime import locations
 
 FOLDER = locations.cache() / "benchmarks"

@@ -16,13 +16,13 @@ import torch
 from google.protobuf import text_format
 from PIL import Image
 
-from pipeline.caffe.caffemodel import as_state, read_caffemodel
-from pipeline.caffe.definition import LOSS, TEST, TRAIN, read_definition
-from pipeline.caffe.prototxt import parse, read_solver, read_text, solver_net
 from pipeline.config.schema import NetSpec, Solver, Views, output_name
-from pipeline.data.transforms import to_rgb
-from pipeline.inference.engine import Engine
-from pipeline.methods.nets import load_pretrained
+from pipeline.encoding.engine import Engine
+from pipeline.images.transforms import to_rgb
+from pipeline.nets.caffe.caffemodel import as_state, read_caffemodel
+from pipeline.nets.caffe.definition import LOSS, TEST, TRAIN, read_definition
+from pipeline.nets.caffe.prototxt import parse, read_solver, read_text, solver_net
+from pipeline.nets.factory import load_pretrained
 from pipeline.training.loop import Training, train
 from pipeline.training.losses import NetObjective
 from pipeline.training.optimizers import parameter_groups

@@ -7,13 +7,13 @@ from dataclasses import replace
 import click
 import numpy as np
 
+from pipeline.experiments.dataset import stored_split
+from pipeline.experiments.head_fitting import fit_data
+from pipeline.experiments.results import Results
+from pipeline.experiments.workspace import Workspace
 from pipeline.heads.classifier import fit_classifier, load_classifier
-from pipeline.inference.zero_shot import zero_shot_classifier
 from pipeline.runtime.errors import UserError
-from pipeline.steps.dataset import stored_split
-from pipeline.steps.head_fitting import fit_data
-from pipeline.steps.results import Results
-from pipeline.store.workspace import Workspace
+from pipeline.tagging.zero_shot import zero_shot_classifier
 
 HALVES = 5  # random halves of the classes
 LABEL_SETS, LABELS = 100, 5

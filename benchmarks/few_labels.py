@@ -10,14 +10,14 @@ from dataclasses import replace
 import click
 import numpy as np
 
-from pipeline.data.splitting import draw_per_class, fold_numbers
+from pipeline.datasets.splitting import draw_per_class, fold_numbers
+from pipeline.experiments.dataset import stored_split
+from pipeline.experiments.head_fitting import fit_data
+from pipeline.experiments.results import Results
+from pipeline.experiments.workspace import Workspace
 from pipeline.heads.base import resolve_head
-from pipeline.inference.zero_shot import ZeroShotHead
-from pipeline.models.siglip_text import prompt, text_vectors
-from pipeline.steps.dataset import stored_split
-from pipeline.steps.head_fitting import fit_data
-from pipeline.steps.results import Results
-from pipeline.store.workspace import Workspace
+from pipeline.nets.siglip_text import prompt, text_vectors
+from pipeline.tagging.zero_shot import ZeroShotHead
 
 SAMPLES = (1, 2, 3)
 

@@ -4,11 +4,11 @@ import click
 import numpy as np
 
 from pipeline import load_features
+from pipeline.experiments.dataset import stored_split
+from pipeline.experiments.results import Results
+from pipeline.experiments.workspace import Workspace
 from pipeline.heads.classifier import load_classifier
-from pipeline.inference.zero_shot import SIGLIP, zero_shot_classifier
-from pipeline.steps.dataset import stored_split
-from pipeline.steps.results import Results
-from pipeline.store.workspace import Workspace
+from pipeline.tagging.zero_shot import SIGLIP, zero_shot_classifier
 
 
 def top1(classifier, test):

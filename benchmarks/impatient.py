@@ -13,8 +13,8 @@ from pipeline.cli.exits import stop_promptly
 def main() -> None:
     os.environ.update(ENVIRONMENT)
     stop_promptly()
-    from pipeline.inference import extraction
-    from pipeline.models import weights
+    from pipeline.encoding import extraction
+    from pipeline.nets import weights
     from pipeline.training import checkpoints
 
     checkpoints.SECONDS_BETWEEN = 0.2

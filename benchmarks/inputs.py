@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from pipeline.data.sources import load_split
+from pipeline.datasets.sources import load_split
 
 NETS = {
     "GoogLeNet": "googlenet",

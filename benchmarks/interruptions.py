@@ -20,8 +20,8 @@ from PIL import Image, ImageOps
 from safetensors.numpy import load_file
 from safetensors.torch import save
 
-from pipeline.data.downloads.hub_client import REVISIONS
-from pipeline.data.sources import load_split
+from pipeline.datasets.sources import load_split
+from pipeline.downloads.hub_client import REVISIONS
 from tests.tiny_siglip import REPOSITORY, write_repository
 
 RECIPE = """

@@ -11,14 +11,14 @@ import click
 import numpy as np
 
 from pipeline.config.loading import load_recipe
-from pipeline.data.sources import load_split
-from pipeline.data.splitting import fold_numbers
-from pipeline.evaluation.audit import audit_head, check_out_of_fold, find_problems
+from pipeline.datasets.sources import load_split
+from pipeline.datasets.splitting import fold_numbers
+from pipeline.encoding.extraction import store_images
+from pipeline.encoding.pretrained import pretrained_encoder
 from pipeline.heads.base import resolve_head
 from pipeline.heads.calibration import fit_temperature
 from pipeline.heads.table import FitData
-from pipeline.inference.extraction import store_images
-from pipeline.inference.pretrained import pretrained_encoder
+from pipeline.tagging.label_errors import audit_head, check_out_of_fold, find_problems
 
 SHARE, SEEDS = 0.05, (11, 12, 13)
 

@@ -41,10 +41,10 @@ def write_photos(first: int, last: int) -> list[Path]:
 
 def add_photos(first: int, last: int) -> None:
     """Write photos `first` to `last`, and store a vector near its class's centre for each."""
-    from pipeline.inference.pretrained import pretrained_encoder
-    from pipeline.inference.zero_shot import SIGLIP, VIEWS
+    from pipeline.encoding.pretrained import pretrained_encoder
     from pipeline.store.hashes import SETTLING_NS, content_hashes
     from pipeline.store.shared import SharedStore
+    from pipeline.tagging.zero_shot import SIGLIP, VIEWS
 
     files = write_photos(first, last)
     time.sleep(SETTLING_NS / 1e9)  # the hashes of younger files are not remembered

@@ -15,11 +15,11 @@ import click
 import numpy as np
 from PIL import Image
 
-from pipeline.data.decode import open_image
-from pipeline.data.near_duplicates import connected_groups, near_duplicate_pairs
-from pipeline.data.readers.walk import iter_images
-from pipeline.data.signatures import LUMA_SIDE, SIGNATURE_BYTES, SIGNATURE_SIZE, signature
-from pipeline.data.verify import load_signatures
+from pipeline.images.decode import open_image
+from pipeline.images.near_duplicates import connected_groups, near_duplicate_pairs
+from pipeline.images.signatures import LUMA_SIDE, SIGNATURE_BYTES, SIGNATURE_SIZE, signature
+from pipeline.images.verify import load_signatures
+from pipeline.images.walk import iter_images
 from pipeline.store.hashes import content_hashes
 
 TILE, PAIRS_A_ROW = 128, 6

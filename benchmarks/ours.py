@@ -18,19 +18,19 @@ import torch
 
 from pipeline import Predictor
 from pipeline.config.loading import load_recipe
+from pipeline.encoding import extraction
+from pipeline.encoding.engine import Engine, batch_size_for
+from pipeline.encoding.lazy_net import LazyNet
+from pipeline.encoding.streams import streamed
+from pipeline.experiments.dataset import prepare_split
+from pipeline.experiments.steps.svm import score_arrays
 from pipeline.heads.base import build_head
 from pipeline.heads.classifier import Classifier
-from pipeline.inference import extraction
-from pipeline.inference.engine import Engine, batch_size_for
-from pipeline.inference.lazy_net import LazyNet
-from pipeline.inference.streams import streamed
-from pipeline.inference.zero_shot import SIGLIP, VIEWS, ZeroShotHead
-from pipeline.methods.nets import load_pretrained
+from pipeline.nets.factory import load_pretrained
 from pipeline.runtime.device import best_device, best_dtype, channels_last
 from pipeline.runtime.threads import keep_freed_memory
-from pipeline.steps.dataset import prepare_split
-from pipeline.steps.svm import score_arrays
 from pipeline.store.features import write_shard
+from pipeline.tagging.zero_shot import SIGLIP, VIEWS, ZeroShotHead
 from pipeline.training.loader import TrainLoader
 from pipeline.training.loop import Training, train
 from pipeline.training.losses import NetObjective

@@ -17,7 +17,7 @@ def _model(arch):
         size = {"img_size": 224} if arch.startswith("vit") else {}
         return timm.create_model(arch, num_classes=0, **size).eval()
     from pipeline.config.schema import NetSpec
-    from pipeline.methods.nets import load_pretrained
+    from pipeline.nets.factory import load_pretrained
 
     net = load_pretrained(NetSpec(arch=arch), None, 224, range(205))
     net.pool1.norm1 = net.conv2.norm2 = torch.nn.LocalResponseNorm(5, 1e-4, 0.75, 1)  # torch's own

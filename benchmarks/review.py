@@ -123,11 +123,11 @@ def speed(pictures: int, labels: int, keep: Path | None) -> None:
 def write_library(pictures: int, labels: int) -> None:
     """The library of `benchmarks.library`, with blank signatures, which are of no burst."""
     from benchmarks.library import add_photos
-    from pipeline.data.signatures import SIGNATURE_BYTES
-    from pipeline.data.verify import remember_signatures
-    from pipeline.review.library import Library
-    from pipeline.review.model import ZeroShot
+    from pipeline.images.signatures import SIGNATURE_BYTES
+    from pipeline.images.verify import remember_signatures
     from pipeline.store.hashes import content_hashes
+    from pipeline.tagging.review.library import Library
+    from pipeline.tagging.review.model import ZeroShot
 
     add_photos(0, pictures)
     files = sorted(Path("photos").rglob("*.jpg"))
@@ -142,9 +142,9 @@ def simulate(library, truth: dict[str, str], decisions: int, seed: int | None) -
 
     Returns the wrong tags at the start, the decisions that changed a tag, and the wrong tags left.
     """
-    from pipeline.review.labelling import Decision, Review
-    from pipeline.review.labels import LabelsFile, Record
-    from pipeline.review.views import PAGE_SIZE, View, page
+    from pipeline.tagging.review.labelling import Decision, Review
+    from pipeline.tagging.review.labels import LabelsFile, Record
+    from pipeline.tagging.review.views import PAGE_SIZE, View, page
 
     classes, rng = tuple(sorted(set(truth.values()))), np.random.default_rng(seed)
     labels = np.array([classes.index(truth[key]) for key in library.keys])
@@ -177,10 +177,10 @@ def simulate(library, truth: dict[str, str], decisions: int, seed: int | None) -
 @click.option("--float32", is_flag=True)
 def order(table: Path, part: str | None, decisions: int, seeds: int, float32: bool) -> None:
     """Simulate a person who knows the labels of TABLE, in the page's order and in random ones."""
-    from pipeline.data.readers.manifest import list_manifest
-    from pipeline.inference.pretrained import pretrained_encoder
-    from pipeline.inference.zero_shot import SIGLIP, VIEWS
-    from pipeline.review.library import Library
+    from pipeline.datasets.readers.manifest import list_manifest
+    from pipeline.encoding.pretrained import pretrained_encoder
+    from pipeline.tagging.review.library import Library
+    from pipeline.tagging.zero_shot import SIGLIP, VIEWS
 
     listing = list_manifest(table)
     truth = dict(

@@ -7,32 +7,32 @@ if TYPE_CHECKING:
     from pipeline.config.registry import register_backbone as register_backbone
     from pipeline.config.registry import register_head as register_head
     from pipeline.config.registry import register_loss as register_loss
+    from pipeline.experiments.arrays import load_features as load_features
     from pipeline.heads.base import Head as Head
     from pipeline.heads.table import FitData as FitData
     from pipeline.heads.trained import TrainedHead as TrainedHead
-    from pipeline.inference.answers import Prediction as Prediction
-    from pipeline.inference.onnx_export import export_onnx as export_onnx
-    from pipeline.inference.predictor import Predictor as Predictor
-    from pipeline.inference.zero_shot import zero_shot_predictor as zero_shot_predictor
-    from pipeline.models.backbone import Backbone as Backbone
+    from pipeline.nets.backbone import Backbone as Backbone
     from pipeline.runtime.errors import UserError as UserError
-    from pipeline.steps.arrays import load_features as load_features
+    from pipeline.tagging.answers import Prediction as Prediction
+    from pipeline.tagging.onnx_export import export_onnx as export_onnx
+    from pipeline.tagging.predictor import Predictor as Predictor
+    from pipeline.tagging.zero_shot import zero_shot_predictor as zero_shot_predictor
 
 # Imported on first use: torch takes seconds to load, and `pipeline status` never needs it.
 _HOMES = {
-    "Backbone": "models.backbone",
+    "Backbone": "nets.backbone",
     "FitData": "heads.table",
     "Head": "heads.base",
-    "Prediction": "inference.answers",
-    "Predictor": "inference.predictor",
+    "Prediction": "tagging.answers",
+    "Predictor": "tagging.predictor",
     "TrainedHead": "heads.trained",
     "UserError": "runtime.errors",
-    "export_onnx": "inference.onnx_export",
-    "load_features": "steps.arrays",
+    "export_onnx": "tagging.onnx_export",
+    "load_features": "experiments.arrays",
     "register_backbone": "config.registry",
     "register_head": "config.registry",
     "register_loss": "config.registry",
-    "zero_shot_predictor": "inference.zero_shot",
+    "zero_shot_predictor": "tagging.zero_shot",
 }
 __all__ = list(_HOMES)
 

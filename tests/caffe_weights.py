@@ -5,9 +5,9 @@ from pathlib import Path
 
 import numpy as np
 
-from pipeline.caffe.schema import message
 from pipeline.config.loading import load_recipe
-from pipeline.methods.nets import load_pretrained
+from pipeline.nets.caffe.schema import message
+from pipeline.nets.factory import load_pretrained
 
 FIXTURES = Path(__file__).parent / "fixtures" / "caffe"
 SPEC = load_recipe("gms2f").nets["scene"]

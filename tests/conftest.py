@@ -21,7 +21,7 @@ def private_folders(tmp_path, monkeypatch):
 @pytest.fixture(autouse=True)
 def without_int8(monkeypatch):
     """Preparing a net for int8 takes seconds, so only the tests of int8 do it."""
-    from pipeline.inference.int8 import MERGES
+    from pipeline.encoding.int8 import MERGES
 
     for arch in list(MERGES):
         monkeypatch.delitem(MERGES, arch)

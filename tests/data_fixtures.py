@@ -17,7 +17,7 @@ import pyarrow.parquet as pq
 import pytest
 from PIL import Image
 
-from pipeline.data.downloads import retries
+from pipeline.downloads import retries
 
 REVISION = "a" * 40
 

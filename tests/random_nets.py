@@ -4,8 +4,8 @@ import numpy as np
 import torch
 
 from pipeline.config.schema import Views
-from pipeline.methods.nets import build_net
-from pipeline.models.base import ModelConfig
+from pipeline.nets.base import ModelConfig
+from pipeline.nets.factory import build_net
 
 CPU = torch.device("cpu")
 VIEWS = Views(resize=72, crop=64, count=2)

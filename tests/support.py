@@ -13,7 +13,7 @@ from click.testing import CliRunner
 from PIL import Image
 
 from pipeline.cli import cli
-from pipeline.store.workspace import Workspace
+from pipeline.experiments.workspace import Workspace
 
 TINTS = {"beach": (200, 170, 90), "church/indoor": (90, 70, 180), "forest": (50, 160, 70)}
 

@@ -23,12 +23,12 @@ from sklearn.utils.estimator_checks import check_estimator
 from support import TINTS, draw_picture
 
 import pipeline
+from pipeline.encoding import cached_net, feature_cache
+from pipeline.encoding.engine import Engine
 from pipeline.estimators import FeatureExtractor, LinearSVM
-from pipeline.inference import cached_net, feature_cache
-from pipeline.inference.engine import Engine
-from pipeline.models import weights
+from pipeline.heads.svm import fit_one_vs_rest
+from pipeline.nets import weights
 from pipeline.store.artefacts import read_tensors
-from pipeline.svm import fit_one_vs_rest
 
 VIEWS = {"resize": 32, "crop": 32}
 

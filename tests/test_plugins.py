@@ -18,11 +18,11 @@ from support import Project
 from pipeline import Predictor, UserError, load_features
 from pipeline.config.loading import load_recipe
 from pipeline.config.registry import BACKBONES, HEADS, LOSSES, load_plugin
-from pipeline.data.transforms import read_resized
-from pipeline.inference.onnx_export import WholeModel
-from pipeline.methods.nets import load_net, load_pretrained
+from pipeline.experiments.workspace import Workspace
+from pipeline.images.transforms import read_resized
+from pipeline.nets.factory import load_net, load_pretrained
 from pipeline.store.artefacts import read_info, read_tensors, save_tensors
-from pipeline.store.workspace import Workspace
+from pipeline.tagging.onnx_export import WholeModel
 
 PAGE = (Path(__file__).parents[1] / "docs/extending.md").read_text(encoding="utf-8")
 

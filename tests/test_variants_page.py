@@ -5,7 +5,7 @@ import shlex
 from pathlib import Path
 from string import Template
 
-from pipeline.store.workspace import Workspace
+from pipeline.experiments.workspace import Workspace
 
 PAGE = (Path(__file__).parents[1] / "docs/variants.md").read_text(encoding="utf-8")
 VARIABLES, *BLOCKS = re.findall(r"```sh\n(.*?)```", PAGE, re.S)

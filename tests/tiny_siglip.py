@@ -14,7 +14,7 @@ from pathlib import Path
 
 import pytest
 
-from pipeline.data.downloads.hub_client import REVISIONS
+from pipeline.downloads.hub_client import REVISIONS
 
 REPOSITORY = "google/siglip2-base-patch16-224"
 WIDTH = 32

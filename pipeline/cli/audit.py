@@ -26,6 +26,6 @@ def audit(dataset: str, recipe: str, split: int, root: Path | None, out: Path | 
     """
     if out and out.suffix.lower() != ".csv":
         raise click.UsageError(f"--out {out} must end in .csv.")
-    from pipeline.steps import audit as step
+    from pipeline.tagging import audit as step
 
     step.audit(dataset, recipe, root, split, out)

@@ -37,14 +37,14 @@ def evaluate(as_json: bool, run_name: str | None, **exported: Any) -> None:
     if it has none. Classes are matched by name.
     """
     if exported["model"] and exported["dataset"] and not run_name:
-        from pipeline.steps.evaluate_model import evaluate_model
+        from pipeline.experiments.evaluation.exported_model import evaluate_model
 
         summary, lines = evaluate_model(**exported), model_lines
     elif exported.pop("split") != 1 or any(exported.values()):
         raise click.UsageError("Give --model and --dataset together, and without --run.")
     else:
         run = open_run(run_name)
-        from pipeline.steps import evaluate as step
+        from pipeline.experiments.steps import evaluate as step
 
         summary, lines = step.evaluate(run), evaluation_lines
     click.echo(json.dumps(summary) if as_json else "\n".join(lines(summary)))
@@ -65,9 +65,9 @@ def compare(names: tuple[str, ...], form: str | None, as_json: bool, run_name: s
     """
     if form and as_json:
         raise click.UsageError("Give either --json or --format.")
-    from pipeline.reproduce.comparison import comparison_table
-    from pipeline.reproduce.formats import FORMATS
-    from pipeline.steps import compare as step
+    from pipeline.experiments.evaluation import compare as step
+    from pipeline.experiments.reproduce.comparison import comparison_table
+    from pipeline.experiments.reproduce.formats import FORMATS
 
     if len(names) == 2 and not form and not any(map(step.is_pattern, names)):
         result = step.compare(names[0], names[1], run_name)
@@ -90,7 +90,7 @@ def compare(names: tuple[str, ...], form: str | None, as_json: bool, run_name: s
 def report(out: Path | None, run_name: str | None) -> None:
     """Write a run's results as one HTML file that works offline."""
     run = open_run(run_name)
-    from pipeline.steps import report as step
+    from pipeline.experiments.steps import report as step
 
     click.echo(click.format_filename(step.report(run, out)))
 
@@ -130,14 +130,14 @@ def reproduce(
     With no TABLE, list the tables.
     """
     if table is None:
-        from pipeline.evaluation.papers.figures import TABLES
+        from pipeline.experiments.evaluation.papers.figures import TABLES
 
         click.echo("\n".join(aligned([(name, found.title) for name, found in TABLES.items()])))
         return
-    from pipeline.reproduce.formats import FORMATS
-    from pipeline.reproduce.layout import Overrides
-    from pipeline.reproduce.paper_table import paper_table
-    from pipeline.reproduce.runner import Reproduction
+    from pipeline.experiments.reproduce.formats import FORMATS
+    from pipeline.experiments.reproduce.layout import Overrides
+    from pipeline.experiments.reproduce.paper_table import paper_table
+    from pipeline.experiments.reproduce.runner import Reproduction
 
     reproduction = Reproduction(table, Overrides(**overrides))
     if dry_run or not no_run:
@@ -153,8 +153,8 @@ def reproduce(
 @run_option
 def status(run_name: str | None) -> None:
     """List the runs with their progress or accuracy, and the next command."""
-    from pipeline.steps import status as step
-    from pipeline.store.workspace import Workspace
+    from pipeline.experiments import status as step
+    from pipeline.experiments.workspace import Workspace
 
     workspace = Workspace()
     chosen, next_command = (

@@ -41,8 +41,8 @@ def export(
         raise click.UsageError(f"{file} must end in .safetensors or .onnx.")
     run = open_model_run(run_name)
     head = run.require_head(head)
-    from pipeline.inference.predictor import Predictor
-    from pipeline.steps import export as step
+    from pipeline.tagging import export as step
+    from pipeline.tagging.predictor import Predictor
 
     step.export(Predictor.from_run(run, head, float32), file)
     click.echo(f"{file}: head {head}, {file.stat().st_size / 1e6:.1f} MB")
@@ -50,7 +50,7 @@ def export(
 
 def _export_vectors(folder: Path, head: str | None, run_name: str | None) -> None:
     run = open_run(run_name)
-    from pipeline.steps.libsvm import FILES, export_libsvm, svm_head
+    from pipeline.experiments.libsvm import FILES, export_libsvm, svm_head
 
     log(f"Head: {(head := svm_head(run, head))}")
     command = export_libsvm(run, head, folder)

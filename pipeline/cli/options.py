@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 if TYPE_CHECKING:
-    from pipeline.store.run import Run
+    from pipeline.experiments.run import Run
 
 # torchrun takes --run for a short form of its own --run-path, so there the long name is needed.
 run_option = click.option(
@@ -28,7 +28,7 @@ def repairing(command: Callable[..., None]) -> Callable[..., None]:
 
     @wraps(command)
     def repaired(**options: Any) -> None:
-        from pipeline.steps.repair import with_repairs
+        from pipeline.experiments.repair import with_repairs
 
         with_repairs(lambda: command(**options))
 
@@ -66,8 +66,8 @@ def request_options(dataset: str | None = None) -> Callable:
 
 def open_run(name: str | None) -> "Run":
     """The run `name`, or else the current one. Its name goes to stderr."""
+    from pipeline.experiments.workspace import Workspace
     from pipeline.runtime.console import log
-    from pipeline.store.workspace import Workspace
 
     run = Workspace().open(name)
     log(f"Run: {run.name}")
@@ -76,8 +76,8 @@ def open_run(name: str | None) -> "Run":
 
 def open_model_run(name: str | None) -> "Run":
     """`open_run`, with a warning if the dataset has changed: its model stays usable."""
+    from pipeline.experiments.dataset import looks_changed
     from pipeline.runtime.console import log
-    from pipeline.steps.dataset import looks_changed
 
     run = open_run(name)
     if run.is_ready and looks_changed(run):

@@ -18,7 +18,7 @@ from pipeline.cli.options import (
 from pipeline.runtime.console import log
 
 if TYPE_CHECKING:
-    from pipeline.inference.predictor import Predictor
+    from pipeline.tagging.predictor import Predictor
 
 ONE_MODEL = "Give only one of --model, --labels and a run's --run or --head."
 labels_option = click.option(
@@ -32,7 +32,7 @@ no_store_option = click.option(
 
 def label_names(text: str) -> list[str]:
     """The labels that `--labels` gives as `text`: between commas, or in a file."""
-    from pipeline.data.readers.lists import class_name, read_labels
+    from pipeline.datasets.readers.lists import class_name, read_labels
 
     if os.path.isfile(text):  # noqa: PTH113 (Path raises on a text too long for a file name)
         return read_labels(Path(text))
@@ -45,7 +45,7 @@ def _trained(
     model: Path | None, run_name: str | None, head: str | None, float32: bool
 ) -> "Predictor | None":
     """The exported model or the run that the options name, or else the current run, if any."""
-    from pipeline.store.workspace import Workspace
+    from pipeline.experiments.workspace import Workspace
 
     if model and (run_name or head):
         raise click.UsageError(ONE_MODEL)
@@ -54,7 +54,7 @@ def _trained(
         run = open_model_run(run_name)
         log(f"Head: {run.require_head(head)}")
 
-    from pipeline.inference.predictor import Predictor
+    from pipeline.tagging.predictor import Predictor
 
     if model:
         return Predictor.load(model, float32, lazy=True)
@@ -77,8 +77,8 @@ def _predictor(
             trained.classifier.rejects_unfamiliar = False
         return trained, {}
 
-    from pipeline.data.datasets.places import places_categories
-    from pipeline.inference.zero_shot import zero_shot_predictor
+    from pipeline.datasets.benchmarks.places import places_categories
+    from pipeline.tagging.zero_shot import zero_shot_predictor
 
     if labels is not None:
         return zero_shot_predictor(label_names(labels), float32, closed_set), {}
@@ -91,9 +91,9 @@ def extract_photos(paths: tuple[Path, ...], float32: bool, **source: Any) -> Non
     """Store the features that `predict` would need for `paths`, given the same `source`."""
     require_present(paths)
     trained = _trained(float32=float32, **source)
-    from pipeline.inference.pretrained import pretrained_encoder
-    from pipeline.inference.zero_shot import SIGLIP, VIEWS
-    from pipeline.steps import photo_features
+    from pipeline.encoding.pretrained import pretrained_encoder
+    from pipeline.tagging import photo_features
+    from pipeline.tagging.zero_shot import SIGLIP, VIEWS
 
     encoders = (
         trained.encoders if trained else {"siglip": pretrained_encoder(SIGLIP, VIEWS, float32)}
@@ -153,7 +153,7 @@ def predict(paths: tuple[Path, ...], no_store: bool, **options: Any) -> None:
 
     with read_only_cache(no_store):
         predictor, settings = _predictor(**options)
-        from pipeline.steps import predict as step
+        from pipeline.tagging import predict as step
 
         step.predict(predictor, paths, step.Options(**outputs, settings=settings))
 
@@ -172,8 +172,8 @@ def search(paths: tuple[Path, ...], no_store: bool, **options: Any) -> None:
         raise click.UsageError("Give either --text PHRASE or --like PICTURE.")
     _require_suffix(options["out"], ".csv")
     require_present(paths)
-    from pipeline.steps import search as step
     from pipeline.store.cache import read_only_cache
+    from pipeline.tagging import search as step
 
     with read_only_cache(no_store):
         step.search(paths, **options)
@@ -194,7 +194,7 @@ def cam(paths: tuple[Path, ...], out: Path, label: str | None, **source: Any) ->
     """Draw class activation maps over pictures."""
     require_present(paths)
     predictor, _ = _predictor(**source)
-    from pipeline.steps.cam import draw_maps
+    from pipeline.tagging.cam import draw_maps
 
     failures = 0
     for file, outcome, target in draw_maps(predictor, paths, out, label):

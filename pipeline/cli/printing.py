@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from pipeline.steps.status import Status
+    from pipeline.experiments.status import Status
 
 
 def aligned(rows: Sequence[Sequence[str]]) -> Iterator[str]:

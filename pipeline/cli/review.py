@@ -50,10 +50,10 @@ def review(
     share_one_heap()
     import webbrowser
 
-    from pipeline.inference.pretrained import pretrained_encoder
-    from pipeline.inference.zero_shot import SIGLIP, VIEWS
-    from pipeline.review.server import Server
-    from pipeline.review.start import Sources, open_review
+    from pipeline.encoding.pretrained import pretrained_encoder
+    from pipeline.tagging.review.server import Server
+    from pipeline.tagging.review.start import Sources, open_review
+    from pipeline.tagging.zero_shot import SIGLIP, VIEWS
 
     with open_review(paths, out, Sources(names, dataset, run_name)) as opened:
         server = Server(opened, port, float32)

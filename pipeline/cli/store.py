@@ -25,8 +25,8 @@ def store(context: click.Context) -> None:
 @net_option
 def prune(paths: tuple[Path, ...], keys: tuple[str, ...]) -> None:
     """Keep the features of the pictures under PATHS, and delete the others."""
-    from pipeline.photos.inputs import expand
     from pipeline.store.hashes import content_hashes
+    from pipeline.tagging.inputs import expand
 
     # Each must hold pictures and all must be readable: an unmounted disk would lose its features.
     files = [Path(file) for path in paths for file in expand([path])]

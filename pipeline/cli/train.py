@@ -23,7 +23,7 @@ from pipeline.cli.printing import evaluation_lines, fitted_line
 from pipeline.runtime.console import is_main_process, log
 
 if TYPE_CHECKING:
-    from pipeline.store.run import Run
+    from pipeline.experiments.run import Run
     from pipeline.training.distributed import DistContext
 
 
@@ -31,9 +31,9 @@ if TYPE_CHECKING:
 def _finetuned(
     recipe: str | None, force: bool, extracts: bool = False, **options: Any
 ) -> Iterator[tuple["Run", "DistContext"]]:
-    from pipeline.steps.requests import default_recipe, run_of
-    from pipeline.store.record import Request
-    from pipeline.store.workspace import Workspace
+    from pipeline.experiments.record import Request
+    from pipeline.experiments.requests import default_recipe, run_of
+    from pipeline.experiments.workspace import Workspace
 
     request = Request(recipe=recipe or default_recipe(options["dataset"]), **options)
     workspace = Workspace()
@@ -45,7 +45,7 @@ def _finetuned(
         if is_main_process():
             processes.enter_context(workspace.claiming(run))
         with workspace.making(run, command) if is_main_process() else nullcontext():
-            from pipeline.steps.finetune import finetune
+            from pipeline.experiments.steps.finetune import finetune
             from pipeline.training.distributed import process_group
 
             dist = processes.enter_context(process_group())
@@ -96,7 +96,7 @@ def extract_features(paths: tuple[Path, ...], run_name: str | None, **source: An
     if any(source.values()):
         raise click.UsageError("--model, --head and --float32 are for photos: give their PATHS.")
     run = open_run(run_name)
-    from pipeline.steps import extract
+    from pipeline.experiments.steps import extract
     from pipeline.training.distributed import process_group
 
     with process_group() as dist:
@@ -122,7 +122,7 @@ def svm(features: Path | None, run_name: str | None, **options: Any) -> None:
     G-MS2F's is Model-F: one SVM on the joined features of the net's three stages. Options left out
     come from the recipe. The fit before is kept, under a name such as model-f@cost=1.
     """
-    from pipeline.steps.svm import fit_svms, score_arrays
+    from pipeline.experiments.steps.svm import fit_svms, score_arrays
 
     given = {key: value for key, value in options.items() if value is not None}
     if not all(math.isfinite(given.get(key, 0)) for key in ("bias", "cost")):
@@ -144,7 +144,7 @@ def fuse(heads: tuple[str, ...], run_name: str | None) -> None:
     Model-S, which multiplies the probabilities of the net's three stages.
     """
     run = open_run(run_name)
-    from pipeline.steps import fuse as step
+    from pipeline.experiments.steps import fuse as step
 
     _print_fitted(step.fuse(run, heads), "fusion")
 
@@ -162,9 +162,9 @@ def _print_fitted(heads: dict[str, dict], kind: str) -> None:
 def run_all(**options: Any) -> None:
     """Every step in turn, from images to accuracy and a report."""
     with _finetuned(extracts=True, **options) as (run, dist):
-        from pipeline.steps.evaluate import evaluate
-        from pipeline.steps.report import report
-        from pipeline.steps.run import run_remaining_steps
+        from pipeline.experiments.steps.evaluate import evaluate
+        from pipeline.experiments.steps.remaining import run_remaining_steps
+        from pipeline.experiments.steps.report import report
 
         run_remaining_steps(run, dist=dist)
         if dist.is_main:

@@ -11,7 +11,7 @@ from pipeline.runtime.console import log
 from pipeline.runtime.errors import UserError
 
 if TYPE_CHECKING:
-    from pipeline.caffe.definition import Definition
+    from pipeline.nets.caffe.definition import Definition
 
 Table = dict[str, Any]
 DEFAULT_BATCH_SIZE = 20
@@ -25,7 +25,7 @@ def solver_table(path: Path, replaced: Any) -> Table:
 
     Caffe keeps the batch size in the net's file, so `complete_caffe_nets` decides it.
     """
-    from pipeline.caffe.prototxt import read_solver, solver_net
+    from pipeline.nets.caffe.prototxt import read_solver, solver_net
 
     earlier = replaced if isinstance(replaced, dict) else {}
     earlier = earlier.get(_PENDING, {}) | earlier
@@ -63,7 +63,7 @@ def complete_caffe_net(net: Table, views: Table) -> None:
 
     content, resize = definition.text.encode() if is_prototxt(net["arch"]) else b"", stated.resize
     if isinstance(net.get("mean"), str):
-        from pipeline.caffe.caffemodel import read_mean_image
+        from pipeline.nets.caffe.caffemodel import read_mean_image
 
         net["mean"] = str(Path(net["mean"]).expanduser().absolute())
         image = read_mean_image(Path(net["mean"]))
@@ -85,8 +85,8 @@ def _complete_views(views: Table, crop: int | None, resize: int | None) -> None:
 
 def _definition(net: Table) -> "Definition":
     """The net's own, or the training form of it that its solver file names."""
-    from pipeline.caffe.definition import read_definition
-    from pipeline.caffe.published import published_definition
+    from pipeline.nets.caffe.definition import read_definition
+    from pipeline.nets.caffe.published import published_definition
 
     if is_prototxt(net["arch"]):
         net["arch"] = str(Path(net["arch"]).expanduser().absolute())

@@ -114,15 +114,15 @@ def _code_id(entry: Callable[..., Any]) -> str:
 
 
 HEADS = Registry(
-    "head", "pipeline.methods.gms2f", "pipeline.methods.fosnet", "pipeline.methods.anchored"
+    "head", "pipeline.methods.gms2f", "pipeline.methods.fosnet", "pipeline.heads.anchored"
 )
 LOSSES = Registry("loss", "pipeline.training.losses", "pipeline.methods.fosnet")
 BACKBONES = Registry(
     "backbone",
-    "pipeline.models.caffe_net",
-    "pipeline.models.googlenet",
-    "pipeline.models.siglip",
-    "pipeline.models.timm_backbone",
+    "pipeline.nets.caffe_net",
+    "pipeline.nets.googlenet",
+    "pipeline.nets.siglip",
+    "pipeline.nets.timm_backbone",
 )
 register_head = HEADS.register
 register_loss = LOSSES.register

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from pipeline.config.schema import Recipe
-from pipeline.data.split import Samples
+from pipeline.datasets.split import Samples
 from pipeline.heads.base import Features, Head
 from pipeline.runtime.errors import UserError
 from pipeline.store.features import FeatureStore

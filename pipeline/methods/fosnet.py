@@ -20,8 +20,8 @@ from pipeline.config.registry import register_head, register_loss
 from pipeline.config.schema import HeadSettings, NetSpec
 from pipeline.heads.table import FitData
 from pipeline.heads.trained import TrainedHead
-from pipeline.models.backbone import Backbone, BackboneNet
-from pipeline.models.base import Net, Outputs, Windows, cut, pool
+from pipeline.nets.backbone import Backbone, BackboneNet
+from pipeline.nets.base import Net, Outputs, Windows, cut, pool
 from pipeline.runtime.errors import UserError
 from pipeline.training.losses import Metrics, classification, net_metrics
 

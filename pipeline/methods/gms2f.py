@@ -20,11 +20,11 @@ from torch import Tensor, nn
 
 from pipeline.config.registry import register_head
 from pipeline.config.schema import HeadSettings, Positive
-from pipeline.data.transforms import centre_view
 from pipeline.heads.base import Features, Head, log_mean_softmax
-from pipeline.heads.svm import SVMHead
-from pipeline.models.backbone import Backbone, BackboneNet
-from pipeline.models.base import Outputs, Windows, cut, pool
+from pipeline.heads.svm.head import SVMHead
+from pipeline.images.transforms import centre_view
+from pipeline.nets.backbone import Backbone, BackboneNet
+from pipeline.nets.base import Outputs, Windows, cut, pool
 from pipeline.runtime.errors import UserError
 
 AUXILIARY_WIDTH = 512

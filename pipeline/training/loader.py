@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from pipeline.config.schema import NetSpec, Solver, Views
-from pipeline.data.loading import ResizedImages, batched, load_batches
-from pipeline.data.split import Split
-from pipeline.data.transforms import corners, random_view, to_rgb
+from pipeline.datasets.split import Split
+from pipeline.images.loading import ResizedImages, batched, load_batches
+from pipeline.images.transforms import corners, random_view, to_rgb
 from pipeline.runtime.device import to_device, training_layout
 from pipeline.training.sampler import Sampler
 

@@ -7,8 +7,8 @@ from contextlib import ExitStack, contextmanager
 from importlib.util import find_spec
 from pathlib import Path
 
+from pipeline.experiments.run import Run
 from pipeline.store.artefacts import Info, save_json
-from pipeline.store.run import Run
 
 SECONDS_BETWEEN_REPORTS = 2.0
 

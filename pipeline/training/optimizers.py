@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from pipeline.caffe.sgd import CaffeSGD
 from pipeline.config.schema import Multipliers, Solver
+from pipeline.nets.caffe.sgd import CaffeSGD
 from pipeline.runtime.errors import UserError
 
 Group = dict[str, Any]

@@ -5,9 +5,9 @@ from pathlib import Path
 import pytest
 
 from pipeline.config.loading import load_recipe, recipe_names
-from pipeline.evaluation.papers.departures import recipe_departures
+from pipeline.experiments.evaluation.papers.departures import recipe_departures
+from pipeline.experiments.record import Request
 from pipeline.runtime.errors import UserError
-from pipeline.store.record import Request
 
 PROTOTXT = """# fine-tuning
 net: "models/train_val.prototxt"

@@ -9,7 +9,7 @@ import torch
 
 from pipeline.config.loading import load_recipe
 from pipeline.config.schema import HeadSpec
-from pipeline.data.split import Samples
+from pipeline.datasets.split import Samples
 from pipeline.heads.classifier import SAMPLE_BUFFERS, Classifier, fit_classifier, restore_classifier
 from pipeline.heads.precision import lowest_chance
 from pipeline.heads.table import FeatureTable, FitData

@@ -7,11 +7,11 @@ import pytest
 import torch
 
 from pipeline.config.schema import FusionTraining, HeadSpec, Solver
-from pipeline.data.split import Samples
+from pipeline.datasets.split import Samples
+from pipeline.experiments.head_fitting import starting_head
 from pipeline.heads import table, trained
 from pipeline.heads.base import resolve_head
 from pipeline.methods.fosnet import FUSIONS, Fusion
-from pipeline.steps.head_fitting import starting_head
 from pipeline.store.features import FeatureStore, write_shard
 from pipeline.training.distributed import SINGLE_PROCESS
 from pipeline.training.optimizers import make_optimizer

@@ -14,7 +14,7 @@ from pipeline.methods.fosnet import (
     scene_coherence_loss,
     use_partial_convolutions,
 )
-from pipeline.methods.nets import load_pretrained
+from pipeline.nets.factory import load_pretrained
 from pipeline.runtime.errors import UserError
 from pipeline.training.losses import net_metrics
 

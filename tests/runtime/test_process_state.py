@@ -8,7 +8,7 @@ from process_state import process_left_as_found
 from sklearn.pipeline import make_pipeline
 
 import pipeline
-from pipeline.data.downloads.hub_client import contacting
+from pipeline.downloads.hub_client import contacting
 from pipeline.estimators import FeatureExtractor, LinearSVM
 from pipeline.runtime.device import seeded
 

@@ -12,7 +12,7 @@ import pytest
 from support import Project
 
 from pipeline.config.schema import Views
-from pipeline.data.transforms import read_resized
+from pipeline.images.transforms import read_resized
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 

@@ -8,8 +8,8 @@ import torch
 from torch import nn
 
 from pipeline.config.schema import NetSpec, Solver, Views
-from pipeline.data import loading
-from pipeline.data.split import Samples
+from pipeline.datasets.split import Samples
+from pipeline.images import loading
 from pipeline.runtime.device import CPU, channels_last
 from pipeline.training import loader
 

@@ -6,8 +6,8 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from pipeline.cli.printing import _duration
+from pipeline.experiments.workspace import Workspace
 from pipeline.store.artefacts import read_info
-from pipeline.store.workspace import Workspace
 from pipeline.training import checkpoints, loop, monitor
 
 WORDS = ("finetune", "--dataset", "photos", "--recipe", "tiny-stages.toml", "--name", "a")

@@ -1,1 +1,0 @@
-"""Datasets and their splits, image decoding and views."""

@@ -1,0 +1,1 @@
+"""Labelled images: splits, benchmarks, and readers of folders and tables."""

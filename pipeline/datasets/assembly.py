@@ -1,0 +1,170 @@
+"""From a listing to a split: hashing the files, numbering the classes and checking both."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from pipeline.datasets.grouping import MAX_SEARCHED, with_groups
+from pipeline.datasets.readers.listing import UNDIVIDED, Entry, Listing, examples
+from pipeline.datasets.split import HASH_DTYPE, Samples, Split
+from pipeline.datasets.splitting import TEST_SHARE, draw_test
+from pipeline.images.decode import failure_reason
+from pipeline.images.verify import undecodable, unusable
+from pipeline.runtime.errors import UserError
+from pipeline.store.hashes import hashes_or_errors
+
+MAX_UNDECODABLE = 0.01  # of a benchmark's images; more means that the copy is damaged
+
+
+def benchmark_split(listing: Listing, dataset: str, number: int, known: Samples | None) -> Split:
+    """A benchmark's split as `listing` divides it, with no groups yet.
+
+    Every listed file must be there: a benchmark with fewer is another benchmark. The few that do
+    not decode are left out, and the protocol counts them.
+
+    Args:
+        listing: the files and their classes.
+        dataset: the benchmark's name.
+        number: which of its splits this is.
+        known: as for `load_split`.
+    """
+    hashes, failures = _hash_files(listing)
+    if failures:
+        raise UserError(
+            f"{len(failures):,} of the {len(hashes) + len(failures):,} images of {dataset} are "
+            f"missing or unreadable under {listing.root}: {examples(list(failures))}. "
+            "Give a complete copy with ROOT=DIR (--root)."
+        )
+    damaged = _damaged(listing, hashes, known)
+    # Nets read a benchmark's JPEGs leniently, as Caffe does, so some corrupt data is no obstacle.
+    lost = unusable(listing.root, list(damaged))
+    if len(lost) > MAX_UNDECODABLE * len(hashes):
+        raise UserError(
+            f"{len(lost):,} of the {len(hashes):,} images of {dataset} under {listing.root} do not "
+            f"decode: {examples([f'{path} ({reason})' for path, reason in lost.items()])}. "
+            "Give a sound copy with ROOT=DIR (--root), or delete a downloaded one."
+        )
+    if kept := [path for path in damaged if path not in lost]:
+        note = f"{len(kept)} image(s) have corrupt data and are used as they are: {examples(kept)}."
+        listing = replace(listing, notes=(*listing.notes, note))
+    if lost:
+        protocol = f"{listing.protocol}, less {len(lost)} undecodable image(s)"
+        listing = replace(listing, protocol=protocol)
+    usable = {path: content for path, content in hashes.items() if path not in lost}
+    return _assemble(listing, dataset, number, usable, {**lost, **listing.left_out})
+
+
+def user_split(listing: Listing, dataset: str, number: int, known: Samples | None) -> Split:
+    """A user's data with its groups, divided at random unless `listing` divides it.
+
+    Files that are missing or do not decode are left out, each with its reason.
+
+    Args:
+        listing: the files and their classes.
+        dataset: a short name for the data.
+        number: which random split to make.
+        known: as for `load_split`.
+    """
+    hashes, failures = _hash_files(listing)
+    failures |= _damaged(listing, hashes, known)
+    usable = {path: content for path, content in hashes.items() if path not in failures}
+    split = _assemble(listing, dataset, number, usable, {**failures, **listing.left_out})
+    split = with_groups(split, known)
+    if UNDIVIDED not in listing.parts:
+        return split
+    train, test = draw_test(split.train, number)
+    protocol = f"random split {number}, about {TEST_SHARE:.0%} of each class for testing"
+    return replace(split, train=train, test=test, protocol=protocol)
+
+
+def _damaged(listing: Listing, hashes: Mapping[str, str], known: Samples | None) -> dict[str, str]:
+    """The reason for each path that does not decode cleanly, but for the rows `known`."""
+    unchecked = {content: path for path, content in hashes.items()}
+    for content in known.hashes.tolist() if known else ():
+        unchecked.pop(content.decode(), None)
+    reasons = undecodable(listing.root, unchecked, sign=len(hashes) <= MAX_SEARCHED)
+    return {path: reasons[content] for path, content in hashes.items() if content in reasons}
+
+
+def _hash_files(listing: Listing) -> tuple[dict[str, str], dict[str, str]]:
+    """The hash of each path that can be read, and the reason for each of the others."""
+    paths = [path for entries in listing.parts.values() for path, _ in entries]
+    results = hashes_or_errors(paths, listing.root)
+    hashes, failures = {}, {}
+    for path, result in zip(paths, results, strict=True):
+        if isinstance(result, OSError):
+            failures[path] = failure_reason(result)
+        else:
+            hashes[path] = result
+    return hashes, failures
+
+
+def _assemble(
+    listing: Listing,
+    dataset: str,
+    number: int,
+    hashes: Mapping[str, str],
+    left_out: Mapping[str, str],
+) -> Split:
+    parts = {part: [e for e in rows if e[0] in hashes] for part, rows in listing.parts.items()}
+    training = UNDIVIDED if UNDIVIDED in parts else "train"
+    names = {name for _, name in parts.get(training, [])}
+    _check_classes(dataset, names, parts, left_out, listing.notes)
+    classes = tuple(name for name in listing.class_order or sorted(names) if name in names)
+    train, val, test = (
+        _rows(parts.get(part, []), classes, hashes) for part in (training, "val", "test")
+    )
+    protocol = listing.protocol
+    if len(val) and not len(test):
+        val, test = test, val
+        protocol += "; tested on the validation images"
+    return Split(
+        dataset,
+        number,
+        listing.root,
+        classes,
+        train,
+        val,
+        test,
+        protocol,
+        listing.official,
+        left_out,
+        listing.notes,
+        listing.picked,
+    )
+
+
+def _rows(entries: Sequence[Entry], classes: Sequence[str], hashes: Mapping[str, str]) -> Samples:
+    label_of = {name: label for label, name in enumerate(classes)}
+    return Samples(
+        [path for path, _ in entries],
+        np.array([label_of[name] for _, name in entries], dtype=np.int64),
+        np.array([hashes[path] for path, _ in entries], dtype=HASH_DTYPE),
+    )
+
+
+def _check_classes(
+    dataset: str,
+    names: set[str],
+    parts: Mapping[str, list[Entry]],
+    left_out: Mapping[str, str],
+    notes: Sequence[str],
+) -> None:
+    losses = examples([f"{path} ({reason})" for path, reason in left_out.items()])
+    note = "".join(f" {sentence}" for sentence in notes)
+    if left_out:
+        note += f" Left out: {losses}."
+    if len(names) < 2:
+        found = f"only for {next(iter(names))!r}" if names else "for none"
+        raise UserError(
+            f"{dataset} needs training images for two classes or more, and has them {found}. "
+            f"Give a folder with one folder a class, or a CSV of path,label.{note}"
+        )
+    for part, entries in parts.items():
+        if unknown := sorted({name for _, name in entries} - names):
+            raise UserError(
+                f"{dataset} has {part} images but no training image for "
+                f"{examples([repr(name) for name in unknown])}. "
+                f"Correct the name, add training images or remove the class.{note}"
+            )

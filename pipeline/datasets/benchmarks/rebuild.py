@@ -1,0 +1,121 @@
+"""Rebuilding a benchmark's official folders from its Parquet copy on the hub."""
+
+import json
+import os
+import shutil
+from collections.abc import Iterable, Mapping
+from functools import cache, partial
+from pathlib import Path, PurePosixPath
+
+from pipeline.datasets.benchmarks.catalogue import Benchmark, HubCopy
+from pipeline.datasets.benchmarks.official_lists import partition_lists, read_list
+from pipeline.datasets.readers.hub import Shard, list_shards, size_of
+from pipeline.datasets.readers.listing import Entry, examples, without_initial
+from pipeline.downloads.preflight import Download, Size
+from pipeline.downloads.retries import DownloadError
+from pipeline.runtime import locations
+from pipeline.runtime.console import log, progress
+from pipeline.store.cache import build_once
+
+WRITTEN = "written.json"  # the paths that a finished shard gave
+
+
+class RebuiltTree:
+    """The images that the official lists of `spec` name, taken from `copy` and kept in the cache.
+
+    A row is kept only if its class and file name are those of a line in the lists, and is written
+    to that line's path. The lists are pinned by their checksums, so the copy chooses no path.
+    """
+
+    def __init__(self, spec: Benchmark, copy: HubCopy) -> None:
+        self._spec, self._copy, self._source = spec, copy, f"hf:{copy.repository}"
+        home = locations.cache() / "rebuilt" / spec.name
+        self._images, self._finished = home / "images", home / "shards"
+
+    @property
+    def note(self) -> str:
+        """A sentence on where the images come from."""
+        return f"The images come from {self._source}, matched to the lists by class and file name."
+
+    def has_split(self, number: int) -> bool:
+        """Whether the cache has the lists and all images of split `number`."""
+        names = partition_lists(self._spec, number)
+        has_lists = all(self._spec.lists[name].is_cached() for name in names)
+        return has_lists and not self._missing(path for path, _ in self._entries(names))
+
+    def as_download(self, option: str) -> Download:
+        """The shards that are still to come. `option` is as for `Download`."""
+
+        def probe() -> Size:
+            shards = list_shards(self._copy.repository)
+            return size_of([shard for shard in shards if not self._is_finished(shard)])
+
+        name = f"the images of {self._spec.name} from {self._source}"
+        return Download(name, probe, locations.cache(), self._copy.size, option)
+
+    def fetch(self, number: int) -> Path:
+        """The folder of the images. If split `number` lacks any, those of all splits are fetched.
+
+        It goes shard by shard, so an interrupted download keeps the finished ones.
+        """
+        if self.has_split(number):
+            return self._images
+        entries = self._entries(self._spec.lists)
+        listed = {(name, path.rpartition("/")[2]): path for path, name in entries}
+        shards = list_shards(self._copy.repository)
+        with progress(f"Fetching {self._source}", len(shards), "file") as bar:
+            for shard in shards:
+                record = self._finished / shard.blob
+                if record.is_dir() and not self._is_finished(shard):  # images were deleted since
+                    shutil.rmtree(record)
+                build_once(record, partial(self._write, shard, listed))
+                bar.update()
+        self._verify(list(listed.values()), number)
+        return self._images
+
+    def _entries(self, lists: Iterable[str]) -> set[Entry]:
+        return {entry for name in lists for entry in read_list(self._spec.lists[name].fetch())}
+
+    def _missing(self, paths: Iterable[str]) -> list[str]:
+        """One listing a folder, as a call for each file is slow on a network disk."""
+
+        @cache
+        def names_in(folder: str) -> set[str]:
+            place = self._images / folder
+            return set(os.listdir(place)) if place.is_dir() else set()  # noqa: PTH208
+
+        parts = ((path, *path.rpartition("/")) for path in paths)
+        return sorted(path for path, folder, _, name in parts if name not in names_in(folder))
+
+    def _is_finished(self, shard: Shard) -> bool:
+        file = self._finished / shard.blob / WRITTEN
+        return file.is_file() and not self._missing(json.loads(file.read_bytes()))
+
+    def _write(self, shard: Shard, listed: Mapping[tuple[str, str], str], scratch: Path) -> None:
+        written, unfinished = [], scratch / "image"
+        for row in shard.rows(scratch):
+            if path := listed.get((without_initial(row.label or ""), PurePosixPath(row.path).name)):
+                unfinished.write_bytes(row.data)
+                (self._images / path).parent.mkdir(parents=True, exist_ok=True)
+                unfinished.replace(self._images / path)  # so a file in the tree is always whole
+                written.append(path)
+        if not written:  # no need to download all the others to learn the same
+            raise DownloadError(
+                f"No class and file name in {shard.path} of {self._source} is in the official "
+                f"lists, so {self._spec.name} cannot be rebuilt from it",
+                "Tell its owner.",
+            )
+        (scratch / WRITTEN).write_text(json.dumps(written))
+
+    def _verify(self, paths: list[str], number: int) -> None:
+        missing = self._missing(paths)
+        if not missing:
+            log(f"All {len(paths):,} images of the official lists are in {self._images}.")
+            return
+        cause = (
+            f"{self._source} lacks {len(missing):,} of the {len(paths):,} images in the official "
+            f"lists of {self._spec.name}: {examples(missing)}"
+        )
+        if not self.has_split(number):
+            raise DownloadError(cause, f"Put them under {self._images}.")
+        log(f"{cause}. Split {number} needs none of them.")

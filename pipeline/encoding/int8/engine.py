@@ -1,0 +1,91 @@
+"""Running a net in int8. It is prepared once a machine, and kept in the cache as an ONNX graph."""
+
+import os
+import shutil
+import threading
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+
+from pipeline.config.schema import Views
+from pipeline.encoding.engine import MultiCrop
+from pipeline.encoding.lazy_net import LazyNet
+from pipeline.encoding.onnx_graph import open_session, trace
+from pipeline.experiments.run import features_key
+from pipeline.nets.base import Outputs
+from pipeline.runtime import locations
+from pipeline.runtime.console import log
+from pipeline.store.cache import build_once
+from pipeline.store.checksums import crc32_of
+
+if TYPE_CHECKING:
+    from onnxruntime import InferenceSession
+
+GRAPH, CHECKSUM = "net.onnx", "crc32"
+
+
+class Int8Engine:
+    """The frozen transformer `net` on these `views`. Several threads may call it at once."""
+
+    def __init__(self, net: LazyNet, views: Views) -> None:
+        folder = locations.cache() / "int8" / features_key(net.id, views, "int8")
+        stays_damaged = False
+        if folder.is_dir() and not _is_whole(folder):
+            log(f"{folder} is damaged. It is prepared again.")
+            shutil.rmtree(folder, ignore_errors=True)
+            stays_damaged = folder.is_dir()  # it may be another user's
+        if stays_damaged or not (folder.is_dir() or _can_write(folder.parent)):
+            self._scratch = TemporaryDirectory()  # it goes with the engine
+            folder = Path(self._scratch.name, folder.name)
+        self._graph = build_once(folder, partial(_prepare, net, views)) / GRAPH
+        self._sessions: dict[int, InferenceSession] = {}
+        self._lock = threading.Lock()
+
+    def __call__(self, images: Sequence[np.ndarray]) -> Outputs:
+        """`images`, each uint8 [side, side, 3], to float32 [n, views, dim] outputs."""
+        threads = torch.get_num_threads()  # one in a worker, or else every core
+        with self._lock:
+            if threads not in self._sessions:
+                self._sessions[threads] = open_session(self._graph, threads)
+        session = self._sessions[threads]
+        # One at a time is as fast as a batch, and no picture can affect another.
+        rows = [session.run(None, {"pixels": image[None]}) for image in images]
+        return {
+            output.name: torch.from_numpy(np.concatenate([row[n] for row in rows]))
+            for n, output in enumerate(session.get_outputs())
+        }
+
+
+def _prepare(net: LazyNet, views: Views, folder: Path) -> None:
+    from pipeline.encoding.int8.transformer import converted
+
+    log(f"Preparing {net.arch} for int8. This takes half a minute, once.")
+    transformer = converted(net.load())
+    pixels = torch.zeros(1, views.resize, views.resize, 3, dtype=torch.uint8)
+    program = trace(MultiCrop(transformer, views), pixels, transformer.outputs, any_batch=False)
+    # In one file, the weights would be held four times over while they are written.
+    program.save(folder / GRAPH, external_data=True)
+    (folder / CHECKSUM).write_bytes(_checksum(folder))
+
+
+def _checksum(folder: Path) -> bytes:
+    return b"%08x" % crc32_of(sorted(folder.glob(f"{GRAPH}*")))
+
+
+def _is_whole(folder: Path) -> bool:
+    try:
+        return (folder / CHECKSUM).read_bytes() == _checksum(folder)
+    except OSError:  # also while another process removes it
+        return False
+
+
+def _can_write(folder: Path) -> bool:
+    with suppress(OSError):
+        folder.mkdir(parents=True, exist_ok=True)
+    return folder.is_dir() and os.access(folder, os.W_OK)

@@ -1,0 +1,1 @@
+"""Runs: their steps, their evaluation and the papers' tables."""

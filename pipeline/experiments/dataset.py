@@ -1,0 +1,176 @@
+"""A run's images: finding them, and noticing when they have changed."""
+
+import hashlib
+import os
+from pathlib import Path
+
+import numpy as np
+
+from pipeline.config.schema import Recipe
+from pipeline.datasets.split import Samples, Split, read_split, save_split
+from pipeline.experiments.run import Run
+from pipeline.runtime.console import log
+from pipeline.runtime.errors import UserError
+
+STAMPED_FILES = 20_000  # `status` must answer at once, so a larger set is sampled
+
+
+def prepare_split(
+    source: str,
+    root: Path | None,
+    number: int,
+    recipe: Recipe,
+    known: Samples | None = None,
+    earlier: Run | None = None,
+) -> Split:
+    """`load_split(source, root, number, known)`, with the validation rows that `recipe` wants.
+
+    An `earlier` run that `stays_on_mirror` gets that mirror's split.
+    """
+    from pipeline.datasets.sources import load_former_mirror, load_split
+    from pipeline.datasets.splitting import hold_out
+
+    if earlier and stays_on_mirror(earlier, source, root):
+        return hold_out(load_former_mirror(known), recipe.validation)
+    return hold_out(load_split(source, root, number, known), recipe.validation)
+
+
+def stays_on_mirror(run: Run, source: str, root: Path | None) -> bool:
+    """Whether `source` and `root` ask for SUN397, and `run` has it from version 0.1's mirror."""
+    if not (source == "sun397" and root is None and run.record_path.exists()):
+        return False
+    from pipeline.datasets.readers import hub
+    from pipeline.datasets.sources import FORMER_MIRROR
+
+    is_mirror = Path(run.record.images).name == hub.folder(FORMER_MIRROR).name
+    return is_mirror and run.record.source == source
+
+
+def unchanged_split(
+    run: Run, source: str, root: Path | None, number: int, recipe: Recipe
+) -> Split | None:
+    """The stored split of `run` with today's paths, or None if the dataset gives other rows.
+
+    The dataset is divided by the stored groups. That saves the search for near-duplicates, and
+    a run that was made without one keeps its split. The other arguments are `prepare_split`'s.
+    """
+    stored = stored_split(run)
+    split = prepare_split(source, root, number, recipe, stored.all_rows, run)
+    if any(len(rows) != len(stored.parts[part]) for part, rows in split.parts.items()):
+        return None
+    split = split.with_parts(
+        {part: _in_order_of(stored.parts[part], rows) for part, rows in split.parts.items()}
+    )
+    return split if split.fingerprint() == run.record.fingerprint else None
+
+
+def _in_order_of(stored: Samples, rows: Samples) -> Samples:
+    """Renaming files changes the order in which they are listed, which is no change of data."""
+    if np.array_equal(stored.hashes, rows.hashes) and np.array_equal(stored.labels, rows.labels):
+        return rows
+    wanted, found = (np.lexsort((each.labels, each.hashes)) for each in (stored, rows))
+    return rows.take(found[np.argsort(wanted)])
+
+
+def stored_split(run: Run) -> Split:
+    """The rows of `run` as `finetune` saw them. The images need not be there."""
+    return read_split(run.split_path, run.relocated(run.record.images))
+
+
+def _local_source(run: Run) -> tuple[str, Path | None]:
+    source, root = run.record.source, run.record.source_root
+    found = str(run.relocated(source)) if Path(source).is_absolute() else source
+    return found, run.relocated(root) if root else None
+
+
+def _own_copy(run: Run) -> Path | None:
+    """The user's file or folder behind the dataset. Downloads do not change, and have none."""
+    source, root = _local_source(run)
+    return Path(source) if Path(source).is_absolute() else root
+
+
+def current_split(run: Run, needs_images: bool = False) -> Split:
+    """The split of `run`, refused if the dataset differs, or is gone and it `needs_images`."""
+    own_copy = _own_copy(run)
+    if not needs_images and not (own_copy and own_copy.exists()):
+        return stored_split(run)
+    if own_copy and not own_copy.exists():
+        raise UserError(
+            f"The dataset is no longer at {own_copy}. Name its new place, and the run goes on: "
+            f"{run.command('finetune')}"
+        )
+    try:
+        split = unchanged_split(run, *_local_source(run), run.record.request.split, run.recipe)
+    except UserError:
+        if (split := _version_1_split(run)) is None:
+            raise
+    split = split or _version_1_split(run)
+    if split is None:
+        raise UserError(
+            f"The dataset has changed since run {run.name} began. Run: {run.command('finetune')}"
+        )
+    return split
+
+
+def _version_1_split(run: Run) -> Split | None:
+    """The stored split, if it has no groups and all its files are unchanged.
+
+    Version 1 listed folders by other rules, so a dataset that nobody touched may now give other
+    rows, or be refused.
+    """
+    from pipeline.store.hashes import hashes_or_errors
+
+    split = stored_split(run)
+    rows = split.all_rows
+    if split.has_near_groups or hashes_or_errors(rows.paths, split.root) != list(
+        rows.hashes.astype(str)
+    ):
+        return None
+    log(f"The dataset now gives other rows than run {run.name} has. Its own rows are used.")
+    return split
+
+
+def restore_split(run: Run) -> None:
+    """Write the split of `run` again from its dataset, if that gives the very same rows."""
+    split = prepare_split(*_local_source(run), run.record.request.split, run.recipe, earlier=run)
+    if split.fingerprint() != run.record.fingerprint:
+        raise UserError(
+            f"{run.split_path} is damaged, and the dataset now gives other rows: delete "
+            f"{run.folder}, and run: {run.command('finetune')}"
+        )
+    save_split(run.split_path, split)
+
+
+def stamp(split: Split, source: str, as_version_1: bool = False) -> str:
+    """Changes when an image of `split`, or the table or folders of `source`, are written to.
+
+    New files beside a table's images, such as sidecars, change nothing, unless `as_version_1`.
+    """
+    names = split.all_rows.paths
+    folders = {Path(folder) for folder in {name.rpartition("/")[0] for name in names}}
+    if Path(source).is_file() and not as_version_1:
+        folders = set()
+    folders |= {above for folder in folders if not folder.is_absolute() for above in folder.parents}
+    watched = [*names[:: 1 + len(names) // STAMPED_FILES], *sorted(map(str, folders - {Path()}))]
+    if Path(source).is_file():
+        watched.append(source)
+    else:  # the root itself may hold other work, so only its folders and lists count
+        entries = sorted(split.root.glob("[!.]*"))
+        watched += [entry.name for entry in entries if entry.is_dir() or entry.suffix == ".txt"]
+    digest = hashlib.sha256()
+    for name in watched:
+        try:
+            found = os.stat(os.path.join(split.root, name))  # noqa: PTH116, PTH118 (twice as fast)
+        except OSError:
+            continue
+        digest.update(f"{found.st_size} {found.st_mtime_ns}".encode())
+    return digest.hexdigest()[:16]
+
+
+def looks_changed(run: Run) -> bool:
+    """A quick guess for `run`, from sizes and times. The steps compare content."""
+    own_copy = _own_copy(run)
+    if not (own_copy and own_copy.exists()):
+        return False
+    split, source = stored_split(run), _local_source(run)[0]
+    return run.record.stamp not in (stamp(split, source, old) for old in (False, True))

@@ -1,0 +1,150 @@
+"""Whether one head or run is better than others, judged image by image."""
+
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+
+from pipeline.experiments.dataset import current_split
+from pipeline.experiments.evaluation.metrics import mcnemar, paired_interval, wilson_interval
+from pipeline.experiments.evaluation.paired import Outcome, paired_test
+from pipeline.experiments.evaluation.run_settings import differing, settings_of
+from pipeline.experiments.results import Results
+from pipeline.experiments.run import Run
+from pipeline.experiments.workspace import Workspace
+from pipeline.runtime.errors import UserError
+from pipeline.store.artefacts import Info
+
+
+@dataclass(frozen=True)
+class _Scored:
+    run: Run
+    head: str
+    settings: Info
+    outcome: Outcome
+
+    def summary(self) -> Info:
+        right, total = int(self.outcome.correct.sum()), len(self.outcome.correct)
+        return {
+            "run": self.run.name,
+            "head": self.head,
+            "split": self.run.record.request.split,
+            "seed": self.outcome.seed,
+            "top1": 100 * right / total,
+            "top1_interval": wilson_interval(right, total),
+        }
+
+    def repeats(self, other: "_Scored") -> bool:
+        """Whether it is the experiment `other` with another split, or only another seed."""
+        ours, theirs = self.run.record, other.run.record
+        if self.settings != other.settings:
+            return False
+        if ours.request.split != theirs.request.split:
+            return True
+        return ours.fingerprint == theirs.fingerprint and ours.request.seed != theirs.request.seed
+
+
+def is_pattern(text: str) -> bool:
+    """Whether `text` has a shell's wildcards."""
+    return any(character in text for character in "*?[")
+
+
+def compare(first: str, second: str, run_name: str | None = None) -> Info:
+    """Two heads' accuracies on one test set, their difference, its interval and McNemar's p.
+
+    Args:
+        first, second: each is HEAD, RUN or RUN:HEAD. The difference is second minus first.
+        run_name: the run of a bare HEAD; by default the current run.
+    """
+    sides = [side for text in (first, second) for side in _resolve(text, Workspace(), run_name)]
+    scored = [_score(*side) for side in sides]
+    a, b = (each.outcome for each in scored)
+    if a.images != b.images:
+        raise UserError(
+            f"Runs {scored[0].run.name} and {scored[1].run.name} have different test sets "
+            f"({len(a.images)} and {len(b.images)} images, "
+            f"{len(set(a.images) & set(b.images))} in common): compare runs of one dataset and "
+            "split, or add --format text for a table."
+        )
+    gained, lost = int((b.correct & ~a.correct).sum()), int((a.correct & ~b.correct).sum())
+    return {
+        "a": scored[0].summary(),
+        "b": scored[1].summary(),
+        "n_test": len(a.images),
+        "only_a_right": lost,
+        "only_b_right": gained,
+        "difference": 100 * (gained - lost) / len(a.images),
+        "difference_interval": paired_interval(gained, lost, len(a.images)),
+        "p_value": mcnemar(gained, lost),
+    }
+
+
+def compare_many(texts: Sequence[str], run_name: str | None = None) -> Info:
+    """A row for each variant, over its seeds and splits, with paired tests against the first.
+
+    Args:
+        texts: each is HEAD, RUN or RUN:HEAD, and may have wildcards.
+        run_name: the run of a bare HEAD; by default the current run.
+    """
+    sides = [side for text in texts for side in _resolve(text, Workspace(), run_name)]
+    distinct = {(run.name, run.require_head(head)): (run, head) for run, head in sides}
+    variants: list[list[_Scored]] = []
+    for scored in (_score(*side) for side in distinct.values()):
+        same = next((each for each in variants if all(map(scored.repeats, each))), None)
+        if same:
+            same.append(scored)
+        else:
+            variants.append([scored])
+    keys = differing([variant[0].settings for variant in variants])
+    return {"settings": keys, "rows": [_row(variant, variants[0], keys) for variant in variants]}
+
+
+def _row(variant: list[_Scored], first: list[_Scored], keys: list[str]) -> Info:
+    runs = [scored.summary() for scored in variant]
+    top1 = [run["top1"] for run in runs]
+    outcomes = ([scored.outcome for scored in side] for side in (first, variant))
+    return {
+        "settings": {key: variant[0].settings.get(key) for key in keys},
+        "runs": runs,
+        "top1": statistics.fmean(top1),
+        "top1_sd": statistics.stdev(top1) if len(runs) > 1 else None,
+        "against_first": None if variant is first else paired_test(*outcomes),
+    }
+
+
+def _resolve(text: str, workspace: Workspace, run_name: str | None) -> list[tuple[Run, str | None]]:
+    """The runs and heads that `text` names. None stands for a run's default head."""
+    name, colon, head = text.partition(":")
+    runs = [run for run in workspace.runs() if fnmatchcase(run.name, name)]
+    if colon and not runs:
+        raise UserError(f"There is no run {name} in {workspace.folder}. See: pipeline status")
+    if runs and not head:
+        return [(run, None) for run in runs]
+    if runs:
+        return [(run, each) for run in runs for each in _heads(run, head) or [head]]
+    run = workspace.open(run_name)
+    if not (heads := _heads(run, text)):
+        raise UserError(
+            f"{text} is neither a run (see: pipeline status) nor a head of {run.name}: "
+            f"{', '.join(_heads(run, '*'))}."
+        )
+    return [(run, each) for each in heads]
+
+
+def _heads(run: Run, pattern: str) -> list[str]:
+    return [head for head in (*run.recipe.heads, *run.kept_heads()) if fnmatchcase(head, pattern)]
+
+
+def _score(run: Run, named: str | None) -> _Scored:
+    head, split = run.require_head(named), current_split(run)
+    if not (test := split.test):
+        raise UserError(f"Run {run.name} has no test images: give its dataset a test part.")
+    correct = Results(run, split).log_probabilities(head).argmax(1) == test.labels
+    names = [split.classes[label] for label in test.labels]
+    images = list(zip(test.hashes.tolist(), names, strict=True))
+    order = sorted(range(len(images)), key=images.__getitem__)
+    outcome = Outcome([images[row] for row in order], correct[order], run.record.request.seed)
+    # Seeds of one recipe may choose different default heads, and are still one variant.
+    candidates = [each for each in run.fitted_heads() if each in run.recipe.candidates]
+    heads = candidates if named is None and head in candidates else [head]
+    return _Scored(run, head, {"dataset": split.dataset} | settings_of(run, heads), outcome)

@@ -1,0 +1,112 @@
+"""Paired tests between two methods that were each run with one or more seeds and splits."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.stats import ttest_rel
+
+from pipeline.experiments.evaluation.metrics import Z_95, mcnemar
+from pipeline.store.artefacts import Info, digest
+
+SMALLEST_P = 1e-12  # below this, the Fourier transform's rounding outweighs the tail
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """Which test images one run got right.
+
+    Attributes:
+        images: each one's content hash and class name, sorted.
+        correct: bool [images], in that order.
+        seed: the run's seed.
+    """
+
+    images: list[tuple[bytes, str]]
+    correct: np.ndarray
+    seed: int
+
+    @property
+    def test_set(self) -> str:
+        """Equal for runs with the same test images and labels."""
+        return digest([(content.decode(), name) for content, name in self.images])
+
+
+def paired_test(first: Sequence[Outcome], second: Sequence[Outcome]) -> Info | None:
+    """`second` against `first` on the test sets that both have; None if there is none.
+
+    Returns `difference` and `difference_interval` in points, `p_value` over the images, and
+    `p_value_runs` over the runs. With one run each they are those of `metrics`.
+    """
+    a, b = _by_test_set(first), _by_test_set(second)
+    if not (pairs := [(a[key], b[key]) for key in a if key in b]):
+        return None
+    # An image's gain is its share of right answers in `second` minus that in `first`. Times
+    # `scale` it is a whole number.
+    scale = math.lcm(*(len(runs) for pair in pairs for runs in pair))
+    gains = np.concatenate([_right(new, scale) - _right(old, scale) for old, new in pairs])
+    n_answers = len(gains)
+    if len(pairs) > 1:  # an image in several test sets is still one piece of evidence
+        contents = [content for old, _ in pairs for content, _ in old[0].images]
+        gains = np.bincount(np.unique(contents, return_inverse=True)[1], gains).astype(int)
+    return {
+        "test_sets": len(pairs),
+        "difference": 100 * float(gains.sum()) / scale / n_answers,
+        "difference_interval": _interval(gains / scale, n_answers),
+        "p_value": sign_flip_test(gains),
+        "p_value_runs": _t_test(pairs),
+    }
+
+
+def sign_flip_test(gains: np.ndarray) -> float:
+    """The exact two-sided p of the sum of the integers `gains` [images], if each sign is chance.
+
+    Where all gains are 1, 0 or -1, this is McNemar's exact test.
+    """
+    sizes, counts = np.unique(np.abs(gains[gains != 0]), return_counts=True)
+    if len(sizes) <= 1:
+        return mcnemar(int((gains > 0).sum()), int((gains < 0).sum()))
+    # The sum of the positive gains is a sum of independent terms, each 0 or its size with
+    # probability 1/2. Its characteristic function is the product of theirs.
+    length = int(sizes @ counts) + 1
+    angles = -2j * np.pi * np.fft.rfftfreq(length)
+    spectrum = np.ones_like(angles)
+    for size, count in zip(sizes, counts, strict=True):
+        spectrum *= ((1 + np.exp(size * angles)) / 2) ** count
+    smaller_side = min(gains[gains > 0].sum(), -gains[gains < 0].sum())
+    tail = np.fft.irfft(spectrum, length)[: smaller_side + 1].sum()
+    return float(np.clip(2 * tail, SMALLEST_P, 1))
+
+
+def _by_test_set(outcomes: Sequence[Outcome]) -> dict[str, list[Outcome]]:
+    grouped: dict[str, list[Outcome]] = {}
+    for outcome in outcomes:
+        grouped.setdefault(outcome.test_set, []).append(outcome)
+    return grouped
+
+
+def _right(runs: list[Outcome], scale: int) -> np.ndarray:
+    return np.sum([run.correct for run in runs], axis=0) * (scale // len(runs))
+
+
+def _interval(gains: np.ndarray, n_answers: int) -> tuple[float, float]:
+    """`metrics.paired_interval` for fractional gains: it adds one gain of 1 and one of -1."""
+    total = n_answers + 2
+    mean, mean_square = float(gains.sum()) / total, (float(gains @ gains) + 2) / total
+    half_width = Z_95 * math.sqrt((mean_square - mean**2) / total)
+    return 100 * max(-1, mean - half_width), 100 * min(1, mean + half_width)
+
+
+def _t_test(pairs: list[tuple[list[Outcome], list[Outcome]]]) -> float | None:
+    """The paired t-test's p over the runs with the same test set and seed, if it is defined."""
+    matched = [
+        (a.correct.mean(), b.correct.mean())
+        for old, new in pairs
+        for a in old
+        for b in new
+        if a.seed == b.seed
+    ]
+    if len({round(b - a, 12) for a, b in matched}) < 2:
+        return None
+    return float(ttest_rel(*zip(*matched, strict=True)).pvalue)

@@ -1,0 +1,123 @@
+"""Fitting a run's heads, skipping those that are up to date."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from pipeline.config.registry import HEADS
+from pipeline.config.schema import HeadSpec
+from pipeline.datasets.split import Split
+from pipeline.datasets.splitting import fold_numbers
+from pipeline.experiments.dataset import current_split
+from pipeline.experiments.leakage import train_hashes
+from pipeline.experiments.results import Results
+from pipeline.experiments.run import Run
+from pipeline.heads.base import Head, resolve_head
+from pipeline.heads.classifier import Classifier, calibrated, fit_classifier
+from pipeline.heads.table import FeatureTable, FitData
+from pipeline.runtime.console import log
+from pipeline.runtime.device import seeded
+from pipeline.runtime.errors import UserError
+from pipeline.store.artefacts import Info, read_tensors, save_tensors
+from pipeline.store.features import FeatureStore
+from pipeline.training.distributed import DistContext
+
+
+def fit_step(run: Run, names: Sequence[str], **options: Any) -> dict[str, Info]:
+    """Lock `run` and fit its heads `names`, with `options` in place of the recipe's values."""
+    with run.locked():
+        run.require_features()
+        specs = {name: run.recipe.heads[name].model_copy(update=options) for name in names}
+        return fit_heads(Results(run, current_split(run)), specs)
+
+
+def fit_heads(results: Results, specs: Mapping[str, HeadSpec]) -> dict[str, Info]:
+    """Fit and save the heads `specs`, by name, and return each one's description."""
+    run, split, data = results.run, results.split, fit_data(results)
+    if data.uses_folds:
+        picked = split.is_picked(split.train)[data.testable]
+    else:
+        picked = split.is_picked(split.val)
+    for name, spec in specs.items():
+        if is_fitted_as(run, name, spec):
+            continue
+        log(f"Fitting {name}.")
+        if jointly := name == run.recipe.joint_head:
+            classifier = _joint_classifier(run, spec, data, picked)
+        else:
+            classifier = fit_classifier(spec, data, picked)
+        if not all(value.isfinite().all() for value in classifier.state_dict().values()):
+            raise UserError(f"Head {name} came out not finite: lower its cost or learning rate.")
+        info = classifier.info | {
+            "key": run.head_key(name),
+            "features": {net: run.features_key(net) for net in spec.nets},
+            "trained": "end to end" if jointly else classifier.head.trained,
+            "witnesses": train_hashes(split.train),
+        }
+        save_tensors(run.head_path(name), "head", classifier.state_dict(), info)
+    for name in specs:
+        results.note_top1(name)
+    return {name: run.head_info(name) for name in specs}
+
+
+def is_fitted_as(run: Run, name: str, spec: HeadSpec) -> bool:
+    """Whether the head `name` is up to date, and was fitted with `spec` and today's code."""
+    if run.head_state(name) != "done":
+        return False
+    info = run.head_info(name)
+    same_code = info.get("plugin", "") == HEADS.code_id(spec.kind)
+    return same_code and resolve_head(HeadSpec(**info["spec"])) == resolve_head(spec)
+
+
+def fit_data(results: Results) -> FitData:
+    """The training and held-out rows of a run."""
+    run, split = results.run, results.split
+    folds = fold_numbers(split.train, run.recipe.folds) if run.recipe.folds else None
+    if folds is not None:
+        trained_on = [np.unique(split.train.labels[folds != fold]) for fold in np.unique(folds)]
+        if min(map(len, trained_on)) < 2:  # about one image a class: nothing can be held out
+            folds = None
+    tables = results.table("train"), results.table("val")
+    return FitData(*tables, folds, split.classes, run.record.request.seed, run.recipe)
+
+
+def starting_head(
+    run: Run, spec: HeadSpec, folders: Mapping[str, Path], split: Split, dist: DistContext
+) -> Head:
+    """The head that end-to-end training starts from, fitted on the frozen nets' features.
+
+    The main process fits it once. The other processes, and a resumed run, read its file.
+
+    Args:
+        run: gives the recipe and the seed.
+        spec: the head's table in the recipe.
+        folders: each net's features of the training rows. A folder is named by its net's key,
+            which covers the head's settings.
+        split: its training rows are read.
+        dist: the processes that need the head.
+    """
+    cls, settings = resolve_head(spec)
+    path = folders[spec.nets[-1]] / "head.safetensors"
+
+    def fit_if_missing() -> None:
+        if not path.exists():
+            stores = {net: FeatureStore(folder) for net, folder in folders.items()}
+            table, seed = FeatureTable(stores, split.train), run.record.request.seed
+            data = FitData(table, table.take(np.arange(0)), None, split.classes, seed, run.recipe)
+            state = cls.fitted(settings, data).state_dict()
+            save_tensors(path, "head", state, {"widths": data.widths(spec.inputs)})
+
+    dist.run_on_main(fit_if_missing)
+    state, info = read_tensors(path, "head")
+    with seeded(0):  # building a head draws random numbers
+        return cls.restore(settings, info["widths"], len(split.classes), state)
+
+
+def _joint_classifier(run: Run, spec: HeadSpec, data: FitData, picked: np.ndarray) -> Classifier:
+    """`finetune` trained this head with the nets, so it is only calibrated here."""
+    cls, settings = resolve_head(spec)
+    state = read_tensors(run.joint_head_path, "head")[0]
+    head = cls.restore(settings, data.widths(spec.inputs), len(data.classes), state)
+    return calibrated(settings, head, data, data.val.apply(head, head.inputs), picked)

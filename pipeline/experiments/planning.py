@@ -1,0 +1,323 @@
+"""From a request to a run's record: its data, its weights, and the keys of its nets."""
+
+import platform
+from importlib.metadata import version
+from pathlib import Path
+
+import numpy as np
+
+from pipeline.config.registry import BACKBONES, HEADS, LOSSES
+from pipeline.config.schema import HeadSpec, NetSpec, Recipe
+from pipeline.datasets.duplicates import duplicate_groups, shared_with_test
+from pipeline.datasets.grouping import MAX_SEARCHED
+from pipeline.datasets.readers.listing import examples
+from pipeline.datasets.sources import FORMER_MIRROR, fetch_dataset, is_local, planned_downloads
+from pipeline.datasets.split import Split, save_split
+from pipeline.downloads.preflight import check_downloads
+from pipeline.encoding.int8 import int8_pays, was_measured
+from pipeline.encoding.lazy_net import LazyNet
+from pipeline.experiments.dataset import prepare_split, stamp, stays_on_mirror, unchanged_split
+from pipeline.experiments.leakage import check_leakage
+from pipeline.experiments.preflight import (
+    WorkspaceNeeds,
+    check_local_weights,
+    recipe_downloads,
+    try_net,
+)
+from pipeline.experiments.record import HeadRecord, NetRecord, Record, Request
+from pipeline.experiments.run import DECODING_VERSION, Run
+from pipeline.heads.base import resolve_head
+from pipeline.nets.backbone import backbone_name
+from pipeline.nets.timm_weights import normalisation_key
+from pipeline.nets.weights import find_weights, has_second_source, is_published, weights_source
+from pipeline.runtime.console import log
+from pipeline.runtime.device import best_device, best_dtype
+from pipeline.runtime.errors import UserError
+from pipeline.store.artefacts import digest
+from pipeline.store.hashes import content_hash, content_hashes
+
+PACKAGES = ("scene-pipeline", "torch", "timm", "transformers", "pillow", "liblinear-official")
+SHOWN_UNREADABLE = 10
+
+
+def plan_run(
+    run: Run, request: Request, recipe: Recipe, force: bool, extracts: bool = False
+) -> None:
+    """Write the record and the split of a run. Every refusal comes before the first write.
+
+    Args:
+        run: a new run, or one that keeps its split as long as the dataset is unchanged.
+        request: the dataset and other options of the command.
+        recipe: the recipe of `request`.
+        force: split anew, and discard what was trained.
+        extracts: whether the command goes on to the features, which must then fit the disk too.
+    """
+    local = is_local(request.dataset)
+    source = str(Path(request.dataset).expanduser().absolute()) if local else request.dataset
+    root = Path(request.root).expanduser().absolute() if request.root else None
+    continued = None if force else run
+    weights = _fetch_sources(request, recipe, source, root, continued)
+    earlier = run.record if run.record_path.exists() else None
+    kept = None
+    if earlier and run.split_path.exists() and not force:
+        kept = unchanged_split(run, source, root, request.split, recipe)
+    split = kept or prepare_split(source, root, request.split, recipe, earlier=continued)
+    _describe(split)
+    for path in filter(None, weights.values()):
+        check_leakage(path, split, by_folds=bool(recipe.folds))
+
+    dtype = best_dtype(best_device())
+    if earlier and earlier.recipe.precision == "auto" and not force:
+        dtype = earlier.precision  # a run keeps its choice, on whatever machine it goes on
+    nets = _planned_nets(recipe, weights, split, request.seed, continued)
+    record = Record(
+        request=request,
+        recipe=recipe,
+        precision=dtype if recipe.precision == "auto" else recipe.precision,
+        nets=_with_int8(nets, recipe, None if force else earlier),
+        heads={name: _head_record(spec, recipe) for name, spec in recipe.heads.items()},
+        fingerprint=split.fingerprint(),
+        fit_fingerprint=_fit_fingerprint(split, recipe),
+        source=source,
+        source_root=str(root) if root else None,
+        images=str(split.root),
+        workspace=str(run.workspace),
+        stamp=stamp(split, source),
+        versions={"python": platform.python_version()} | {n: version(n) for n in PACKAGES},
+        forcing=force,
+    )
+    if earlier and not force:
+        _refuse_to_replace(run, record)
+    _check_nets(run, record, split, extracts)
+
+    if earlier:
+        # Where the earlier record was forced too, this is the same command being resumed.
+        if force and (_outdated_nets(earlier, record) or not earlier.forcing):
+            run.update(ready=False, extracted="")
+            run.discard_training()
+        run.update(ready=False)
+        record = record.model_copy(update={"extracted": run.record.extracted})
+    save_split(run.split_path, split)
+    run.save(record)
+
+
+def _fetch_sources(
+    request: Request, recipe: Recipe, source: str, root: Path | None, continued: Run | None
+) -> dict[str, Path | None]:
+    """Check every download, then make them. Returns each net's weights file."""
+    check_local_weights(recipe)
+    on_mirror = continued is not None and stays_on_mirror(continued, source, root)
+    if on_mirror:
+        log(
+            f"This run began on the mirror hf:{FORMER_MIRROR}, and stays on it. For the official "
+            "partition, give another --name, or replace the run with --force."
+        )
+    data = [] if on_mirror else planned_downloads(source, root, request.split)
+    check_downloads([*data, *recipe_downloads(recipe)])
+    # Weights first: they are small, and their failure should not wait for the images.
+    weights = {name: find_weights(spec, name) for name, spec in recipe.nets.items()}
+    if data:
+        fetch_dataset(source, root, request.split)
+    return weights
+
+
+def _describe(split: Split) -> None:
+    sizes = ", ".join(f"{len(rows)} {part}" for part, rows in split.parts.items() if len(rows))
+    log(f"{split.dataset}: {len(split.classes)} classes; {sizes} ({split.protocol}).")
+    _describe_classes(split)
+    for note in split.notes:
+        log(note)
+    _describe_copies(split)
+    if not split.has_near_groups and sum(map(len, split.parts.values())) <= MAX_SEARCHED:
+        log("This run's split was made without looking for near-duplicates; --force splits anew.")
+    if split.unreadable:
+        log(f"Left out {len(split.unreadable)} file(s) or folder(s); see `evaluate --json`:")
+        for path, reason in list(split.unreadable.items())[:SHOWN_UNREADABLE]:
+            log(f"  {path}: {reason}")
+
+
+def _describe_classes(split: Split) -> None:
+    counts = {
+        part: np.bincount(rows.labels, minlength=len(split.classes))
+        for part, rows in split.parts.items()
+    }
+    totals = np.sum(list(counts.values()), axis=0)
+    listed = [f"{name} ({total})" for name, total in zip(split.classes, totals, strict=True)]
+    # A user's classes are all shown, as any of them may be a folder that was not meant as one.
+    log(f"Classes: {examples(listed) if split.official else ', '.join(listed)}.")
+    if untested := [split.classes[label] for label in np.flatnonzero(counts["test"] == 0)]:
+        names = ", ".join(untested) if len(split.test) else "any class"
+        log(f"No test image for {names}, so the reported accuracy says nothing about them.")
+
+
+def _describe_copies(split: Split) -> None:
+    groups = duplicate_groups(split)
+    if groups:
+        example = " = ".join(path for _, path, _ in groups[0][:2])
+        log(
+            f"{sum(map(len, groups))} images form {len(groups)} group(s) of identical files or "
+            f"near-duplicates, such as {example}."
+        )
+    if conflicts := [group for group in groups if len({label for *_, label in group}) > 1]:
+        by_label = {label: f"{path} ({label})" for _, path, label in conflicts[0]}
+        example = " = ".join(list(by_label.values())[:2])
+        log(f"{len(conflicts)} image(s) have more than one label, such as {example}.")
+    identical = shared_with_test(split, identical_only=True)
+    near = sorted(set(shared_with_test(split)) - set(identical))
+    for pairs, relation in ((identical, "identical to"), (near, "near-duplicates of")):
+        if pairs:
+            example = " = ".join(pairs[0])
+            log(f"{len(pairs)} test image(s) are {relation} a training image, such as {example}.")
+    if shared := np.isin(split.val.groups, split.train.groups).sum():
+        log(f"{shared} validation image(s) have a copy among the training images.")
+
+
+def _fit_fingerprint(split: Split, recipe: Recipe) -> str:
+    """Of all in the data that shapes a head: the rows, which are picked, and their groups."""
+    rows = split.fingerprint("train", "val")
+    if split.picked:
+        rows = digest(rows, [split.is_picked(part).tolist() for part in (split.train, split.val)])
+    if not recipe.folds or np.array_equal(split.train.groups, split.train.hashes):
+        return rows
+    return digest(rows, split.train.groups.tobytes().decode())
+
+
+def _head_record(spec: HeadSpec, recipe: Recipe) -> HeadRecord:
+    cls, settings = resolve_head(spec)
+    shared = cls.shared_settings(recipe)
+    return HeadRecord(settings=settings.stated(), shared_settings=shared, step=cls.step(settings))
+
+
+def _plugin_code(spec: NetSpec) -> list[str]:
+    """The hashes of the plug-in code that shapes a net; none for a built-in one."""
+    ids = [BACKBONES.code_id(backbone_name(spec.arch)), *map(LOSSES.code_id, spec.losses)]
+    return list(filter(None, ids))
+
+
+def _weights_hash(path: Path | None) -> str:
+    if path and path.is_dir():
+        return digest(content_hashes(sorted(path.rglob("*.caffemodel"))))
+    return content_hash(path) if path else ""
+
+
+def _planned_nets(
+    recipe: Recipe, weights: dict[str, Path | None], split: Split, seed: int, continued: Run | None
+) -> dict[str, NetRecord]:
+    """A net that has begun keeps its record if only the source of its weights has changed.
+
+    That happens on another machine or with an emptied cache, and must not cost its training.
+    """
+    hashes = {name: _weights_hash(path) for name, path in weights.items()}
+    nets = _net_records(recipe, weights, hashes, split, seed)
+    if continued is None or not continued.record_path.exists():
+        return nets
+    old = {name: net for name, net in continued.record.nets.items() if name in nets}
+    for name, net in old.items():
+        if has_second_source(net.weights) and net.weights == nets[name].weights:
+            hashes[name] = net.weights_hash
+    as_before = _net_records(recipe, weights, hashes, split, seed)
+    for name, net in old.items():
+        snapshots = continued.unfinished_folder.glob(f"*{net.key}*")
+        if as_before[name].key == net.key and (continued.net_path(name).exists() or any(snapshots)):
+            nets[name] = as_before[name]
+    return nets
+
+
+def _with_int8(
+    nets: dict[str, NetRecord], recipe: Recipe, earlier: Record | None
+) -> dict[str, NetRecord]:
+    """`nets`, with those marked that run in int8. A net keeps what the `earlier` record chose."""
+
+    def chosen(name: str, spec: NetSpec) -> bool:
+        crop = recipe.views.crop
+        is_eligible = not recipe.is_tuned(name) and was_measured(spec.arch, spec.kind, crop)
+        if not (
+            recipe.precision == "auto" and is_eligible and LazyNet.pretrained(spec, crop).has_int8
+        ):
+            return False
+        if earlier and earlier.recipe.precision == "auto" and name in earlier.nets:
+            return earlier.nets[name].int8
+        return int8_pays(best_device())
+
+    return {
+        name: nets[name].model_copy(update={"int8": chosen(name, spec)})
+        for name, spec in recipe.nets.items()
+    }
+
+
+def _net_records(
+    recipe: Recipe, weights: dict[str, Path | None], hashes: dict[str, str], split: Split, seed: int
+) -> dict[str, NetRecord]:
+    training = (
+        split.fingerprint("train"),
+        recipe.views.stated("count", "dense"),
+        DECODING_VERSION,
+        recipe.precision,
+        seed,
+    )
+    keys = {
+        name: digest(
+            spec.stated("weights"),
+            hashes[name],
+            recipe.views.crop,
+            spec.solver and training,
+            *_plugin_code(spec),
+            *normalisation_key(spec, weights[name]),
+        )
+        for name, spec in recipe.nets.items()
+    }
+    if recipe.joint_head:
+        head = recipe.heads[recipe.joint_head]
+        stated = recipe.stated()
+        joint = (
+            resolve_head(head)[1].stated(),
+            stated["fusion"],
+            stated["joint_solver"],
+            stated.get("views"),
+        )
+        code = filter(None, [HEADS.code_id(head.kind)])
+        together = digest([keys[name] for name in head.nets], joint, training, *code)
+        keys |= {name: digest(name, together) for name in head.nets}
+    sources = {name: weights_source(spec) for name, spec in recipe.nets.items()}
+    return {
+        name: NetRecord(
+            key=keys[name],
+            weights=source if is_published(source) else Path(source).name,
+            weights_hash=hashes[name],
+            published=is_published(source),
+        )
+        for name, source in sources.items()
+    }
+
+
+def _check_nets(run: Run, record: Record, split: Split, extracts: bool) -> None:
+    """Load each net whose weights, views or readers are new, so that a slip changes no run."""
+    planned, recipe = Run(run.workspace, run.name), record.recipe
+    planned.record = record
+    old = run.recipe if run.record_path.exists() else None
+    same_use = old and (old.heads, old.views) == (recipe.heads, recipe.views)
+    needs = WorkspaceNeeds(run.workspace)
+    for name in recipe.nets:
+        if same_use and not record.forcing and planned.net_state(name) == "done":
+            continue
+        needs.add(run, recipe, name, try_net(recipe, name, split.classes), split)
+    needs.check(extracts)
+
+
+def _outdated_nets(old: Record, new: Record) -> list[str]:
+    tuned = [name for name in old.nets if old.recipe.is_tuned(name)]
+    return [n for n in tuned if n not in new.nets or new.nets[n].key != old.nets[n].key]
+
+
+def _refuse_to_replace(run: Run, new: Record) -> None:
+    old = run.record
+    way_out = "Add --force to replace it. To keep both, give `finetune` or `run` a --name."
+    if any(run.net_path(name).exists() for name in _outdated_nets(old, new)):
+        raise UserError(
+            f"Run {run.name} holds a finished fine-tune from other data, weights or settings. "
+            + way_out
+        )
+    if Path(old.source).is_absolute() and old.fingerprint != new.fingerprint:
+        source = run.relocated(old.source)
+        if source.exists() and source.resolve() != Path(new.source).resolve():
+            raise UserError(f"Run {run.name} belongs to another dataset, {source}. {way_out}")

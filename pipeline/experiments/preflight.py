@@ -1,0 +1,109 @@
+"""Checks before the first training step of what would otherwise fail after the last."""
+
+from collections import Counter
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from pipeline.config.schema import Recipe
+from pipeline.datasets.split import Split
+from pipeline.downloads.preflight import Download
+from pipeline.encoding.engine import try_views
+from pipeline.experiments.run import Run
+from pipeline.nets.factory import load_pretrained
+from pipeline.nets.weights import find_weights, is_published, weights_downloads, weights_source
+from pipeline.runtime.console import log
+from pipeline.runtime.device import seeded
+from pipeline.runtime.errors import UserError
+from pipeline.store.space import Space, require_space, shortage
+
+# A snapshot holds the weights and their momentum, and the old one stays until the new is whole.
+COPIES_WHILE_TRAINING = 4
+FEATURE_BYTES = 4
+
+
+@dataclass(frozen=True)
+class NetSize:
+    """The bytes of a net's `weights`, and the `widths` of the outputs that are stored, by name."""
+
+    weights: int
+    widths: dict[str, int]
+
+
+def recipe_downloads(recipe: Recipe) -> list[Download]:
+    """The weights of `recipe` that the cache lacks."""
+    return [each for name, spec in recipe.nets.items() for each in weights_downloads(spec, name)]
+
+
+def check_local_weights(recipe: Recipe) -> None:
+    """Refuse `recipe` if weights that cannot be downloaded are missing."""
+    for name, spec in recipe.nets.items():
+        if not is_published(weights_source(spec)):
+            find_weights(spec, name)
+
+
+def try_net(recipe: Recipe, name: str, classes: tuple[str, ...]) -> NetSize:
+    """Load the net `name` of `recipe` for `classes`, and check it against the views and heads."""
+    spec, crop = recipe.nets[name], recipe.views.crop
+    with seeded(0):
+        net = load_pretrained(spec, find_weights(spec, name), crop, classes).eval()
+        outputs = try_views(net, recipe.views)
+    widths = {output: value.shape[1] for output, value in outputs.items() if value.ndim == 2}
+    for wanted in (each for head in recipe.heads.values() for each in head.inputs):
+        owner, _, output = wanted.partition(".")
+        if owner == name and output not in widths:
+            raise UserError(f"Net {name} has no output {output}; it has {', '.join(widths)}.")
+    return NetSize(sum(tensor.nbytes for tensor in net.state_dict().values()), widths)
+
+
+class WorkspaceNeeds:
+    """The disk space that the nets and features of some runs will take in the folder `workspace`.
+
+    What their folders hold already counts as done, so the estimate errs on the low side.
+    """
+
+    def __init__(self, workspace: Path) -> None:
+        self._workspace = workspace
+        self._nets: Counter[Path] = Counter()  # bytes by folder
+        self._features: Counter[Path] = Counter()
+        self._snapshots = 0  # nets are trained one after another
+        self._frozen_images: dict[str, np.ndarray] = {}
+
+    def add(self, run: Run, recipe: Recipe, name: str, size: NetSize, split: Split) -> None:
+        """Count the net `name` of `run` and its `recipe`, with this `size`, on all of `split`."""
+        images, is_new = np.unique(split.all_rows.hashes), True
+        if recipe.is_tuned(name):
+            folder = run.folder
+            self._snapshots = max(self._snapshots, (COPIES_WHILE_TRAINING - 1) * size.weights)
+        else:  # runs share a frozen net, and the features of the images that they have in common
+            folder, key = self._workspace / "frozen", f"{recipe.nets[name]!r} {recipe.views!r}"
+            counted = self._frozen_images.get(key, images[:0])
+            self._frozen_images[key] = np.union1d(counted, images)
+            images, is_new = np.setdiff1d(images, counted), not len(counted)
+        self._nets[folder] += size.weights if is_new else 0
+        values = len(images) * recipe.views.count * sum(size.widths.values())
+        self._features[folder] += values * FEATURE_BYTES
+
+    def check(self, extracts: bool) -> None:
+        """Refuse if the disk is too small. Features only get a warning unless it `extracts` now."""
+        everything = self._remaining(self._nets + self._features)
+        if extracts:
+            require_space("the nets and their features", everything)
+            return
+        require_space("the nets and their snapshots", self._remaining(self._nets))
+        if message := shortage("the nets and their features", everything):
+            log(f"The nets fit, but `extract-features` would not. {message}")
+
+    def _remaining(self, sizes: Counter[Path]) -> list[Space]:
+        total = sum(max(0, size - _bytes_in(folder)) for folder, size in sizes.items())
+        return [Space(self._workspace, total + self._snapshots, "PIPELINE_WORKSPACE")]
+
+
+def _bytes_in(folder: Path) -> int:
+    total = 0
+    for file in folder.rglob("*"):
+        with suppress(FileNotFoundError):  # another run's scratch file
+            total += file.stat().st_size if file.is_file() else 0
+    return total

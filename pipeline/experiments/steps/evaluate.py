@@ -1,0 +1,69 @@
+"""`pipeline evaluate`: the accuracy of the heads fitted so far."""
+
+from pipeline.datasets.duplicates import shared_with_test
+from pipeline.experiments.dataset import current_split
+from pipeline.experiments.evaluation.metrics import measure
+from pipeline.experiments.evaluation.papers.departures import departures
+from pipeline.experiments.evaluation.papers.figures import paper_figures
+from pipeline.experiments.results import Results
+from pipeline.experiments.run import Run
+from pipeline.store.artefacts import Info
+
+
+def evaluate(run: Run) -> Info:
+    """What `evaluate --json` prints for `run`."""
+    run.require_features()
+    results = Results(run, current_split(run))
+    summary = summarise(results)
+    for name, head in summary["heads"].items():
+        if "top1" in head:
+            run.note_top1(name, head["top1"])
+    standing = [run.head_info(name) for name in summary["heads"]]
+    kept = {name: run.head_info(name) for name in run.kept_heads()}
+    others = {n: _figures(results, n, info) for n, info in kept.items() if info not in standing}
+    return summary | {"kept_heads": others}
+
+
+def _figures(results: Results, head: str, info: Info, paper_top1: float | None = None) -> Info:
+    test = results.split.test
+    scores = measure(results.log_probabilities(head), test.labels) if test else {}
+    facts = {
+        "paper_top1": paper_top1,
+        "calibrated": bool(info["held_out"]),
+        "held_out": info["held_out"],
+        "trained": info["trained"],
+        "width": sum(info["widths"]),
+    }
+    return scores | facts | info["chosen"]
+
+
+def summarise(results: Results) -> Info:
+    """The figures of every fitted head in `results`, and the facts of its split."""
+    run, split = results.run, results.split
+    run.require_features()
+    infos = {name: run.head_info(name) for name in run.fitted_heads()}
+    if not infos:
+        run.require_head(None)
+    figures = paper_figures(run.recipe.paper, run.record.source)
+    heads = {name: _figures(results, name, info, figures.get(name)) for name, info in infos.items()}
+    return {
+        "run": run.name,
+        "dataset": split.dataset,
+        "split": split.number,
+        "protocol": split.protocol,
+        "official": split.official,
+        "recipe": run.record.request.recipe,
+        "precision": run.record.precision,
+        "int8": [name for name, net in run.record.nets.items() if net.int8],
+        "n_classes": len(split.classes),
+        "n_train": len(split.train) + len(split.val),
+        "n_validation": len(split.val),
+        "n_test": len(split.test),
+        "n_test_also_in_train": len(shared_with_test(split)),
+        "near_duplicates_checked": split.has_near_groups,
+        "unreadable": dict(split.unreadable),
+        "default_head": run.default_head(),
+        "heads": heads,
+        "not_fitted": [name for name in run.recipe.heads if name not in heads],
+        "departures": departures(run.record, split, infos),
+    }

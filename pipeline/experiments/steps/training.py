@@ -1,0 +1,126 @@
+"""Fine-tuning a run's nets: each alone, or both with a head, end to end."""
+
+from collections.abc import Sequence
+
+from torch import nn
+
+from pipeline.config.schema import Solver
+from pipeline.datasets.split import Split
+from pipeline.experiments.head_fitting import starting_head
+from pipeline.experiments.leakage import train_hashes
+from pipeline.experiments.run import Run
+from pipeline.experiments.steps.extract import extract_missing
+from pipeline.heads.trained import TrainedHead
+from pipeline.methods.fosnet import JointObjective
+from pipeline.nets.base import Net
+from pipeline.nets.factory import load_net, load_pretrained, save_net
+from pipeline.nets.weights import find_weights
+from pipeline.runtime.console import log
+from pipeline.runtime.device import best_device, channels_last, exact_cudnn, seeded
+from pipeline.store.artefacts import Info, read_info, save_tensors
+from pipeline.training.checkpoints import Checkpoints
+from pipeline.training.distributed import DistContext
+from pipeline.training.loader import TrainLoader
+from pipeline.training.loop import Training, train, update_bn
+from pipeline.training.losses import NetObjective
+from pipeline.training.monitor import Monitor
+from pipeline.training.optimizers import Group, parameter_groups
+from pipeline.training.schedule import Schedule
+
+
+def _starting_net(run: Run, name: str, classes: Sequence[str]) -> Net:
+    spec = run.recipe.nets[name]
+    with seeded(run.record.request.seed if run.recipe.is_tuned(name) else 0):
+        return load_pretrained(spec, find_weights(spec, name), run.recipe.views.crop, classes)
+
+
+def finetune_net(run: Run, name: str, split: Split, dist: DistContext) -> tuple[Net, Info]:
+    """The net after its own solver, if it has one, and what to store beside it."""
+    spec, net = run.recipe.nets[name], _starting_net(run, name, split.classes)
+    if spec.solver is None:
+        return net.eval(), {}
+    objective = NetObjective(net, spec, spec.solver.label_smoothing)
+    groups = parameter_groups(net, spec.param, net.is_new, net.multipliers())
+    history = _train_on_images(run, name, objective, groups, spec.solver, split, dist)
+    return net, _training_info(run, split) | {"history": history}
+
+
+def _training_info(run: Run, split: Split) -> Info:
+    seen = train_hashes(split.train)
+    return {"classes": split.classes, "precision": run.record.precision, "witnesses": seen}
+
+
+def _train_on_images(
+    run: Run,
+    net: str,
+    objective: nn.Module,
+    groups: list[Group],
+    solver: Solver,
+    split: Split,
+    dist: DistContext,
+    jointly: bool = False,
+) -> list[Info]:
+    """Train with the augmentation of `net`, from the run's snapshot if there is one."""
+    name, spec = "end-to-end" if jointly else net, run.recipe.nets[net]
+    seed, dtype = run.record.request.seed, run.record.precision
+    schedule, device = Schedule(solver, len(split.train)), best_device()
+    log(f"Training {name}: {schedule.steps} steps of {schedule.batch} on {device}, {dtype}.")
+    views, offsets = run.recipe.views, None
+    if isinstance(objective, NetObjective) and isinstance(objective.net, Net):
+        offsets = objective.net.mean_offsets(views.resize)
+    mean_offsets = None if offsets is None else offsets.numpy()
+    loader = TrainLoader(split, views, spec, solver, seed, device, mean_offsets)
+    job = Training(
+        name,
+        channels_last(objective, device),
+        groups,
+        schedule,
+        loader.training,
+        seed,
+        device=device,
+        dtype=dtype,
+        dist=dist,
+        checkpoints=Checkpoints(run.unfinished_folder, name, run.record.nets[net].key),
+        monitor=Monitor(run, name),
+        validation=loader.validation if len(split.val) else None,
+        has_idle_parameters=jointly,
+    )
+    with exact_cudnn(device):
+        history = train(job)
+        if spec.settle_rows and isinstance(objective, NetObjective):
+            update_bn(objective.net, loader.unaugmented(spec.settle_rows), dtype)
+    objective.cpu()
+    return history
+
+
+def finetune_jointly(run: Run, split: Split, dist: DistContext) -> None:
+    """Train the scene net, then the default head on frozen features, then all of it together."""
+    recipe = run.recipe
+    spec, solver = recipe.heads[recipe.candidates[0]], recipe.joint_solver
+    assert solver is not None
+    folders = {name: run.unfinished_folder / run.record.nets[name].key for name in spec.nets}
+    nets, infos = {}, {}
+    for name, folder in folders.items():
+        path = folder / "net.safetensors"
+        if not dist.run_on_main(path.exists):
+            net, info = finetune_net(run, name, split, dist)
+            if dist.is_main:
+                save_net(path, net, info)
+            dist.wait()
+        nets[name], infos[name] = load_net(path), read_info(path, "net")
+        extract_missing(run, name, path, folder, split, split.train, dist)
+
+    head = starting_head(run, spec, folders, split, dist)
+    assert isinstance(head, TrainedHead)
+    objective = JointObjective(nets, head, recipe.nets, solver.label_smoothing)
+    groups = parameter_groups(head)
+    for name, net in nets.items():
+        groups += parameter_groups(net, recipe.nets[name].param, own=net.multipliers())
+    history = _train_on_images(run, spec.nets[-1], objective, groups, solver, split, dist, True)
+
+    if dist.is_main:
+        save_tensors(run.joint_head_path, "head", head.state_dict(), {"history": history})
+        for name, net in nets.items():
+            info = infos[name] | _training_info(run, split) | {"key": run.record.nets[name].key}
+            save_net(run.net_path(name), net, info)
+    dist.wait()

@@ -1,0 +1,277 @@
+"""A linear classifier that starts from the class names, and moves as far as the labels warrant.
+
+Its scores are a weighted sum of linear terms: SigLIP's zero-shot logits, and a discriminant of
+each input. The weights have a prior, and are fitted on out-of-fold scores (stacking). A class
+whose name does not describe its examples is scored by the discriminants alone.
+
+The constants were chosen on training images of MiniPlaces and SUN397.
+"""
+
+from collections.abc import Mapping, Sequence
+from itertools import compress
+from typing import Any, Self
+
+import numpy as np
+import scipy  # its modules load on first use, which takes 0.4 s that tagging does not need
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from pipeline.config.registry import register_head
+from pipeline.config.schema import Recipe
+from pipeline.heads.discriminant import DiscriminantHead, class_means, discriminant
+from pipeline.heads.table import FitData
+from pipeline.nets.backbone import backbone_name
+from pipeline.nets.siglip_text import logit_scale, prompt, text_vectors
+from pipeline.runtime.console import log
+from pipeline.runtime.errors import UserError
+
+FOLDS = 5
+STACKING_SCORES = 2_000_000  # rows times classes: plenty for a dozen weights, in little memory
+# The prior of each term's weight, as (mean, standard deviation). The means are what one example
+# a class gets, as nothing can then be held out. The last two are for a discriminant.
+NAMES_PRIOR = (0.9, 0.3)
+CENTRING_PRIOR = (0.2, 0.3)
+OFFSET_PRIOR = (0.0, 2.0)
+NAMED_PRIOR = (2.0, 3.0)
+UNNAMED_PRIOR = (13.0, 5.0)
+# Of the examples of a well-named class, the share that the name is taken to miss altogether.
+MISSED_SHARE = 0.02
+# The prior of the share of usable names: mostly all are, or else none.
+SHARE_PRIOR = {0.995: 0.7, 0.9: 0.05, 0.7: 0.04, 0.5: 0.03, 0.3: 0.02, 0.1: 0.01, 0.005: 0.15}
+# On its own pictures a scene's name scores about 5 logits above this text, and "17" or "misc" 0.
+GENERIC_PROMPT, GENERIC_MARGIN = "a photo", 1.0
+
+
+@register_head("anchored")
+class AnchoredHead(DiscriminantHead):
+    """Zero-shot logits and the inputs' discriminants, summed into one linear layer.
+
+    Args:
+        settings: the first of `inputs` is a SigLIP 2 net's `feature`; any others may follow.
+        widths: the length of each input.
+        n_classes: the number of classes.
+    """
+
+    def fit(self, data: FitData) -> None:
+        """Learn from `data.train` and the names `data.classes`."""
+        repository = data.recipe.nets[self.inputs[0].partition(".")[0]].arch
+        texts = name_classifier(repository, data.classes)
+        x, labels = data.train.apply(self.vectors, self.inputs), torch.from_numpy(data.train.labels)
+        # The run's folds keep near-duplicates together. Without them, a feature's value orders
+        # the rows, which at least keeps copies together.
+        groups = x[:, 0] if data.folds is None else torch.from_numpy(data.folds)
+        stack = Stack(x, labels, texts, self.widths, even_folds(groups, labels))
+        weight, bias = stack.terms.summed(stack.weights)
+        self.linear.load_state_dict({"weight": weight, "bias": bias})
+        reported = zip(
+            ["names", *self.inputs], stack.terms.mean_weights(stack.weights), strict=True
+        )
+        self.chosen["weights"] = {name: round(value, 2) for name, value in reported}
+        self.chosen["ignored_names"] = list(compress(data.classes, ~stack.terms.named))
+
+    @classmethod
+    def cross_fit(cls, settings: Any, data: FitData) -> tuple[Self, Tensor]:
+        """Each fold's head chooses its own weights, so the held-out scores do not flatter it."""
+        head, scores = super().cross_fit(settings, data)
+        if ignored := head.chosen["ignored_names"]:
+            log(
+                f"{len(ignored)} of {len(data.classes)} class names, such as {ignored[0]!r}, do "
+                "not describe their pictures: those classes are learnt from their labels alone."
+            )
+        return head, scores
+
+    @classmethod
+    def shared_settings(cls, recipe: Recipe) -> dict[str, Any] | None:
+        """Nothing else shapes it. A first input with no text tower is refused before any work."""
+        for head in recipe.heads.values():
+            arch = recipe.nets[head.nets[0]].arch
+            if head.kind == "anchored" and backbone_name(arch) != "siglip":
+                raise UserError(
+                    f"an anchored head reads class names with its first input's net, and {arch} "
+                    "cannot: put a SigLIP 2 net's feature first, or use an svm head"
+                )
+        return None
+
+
+def name_classifier(repository: str, classes: Sequence[str]) -> Tensor:
+    """[classes, dim]: the hub model's zero-shot logits, less that of a generic prompt."""
+    vectors = text_vectors(repository, [GENERIC_PROMPT, *map(prompt, classes)])
+    return logit_scale(repository) * (vectors[1:] - vectors[0])
+
+
+class Stack:
+    """The `Terms` of some rows, and their weights.
+
+    `folds` is from `even_folds`. The other arguments are those of `Terms`.
+
+    Attributes:
+        terms: fitted on all rows.
+        without_fold: for each fold, the terms that were fitted on the other rows.
+        weights: [terms].
+    """
+
+    def __init__(
+        self, x: Tensor, labels: Tensor, texts: Tensor, widths: Sequence[int], folds: Tensor
+    ) -> None:
+        self.terms = Terms(x, labels, texts, widths)
+        self.without_fold = {
+            fold: Terms(x[folds != fold], labels[folds != fold], texts, widths)
+            for fold in folds[folds >= 0].unique().tolist()
+        }
+        self.weights = stacking_weights(x, labels, folds, self.without_fold, len(widths))
+
+
+class Terms:
+    """The linear classifiers whose weighted sum is the head, fitted on some rows.
+
+    In order: the zero-shot logits; minus their mean, which corrects a name that draws too many
+    pictures or too few; an offset between named and unnamed classes; then each input's
+    discriminant, once for the named classes and once for the unnamed.
+
+    Args:
+        x: [rows, sum of widths].
+        labels: int64 [rows].
+        texts: the zero-shot classifier [classes, widths[0]].
+        widths: the length of each input.
+
+    Attributes:
+        named: bool [classes], from `usable_names`.
+    """
+
+    def __init__(self, x: Tensor, labels: Tensor, texts: Tensor, widths: Sequence[int]) -> None:
+        self._widths = list(widths)
+        blocks = x.split(self._widths, dim=1)
+        self.named = usable_names(blocks[0] @ texts.T, labels)
+        named = self.named.float()
+        texts = named[:, None] * (texts - named @ texts / named.sum().clamp(min=1))
+        # Less this level the logits are log likelihood ratios, as the discriminants' scores are.
+        logits = (blocks[0] @ texts.T)[self.named[labels]]
+        level = (logits.logsumexp(1) - np.log(len(texts))).mean().nan_to_num()
+        centre = class_means(blocks[0], labels, len(texts))[1]
+        nothing = torch.zeros_like(texts)
+        self._terms = [
+            (0, texts, -level * named),
+            (0, nothing, -texts @ centre),
+            (0, nothing, 1 - named),
+        ]
+        # Only examples can tell a named class from an unnamed one. So the fewer classes are named,
+        # the more their discriminants take the weight of the unnamed.
+        self._by_name = by_name = named * named.mean() ** 2
+        for index, block in enumerate(blocks):
+            weight, bias = discriminant(block, labels, len(texts))
+            self._terms += [
+                (index, on[:, None] * weight, on * bias) for on in (by_name, 1 - by_name)
+            ]
+
+    def scores(self, x: Tensor) -> Tensor:
+        """Each term's scores [rows, classes, terms] of `x` [rows, sum of widths]."""
+        blocks = x.split(self._widths, dim=1)
+        return torch.stack([F.linear(blocks[index], *term) for index, *term in self._terms], 2)
+
+    def summed(self, weights: Tensor) -> tuple[Tensor, Tensor]:
+        """The matrix [classes, sum of widths] and bias [classes] of the sum under `weights`."""
+        matrix = torch.zeros(len(self.named), sum(self._widths))
+        blocks, total_bias = matrix.split(self._widths, dim=1), torch.zeros(len(self.named))
+        for factor, (index, weight, bias) in zip(weights, self._terms, strict=True):
+            blocks[index].add_(factor * weight)
+            total_bias += factor * bias
+        return matrix, total_bias
+
+    def mean_weights(self, weights: Tensor) -> list[float]:
+        """What the terms' `weights` give the names and then each input, on the average class."""
+        by_name = self._by_name.mean()
+        streams = by_name * weights[3::2] + (1 - by_name) * weights[4::2]
+        return [(weights[0] * self.named.float().mean()).item(), *streams.tolist()]
+
+
+def usable_names(logits: Tensor, labels: Tensor) -> Tensor:
+    """Whether each class's name describes its examples: bool [classes].
+
+    The text vectors never saw the rows, so this needs no folds. The classes share their
+    evidence: among names that fit, one bad example does not condemn a name, and among names
+    that do not, one lucky example does not save it. A class with no examples keeps its name.
+
+    Args:
+        logits: the zero-shot logits [rows, classes].
+        labels: int64 [rows].
+    """
+    n_classes = logits.shape[1]
+    counts = labels.bincount(minlength=n_classes)
+    own = torch.arange(len(labels)), labels
+    # A row supports its name if the name beats the other names, however popular each is, and
+    # also says more than the generic prompt. Each factor is about 1 when the row tells nothing.
+    centred = logits - class_means(logits, labels, n_classes)[1]
+    ratios = n_classes * centred.softmax(1)[own] * 2 * (logits[own] - GENERIC_MARGIN).sigmoid()
+    by_row = (MISSED_SHARE + (1 - MISSED_SHARE) * ratios).log()
+    evidence = torch.zeros(n_classes).index_add_(0, labels, by_row)
+    # The share of usable names is summed out.
+    shares, prior = torch.tensor(list(SHARE_PRIOR.items())).T
+    log_odds = evidence + shares.logit()[:, None]
+    log_likelihood = (F.softplus(log_odds) + (1 - shares[:, None]).log()).sum(1)
+    posterior = (log_likelihood + prior.log()).softmax(0) @ log_odds.sigmoid()
+    return (posterior > 0.5) | (counts == 0)
+
+
+def stacking_weights(
+    x: Tensor, labels: Tensor, folds: Tensor, without_fold: Mapping[int, Terms], n_inputs: int
+) -> Tensor:
+    """The most probable weight of each of the `Terms`, given the rows' out-of-fold scores.
+
+    Args:
+        x: [rows, the inputs' summed lengths].
+        labels: int64 [rows].
+        folds: from `even_folds`.
+        without_fold: for each fold, the terms that were fitted on the other rows.
+        n_inputs: the number of inputs in `x`.
+    """
+    # With few labels SigLIP's features are the better ones, so the others start lower.
+    starts = [1.0] + [0.5 / max(1, n_inputs - 1)] * (n_inputs - 1)
+    streams = [(s * mean, sd) for s in starts for mean, sd in (NAMED_PRIOR, UNNAMED_PRIOR)]
+    mean, deviation = torch.tensor([NAMES_PRIOR, CENTRING_PRIOR, OFFSET_PRIOR, *streams]).T
+    if not without_fold:
+        return mean
+    scores, targets = [], []
+    for fold, terms in without_fold.items():
+        step = 1 + len(labels) * len(terms.named) // STACKING_SCORES
+        outside = (folds == fold).nonzero()[::step, 0]
+        scores.append(terms.scores(x[outside]))
+        targets.append(labels[outside])
+    design, target = torch.cat(scores), torch.cat(targets)
+    # With the class sizes accounted for here, the weights need not favour the large classes.
+    log_sizes = labels.bincount(minlength=design.shape[1]).clamp(min=1).log()
+
+    def objective(steps: np.ndarray) -> tuple[float, np.ndarray]:
+        weights = mean + deviation * torch.from_numpy(steps).float()
+        logs = (design @ weights + log_sizes).log_softmax(1)
+        errors = logs.exp()
+        errors[torch.arange(len(target)), target] -= 1
+        slope = deviation * (errors.flatten() @ design.flatten(0, 1))
+        loss = F.nll_loss(logs, target, reduction="none").sum(dtype=torch.float64).item()
+        return loss + steps @ steps / 2, slope.numpy() + steps
+
+    bounds: list[tuple[float | None, None]] = [(low, None) for low in (-mean / deviation).tolist()]
+    bounds[2] = (None, None)  # only the offset may be negative
+    found = scipy.optimize.minimize(
+        objective, np.zeros(len(mean)), jac=True, bounds=bounds, tol=1e-5
+    )
+    return mean + deviation * torch.from_numpy(found.x).float()
+
+
+def even_folds(groups: Tensor, labels: Tensor) -> Tensor:
+    """A fold for each row, or -1 if its class has nothing else to learn from.
+
+    Unlike the run's folds, each takes an equal share of every class: with two examples a class,
+    a class that gave one up would otherwise compete with classes that kept both.
+
+    Args:
+        groups: [rows]. Rows of one class with equal values share a fold.
+        labels: int64 [rows].
+    """
+    folds = torch.full_like(labels, -1)
+    for label in labels.unique():
+        rows = labels == label
+        distinct, ranks = groups[rows].unique(return_inverse=True)
+        if len(distinct) > 1:
+            folds[rows] = ranks * FOLDS // len(distinct)
+    return folds

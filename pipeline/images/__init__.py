@@ -1,0 +1,1 @@
+"""Finding, decoding and resizing images, and recognising near-duplicates."""

@@ -1,0 +1,313 @@
+"""The one decoder: any ordinary image becomes upright 8-bit sRGB.
+
+It changes none of Pillow's global settings. Pillow's own limit would refuse a 200 MP phone photo,
+so files go straight to the reader of their format, and the limit is checked here.
+"""
+
+import io
+import os
+import stat
+import struct
+import zlib
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import BinaryIO, NamedTuple
+
+import numpy as np
+from PIL import ExifTags, Image, ImageOps
+from PIL.JpegImagePlugin import JpegImageFile
+
+from pipeline.images import formats
+from pipeline.images.colour import to_srgb
+from pipeline.images.jpeg import decode_jpeg
+from pipeline.runtime.errors import UserError
+
+ImageSource = str | os.PathLike[str] | bytes | BinaryIO | Image.Image | np.ndarray
+MAX_PIXELS = 250_000_000
+# Named one by one, as some of Pillow's other formats (EPS) start an outside program.
+PILLOW_FORMATS = ("PNG", "GIF", "BMP", "TIFF", "WEBP", "AVIF", "PPM", "JPEG2000")
+SMALLEST_PREVIEW = 512  # pixels on the long side; below that, a RAW file is developed
+EXIF_OF_LIBRAW_FLIP = {3: 3, 5: 8, 6: 6}
+JXL_ASPECTS = {1: (1, 1), 2: (12, 10), 3: (4, 3), 4: (3, 2), 5: (16, 9), 6: (5, 4), 7: (2, 1)}
+Tag = ExifTags.Base
+
+
+class _JpegOptions(NamedTuple):
+    at_least: int | None
+    strict: bool
+
+
+class UnreadableImage(UserError):
+    """An image that cannot be decoded: `source` names it, and `reason` says why."""
+
+    def __init__(self, source: object, reason: str) -> None:
+        super().__init__(f"Cannot read the image {source}: {reason}")
+        self.source = str(source)
+        self.reason = reason
+
+    def __reduce__(self) -> tuple[type, tuple[str, str]]:
+        """Lets a worker process hand the error to its parent."""
+        return type(self), (self.source, self.reason)
+
+
+def open_image(
+    source: ImageSource,
+    at_least: int | None = None,
+    colour_profiles: bool = True,
+    strict: bool = True,
+) -> Image.Image:
+    """The first frame as a loaded, upright RGB image, with transparency flattened on white.
+
+    Args:
+        source: a path, a file's bytes, an open binary file, a Pillow image, or a uint8 array of
+            [height, width], [height, width, 3] (RGB) or [height, width, 4] (RGBA). It is not
+            changed, and a file is left open.
+        at_least: a JPEG file may come at 1/2, 1/4 or 1/8 of its size, which is much faster, as
+            long as both sides keep this many pixels.
+        colour_profiles: whether to convert from an embedded ICC profile to sRGB.
+        strict: whether corrupt JPEG data is an error. If not, the damaged part comes as it may.
+
+    Raises:
+        UnreadableImage: with the reason.
+    """
+    try:
+        image = _load(source, _JpegOptions(at_least, strict))
+        with suppress(Exception):  # damaged metadata is no reason to lose the pixels
+            ImageOps.exif_transpose(image, in_place=True)
+        return to_srgb(image, colour_profiles)
+    except MemoryError:
+        raise
+    except Exception as error:  # the parsers raise many kinds on damaged files
+        raise UnreadableImage(_name(source) or "given in memory", failure_reason(error)) from error
+
+
+def failure_reason(error: Exception) -> str:
+    """Why a file could not be read, in words that do not repeat its path."""
+    if isinstance(error, Image.DecompressionBombError):
+        return "more pixels than Pillow reads in this format; scale it down"
+    if isinstance(error, FileNotFoundError):
+        return "no such file"
+    if isinstance(error, OSError) and error.strerror:
+        return error.strerror.lower()
+    return " ".join(str(error).split()) or "damaged file"
+
+
+def _name(source: ImageSource) -> str:
+    name = source if isinstance(source, str | os.PathLike) else getattr(source, "name", "")
+    return os.fspath(name) if isinstance(name, str | os.PathLike) else ""
+
+
+def _load(source: ImageSource, jpeg: _JpegOptions) -> Image.Image:
+    if isinstance(source, Image.Image):
+        return source.copy()
+    if isinstance(source, np.ndarray):
+        return _from_array(source)
+    suffix = Path(_name(source)).suffix.lower()
+    if isinstance(source, str | os.PathLike):
+        _require_regular_file(Path(source))
+        with Path(source).open("rb") as file:
+            return _decode(file, suffix, jpeg)
+    if isinstance(source, bytes | bytearray | memoryview):
+        return _decode(io.BytesIO(source), suffix, jpeg)
+    if isinstance(source, io.TextIOBase):
+        raise ValueError("the file is open as text; open it with 'rb'")
+    if not hasattr(source, "read"):
+        raise ValueError(
+            f"it is of type {type(source).__name__}; give a path, bytes, a binary file, "
+            "a Pillow image or a NumPy array"
+        )
+    with suppress(AttributeError, OSError):  # a stream is read from where it stands
+        source.seek(0)
+    return _decode(io.BytesIO(source.read()), suffix, jpeg)
+
+
+def _from_array(array: np.ndarray) -> Image.Image:
+    if array.dtype != np.uint8:
+        raise ValueError(f"an array of {array.dtype} has no defined range; give uint8, 0 to 255")
+    if array.ndim == 3 and array.shape[2] == 1:
+        array = array[..., 0]
+    if not array.size or not (array.ndim == 2 or array.shape[2:] in ((3,), (4,))):
+        raise ValueError(
+            f"an array of shape {array.shape} is not one image with its channels last; "
+            "give [height, width], [height, width, 3] or [height, width, 4]"
+        )
+    return Image.fromarray(array)
+
+
+def _require_regular_file(path: Path) -> None:
+    """Checked before opening, because opening a pipe would wait for ever."""
+    status = path.stat()
+    if stat.S_ISDIR(status.st_mode):
+        listable = os.access(path, os.R_OK | os.X_OK)
+        raise ValueError("a folder, not an image" if listable else "a folder that cannot be listed")
+    if not stat.S_ISREG(status.st_mode):
+        raise ValueError("not a regular file")
+
+
+def _require_within_limit(width: int, height: int) -> None:
+    if width * height > MAX_PIXELS:
+        raise ValueError(f"more than the limit of {MAX_PIXELS // 10**6} megapixels; scale it down")
+
+
+def _decode(file: BinaryIO, suffix: str, jpeg: _JpegOptions) -> Image.Image:
+    head = file.read(formats.SIGNATURE_BYTES)
+    if not head:
+        raise ValueError("empty file")
+    is_raw = formats.is_tiff(head) and _is_raw_tiff(file, suffix)
+    family = formats.RAW if is_raw else formats.format_of(head)
+    size = file.seek(0, os.SEEK_END)  # reading with no size copies the data twice
+    file.seek(0)
+    if head.startswith(b"\xff\xd8\xff"):
+        return _decode_jpeg(file.read(size), jpeg)
+    if head.startswith(b"\x89PNG"):
+        return _decode_png(file)
+    if family is formats.RAW or family is formats.JXL:
+        if not family.is_installed():
+            raise ValueError(family.advice())
+        return (_decode_raw if family is formats.RAW else _decode_jxl)(file, jpeg)
+    return _decode_with_pillow(file)
+
+
+def _decode_with_pillow(file: BinaryIO) -> Image.Image:
+    image = read_header(file)
+    _require_within_limit(*image.size)
+    if image.format == "TIFF":  # its reader applies Pillow's limit unless the memory is there
+        tags = image.getexif()
+        image.im = Image.new(image.mode, (tags[Tag.ImageWidth], tags[Tag.ImageLength])).im
+    image.load()
+    return image
+
+
+def read_header(file: BinaryIO) -> Image.Image:
+    """The image in `file` with its metadata, before any pixel is decoded."""
+    Image.init()
+    file.seek(0)
+    head = file.read(formats.SIGNATURE_BYTES)
+    known = [Image.OPEN[name] for name in PILLOW_FORMATS if name in Image.OPEN]
+    readers = [reader for reader, accepts in known if accepts and accepts(head) is True]
+    is_heic = formats.HEIC.matches(head)
+    if is_heic and formats.HEIC.is_installed():
+        from pillow_heif import HeifImageFile
+
+        readers.append(HeifImageFile)
+    for reader in readers:
+        file.seek(0)
+        with suppress(SyntaxError):  # Pillow's word for "not of this format"
+            return reader(file, "")
+    if is_heic and not formats.HEIC.is_installed():
+        raise ValueError(formats.HEIC.advice())
+    raise ValueError("not an image in a supported format")
+
+
+def _decode_jpeg(data: bytes, jpeg: _JpegOptions) -> Image.Image:
+    try:
+        header = JpegImageFile(io.BytesIO(data))
+    except SyntaxError:
+        raise ValueError("a JPEG whose header is damaged or truncated") from None
+    _require_within_limit(*header.size)
+    return decode_jpeg(header, data, jpeg.at_least, jpeg.strict)
+
+
+def _decode_png(file: BinaryIO) -> Image.Image:
+    """Pillow refuses a whole picture for long or damaged metadata, so try again without it."""
+    try:
+        return _decode_with_pillow(file)
+    except (OSError, SyntaxError, ValueError):
+        file.seek(0)
+        return _decode_with_pillow(io.BytesIO(b"".join(_png_without_text(file.read()))))
+
+
+def _png_without_text(data: bytes) -> Iterator[bytes]:
+    yield data[:8]
+    position = 8
+    while position + 8 <= len(data):
+        length, kind = struct.unpack_from(">I4s", data, position)
+        chunk = data[position : (position := position + 12 + length)]
+        is_sound = zlib.crc32(chunk[4:-4]).to_bytes(4) == chunk[-4:]
+        is_useful = kind == b"eXIf" or (kind == b"iCCP" and length < 1 << 16)
+        if kind in (b"IHDR", b"PLTE", b"tRNS", b"IDAT", b"IEND") or (is_useful and is_sound):
+            yield chunk
+
+
+def _is_raw_tiff(file: BinaryIO, suffix: str) -> bool:
+    """Read as an ordinary TIFF, a RAW file would give its tiny thumbnail."""
+    if suffix in formats.FORMAT_OF_SUFFIX:
+        return suffix in formats.RAW.suffixes
+    file.seek(0)
+    (tags := Image.Exif()).load_from_fp(file)
+    is_mosaic = tags.get(Tag.PhotometricInterpretation) == 32803
+    return is_mosaic or Tag.DNGVersion in tags or (Tag.SubIFDs in tags and Tag.Make in tags)
+
+
+def _decode_raw(file: BinaryIO, jpeg: _JpegOptions) -> Image.Image:
+    """The camera's own rendering, which is embedded in the file and quick to read."""
+    import rawpy
+
+    try:
+        with rawpy.imread(file) as raw:
+            sizes = raw.sizes
+            _require_within_limit(sizes.raw_width, sizes.raw_height)
+            enough = min(SMALLEST_PREVIEW, max(sizes.width, sizes.height) // 2)
+            with suppress(rawpy.LibRawNoThumbnailError, rawpy.LibRawUnsupportedThumbnailError):
+                data = raw.extract_thumb().data
+                if isinstance(data, bytes):
+                    image = _decode_jpeg(data, jpeg)
+                    size = JpegImageFile(io.BytesIO(data)).size  # before any reduction
+                else:
+                    image = Image.fromarray(data)
+                    size = image.size
+                if max(size) >= enough:
+                    turn = EXIF_OF_LIBRAW_FLIP.get(sizes.flip, 1)
+                    image.getexif().setdefault(Tag.Orientation, turn)
+                    return image
+            return Image.fromarray(raw.postprocess(half_size=True, use_camera_wb=True))
+    except rawpy.LibRawError:
+        raise ValueError("a RAW file that is damaged, or of a camera unknown to rawpy") from None
+
+
+def _decode_jxl(file: BinaryIO, jpeg: _JpegOptions) -> Image.Image:
+    import imagecodecs
+
+    data = file.read()
+    boxes = dict(reversed(list(_jxl_boxes(data))))  # the first of each kind
+    _require_within_limit(*_jxl_size(boxes.get(b"jxlc") or boxes.get(b"jxlp", b"")[4:] or data))
+    try:
+        if b"jbrd" in boxes:  # a repacked JPEG, which comes back whole, with its colour profile
+            return _decode_jpeg(bytes(imagecodecs.jpegxl_decode_jpeg(data, numthreads=1)), jpeg)
+        pixels = imagecodecs.jpegxl_decode(data, index=0, numthreads=1)
+    except RuntimeError:
+        raise ValueError("a JPEG XL file that is damaged or truncated") from None
+    if pixels.dtype.kind == "f":  # in JPEG XL, 1 is white
+        pixels = (pixels.clip(0, 1) * 255).round()
+    elif pixels.dtype == np.uint16:
+        pixels = pixels >> 8
+    return Image.fromarray(pixels.astype(np.uint8, copy=False))
+
+
+def _jxl_boxes(data: bytes) -> Iterator[tuple[bytes, bytes]]:
+    """The kind and first bytes of each box of the container. A bare codestream has none."""
+    position = 0
+    while data[0] == 0 and position + 8 <= len(data):
+        length, kind = struct.unpack_from(">I4s", data, position)
+        start = position + (16 if length == 1 else 8)
+        yield kind, data[start : start + formats.SIGNATURE_BYTES]
+        length = int.from_bytes(data[position + 8 : start]) if length == 1 else length
+        position += length or len(data)
+
+
+def _jxl_size(codestream: bytes) -> tuple[int, int]:
+    """From the SizeHeader, as imagecodecs cannot give the size without decoding."""
+    bits = int.from_bytes(codestream[2:16], "little")
+
+    def take(count: int) -> int:
+        nonlocal bits
+        bits, value = divmod(bits, 1 << count)
+        return value
+
+    def side() -> int:
+        return 8 * (take(5) + 1) if is_small else take((9, 13, 18, 30)[take(2)]) + 1
+
+    is_small = take(1)
+    height, aspect = side(), JXL_ASPECTS.get(take(3))
+    return height * aspect[0] // aspect[1] if aspect else side(), height

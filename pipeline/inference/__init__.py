@@ -1,1 +1,0 @@
-"""Running models: the predictor, the fast engine, ONNX export and activation maps."""

@@ -1,1 +1,0 @@
-"""Networks: RGB in 0..1 to named tensors."""

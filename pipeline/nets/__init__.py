@@ -1,0 +1,1 @@
+"""Backbones, text encoders, weights files, and building a recipe's nets."""

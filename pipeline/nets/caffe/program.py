@@ -1,0 +1,219 @@
+"""A graph as a list of steps over torch modules, and the rewrites that make it faster."""
+
+from collections import Counter
+from collections.abc import Callable, Mapping, Set
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor, nn
+
+from pipeline.nets.caffe.graph import Graph, Node, stopped_gradients
+from pipeline.nets.caffe.layers import Affine, BatchNorm, Pooling
+from pipeline.nets.caffe.schema import enum_name
+
+# These make a new tensor, and do not need it to compute their gradients.
+_OVERWRITABLE = {"Convolution", "InnerProduct", "BatchNorm", "Scale", "Eltwise", "Concat", "Axpy"}
+
+
+@dataclass(eq=False)
+class Step:
+    """One layer's work.
+
+    Attributes:
+        path: the dotted name of its module. It is looked up at each pass, as it may be exchanged.
+        kind: the layer's type.
+        inputs, outputs: the numbers of values.
+        detached: the positions of the inputs that get no gradient in training.
+        cuts: whether the dense views' windows are cut from its input.
+        last_uses: the values that nothing needs after it.
+    """
+
+    path: str
+    kind: str
+    inputs: list[int]
+    outputs: list[int]
+    detached: list[int]
+    cuts: bool
+    last_uses: list[int] = field(default_factory=list)
+
+
+class Program:
+    """The steps that compute some values of a graph. It holds no module and no state of a pass.
+
+    Args:
+        graph: the layers.
+        outputs: the values to compute, by name.
+        paths: where `root` has the module of each node that they need.
+        root: holds the modules.
+        maps: the values that have more than one cell.
+    """
+
+    def __init__(
+        self,
+        graph: Graph,
+        outputs: Mapping[str, int],
+        paths: Mapping[Node, str],
+        root: nn.Module,
+        maps: Set[int],
+    ) -> None:
+        self.outputs = dict(outputs)
+        heads = {name: _start_of_head(graph, value) for name, value in outputs.items()}
+        self._cut_at_end = {name for name, head in heads.items() if head is None}
+        self._last_maps: set[int] = set()
+        for name, head in heads.items():
+            upstream = graph.needed_for(head.inputs if head else [outputs[name]])
+            made = [node.outputs[0] for node in upstream if len(node.outputs) == 1]
+            self._last_maps.update([value for value in made if value in maps][-1:])
+        self.steps = [
+            Step(
+                paths[node],
+                node.layer.type,
+                list(node.inputs),
+                list(node.outputs),
+                stopped_gradients(node),
+                cuts=node in heads.values(),
+            )
+            for node in graph.needed_for(outputs.values())
+        ]
+        self._one_relu_after_concat(root)
+        self._pool_before_relu(root)
+        for before, step in self._sole_readers():
+            if before.kind in _OVERWRITABLE and type(relu := _find(root, step.path)) is nn.ReLU:
+                relu.inplace = True
+        self._note_last_uses()
+
+    def run(
+        self, root: nn.Module, image: Tensor, cut: Callable[[Tensor], Tensor] | None = None
+    ) -> dict[str, Tensor]:
+        """The outputs for `image` [n, channels, height, width], by the modules of `root`.
+
+        `cut` takes windows from the last map of each output, and so makes several rows of one.
+        """
+        values = {0: image}
+        for step in self.steps:
+            inputs = [values[value] for value in step.inputs]
+            for position in step.detached if root.training else ():
+                inputs[position] = inputs[position].detach()
+            if cut and step.cuts:
+                inputs = [cut(inputs[0])]
+            if step.kind == "InnerProduct":
+                inputs = [inputs[0].flatten(1)]
+            results = _find(root, step.path)(*inputs)
+            for position, value in enumerate(step.outputs):
+                values[value] = results if isinstance(results, Tensor) else results[position]
+            for value in step.last_uses:
+                del values[value]
+        return {
+            name: cut(values[value]) if cut and name in self._cut_at_end else values[value]
+            for name, value in self.outputs.items()
+        }
+
+    def last_maps(self) -> list[str]:
+        """The paths of the layers that make each output's last map, the deepest first."""
+        return [step.path for step in self.steps[::-1] if step.outputs[0] in self._last_maps]
+
+    def upstream_of(self, paths: set[str]) -> set[str]:
+        """`paths`, and the paths of all the steps that those depend on."""
+        found: set[str] = set()
+        values: set[int] = set()
+        for step in reversed(self.steps):
+            if step.path in paths or values.intersection(step.outputs):
+                found.add(step.path)
+                values.update(step.inputs)
+        return found
+
+    @torch.no_grad()
+    def fold(self, root: nn.Module) -> None:
+        """Merge each BatchNorm, Scale and Bias into the layer before it, where that is linear."""
+        for step in self.steps:
+            if isinstance(norm := _find(root, step.path), BatchNorm):
+                mean, variance = norm.statistics()
+                factor = (variance + norm.eps).rsqrt()
+                root.set_submodule(step.path, Affine(factor, -mean * factor).requires_grad_(False))
+        # From the end, so that a Scale joins its BatchNorm before that joins its convolution.
+        for before, step in self._sole_readers()[::-1]:
+            first, second = _find(root, before.path), _find(root, step.path)
+            if isinstance(second, Affine) and _absorb(first, second):
+                before.outputs = step.outputs
+                self.steps.remove(step)
+                root.set_submodule(step.path, nn.Identity())
+        self._note_last_uses()
+
+    def _read_once(self) -> dict[int, Step]:
+        """The values that have one use, each with the step whose only result it is."""
+        uses = Counter(value for step in self.steps for value in step.inputs)
+        uses.update(self.outputs.values())
+        single = (step for step in self.steps if len(step.outputs) == 1)
+        return {step.outputs[0]: step for step in single if uses[step.outputs[0]] == 1}
+
+    def _sole_readers(self) -> list[tuple[Step, Step]]:
+        """The pairs of steps where only the second reads the result of the first."""
+        makers = self._read_once()
+        return [
+            (makers[step.inputs[0]], step)
+            for step in self.steps
+            if len(step.inputs) == 1 and step.inputs[0] in makers
+            if not (step.detached or step.cuts)
+        ]
+
+    def _one_relu_after_concat(self, root: nn.Module) -> None:
+        """In place of one on each branch, which is a few calls fewer an Inception module."""
+        makers = self._read_once()
+        for concat in [step for step in self.steps if step.kind == "Concat"]:
+            relus = [makers[value] for value in concat.inputs if value in makers]
+            if len(relus) == len(concat.inputs) and all(
+                type(_find(root, relu.path)) is nn.ReLU and not relu.detached for relu in relus
+            ):
+                self.steps = [step for step in self.steps if step not in relus]
+                kept, concat.inputs = relus[0], [relu.inputs[0] for relu in relus]
+                kept.outputs, concat.outputs = concat.outputs, kept.outputs
+                kept.inputs = list(concat.outputs)
+                self.steps.insert(self.steps.index(concat) + 1, kept)
+
+    def _pool_before_relu(self, root: nn.Module) -> None:
+        """ReLU and the maximum commute, and the pooled map is the smaller."""
+        for before, step in self._sole_readers():
+            relu, pool = _find(root, before.path), _find(root, step.path)
+            if type(relu) is nn.ReLU and isinstance(pool, Pooling) and not pool.average:
+                before.path, step.path = step.path, before.path
+                before.kind, step.kind = step.kind, before.kind
+
+    def _note_last_uses(self) -> None:
+        later = set(self.outputs.values())
+        for step in reversed(self.steps):
+            step.last_uses = sorted(set(step.inputs) - later)
+            later.update(step.inputs)
+
+
+def _find(module: nn.Module, path: str) -> nn.Module:
+    """As `get_submodule`, whose checks cost more than a small layer does."""
+    for name in path.split("."):
+        module = getattr(module, name)
+    return module
+
+
+def _start_of_head(graph: Graph, value: int) -> Node | None:
+    """The first of the layers before `value` that sums up a map, after the last merge."""
+    for node in graph.chain(value)[::-1]:
+        kind, pooling = node.layer.type, node.layer.pooling_param
+        if kind in ("InnerProduct", "Flatten", "Reshape"):
+            return node
+        if kind == "Pooling" and (pooling.global_pooling or enum_name(pooling, "pool") == "AVE"):
+            return node
+    return None
+
+
+def _absorb(first: nn.Module, second: Affine) -> bool:
+    """Make `first` compute `second` of its own result, if it can."""
+    if not isinstance(first, nn.Conv2d | nn.Linear | Affine) or first.weight is None:
+        return False
+    weight, bias = first.weight.data, first.weight.new_zeros(len(first.weight))
+    if first.bias is not None:
+        bias = first.bias.data
+    if second.weight is not None:
+        weight = weight * second.weight.view(-1, *[1] * (weight.ndim - 1))
+        bias = bias * second.weight
+    if second.bias is not None:
+        bias = bias + second.bias
+    first.weight, first.bias = (nn.Parameter(each, requires_grad=False) for each in (weight, bias))
+    return True

@@ -1,0 +1,111 @@
+"""SigLIP 2's text tower, which turns class names and search phrases into vectors.
+
+It is built from torch's own layers, as importing transformers would take longer than a search.
+"""
+
+import json
+import re
+from collections.abc import Sequence
+from functools import partial
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from safetensors import safe_open
+from torch import Tensor, nn
+
+from pipeline.downloads.hub_client import model_file
+from pipeline.runtime.console import progress
+from pipeline.runtime.errors import UserError
+from pipeline.store.artefacts import digest
+from pipeline.store.cache import cache_table, remember
+from pipeline.store.hashes import content_hash
+
+BATCH = 16
+# The layers of torch's encoder block, and what the checkpoint calls them.
+_LAYERS = {
+    "self_attn.out_proj": "self_attn.out_proj",
+    "linear1": "mlp.fc1",
+    "linear2": "mlp.fc2",
+    "norm1": "layer_norm1",
+    "norm2": "layer_norm2",
+}
+
+
+def prompt(label: str) -> str:
+    """The sentence for a label: "tennis_court/indoor" gives "a photo of an indoor tennis court"."""
+    spaced = re.sub("[_-]", " ", " ".join(label.split("/")[::-1]))
+    words = " ".join(spaced.lower().split())
+    return f"a photo of {'an' if words[:1] in 'aeiou' else 'a'} {words}"
+
+
+def logit_scale(repository: str) -> float:
+    """The factor that turns the cosines of the hub model `repository` into its logits."""
+    with safe_open(model_file(repository, "model.safetensors"), "pt") as file:
+        return file.get_tensor("logit_scale").exp().item()
+
+
+def text_vectors(repository: str, texts: Sequence[str]) -> Tensor:
+    """Unit vectors [len(texts), dim] from the hub model `repository`. Each is computed once."""
+    weights = content_hash(model_file(repository, "model.safetensors"))
+    keys = {text: digest(weights, text) for text in texts}
+    with cache_table("texts", "key TEXT PRIMARY KEY, vector BLOB") as database:
+        query = "SELECT vector FROM texts WHERE key = ?"
+        found = {text: database.execute(query, [key]).fetchone() for text, key in keys.items()}
+        vectors = {text: np.frombuffer(row[0], "<f4") for text, row in found.items() if row}
+        if missing := [text for text in keys if text not in vectors]:
+            vectors |= zip(missing, _encode(repository, missing).numpy(), strict=True)
+            remember(database, "texts", [(keys[t], vectors[t].tobytes()) for t in missing])
+    return torch.from_numpy(np.stack([vectors[text] for text in texts]))
+
+
+@torch.no_grad()
+def _encode(repository: str, texts: Sequence[str]) -> Tensor:
+    from sentencepiece import SentencePieceProcessor
+
+    config = json.loads(model_file(repository, "config.json").read_bytes()).get("text_config", {})
+    if config.get("vocab_size", 32_000) == 32_000:  # the first SigLIP has another tokenizer
+        raise UserError(f"{repository} cannot read class names: use a SigLIP 2 model.")
+    tokenizer = SentencePieceProcessor(model_file=str(model_file(repository, "tokenizer.model")))
+    with safe_open(model_file(repository, "model.safetensors"), "pt") as file:
+        names = [name for name in file.keys() if name.startswith("text_model.")]  # noqa: SIM118
+        state = {name.removeprefix("text_model."): file.get_tensor(name) for name in names}
+    positions = state["embeddings.position_embedding.weight"]
+    length, width = positions.shape
+    depth, heads = config.get("num_hidden_layers", 12), config.get("num_attention_heads", 12)
+    blocks = nn.Sequential(*(_block(state, f"encoder.layers.{n}.", heads) for n in range(depth)))
+    # The tower reads its last position, so every text is padded to the length it was trained on.
+    tokens = torch.full((len(texts), length), tokenizer.pad_id())
+    for row, text in zip(tokens, texts, strict=True):
+        ids = tokenizer.encode(text.lower().encode(errors="replace"))[: length - 1]
+        row[: len(ids) + 1] = torch.tensor([*ids, tokenizer.eos_id()])
+    vectors = []
+    with progress("Reading labels", len(texts), "text") as bar:
+        for batch in tokens.split(BATCH):
+            last = blocks(state["embeddings.token_embedding.weight"][batch] + positions)[:, -1]
+            norm = state["final_layer_norm.weight"], state["final_layer_norm.bias"]
+            last = F.layer_norm(last, (width,), *norm, eps=1e-6)
+            vectors.append(F.linear(last, state["head.weight"], state["head.bias"]))
+            bar.update(len(batch))
+    return F.normalize(torch.cat(vectors), dim=1)
+
+
+def _block(state: dict[str, Tensor], prefix: str, heads: int) -> nn.Module:
+    own = {}
+    for kind in ("weight", "bias"):
+        projections = [state[f"{prefix}self_attn.{part}_proj.{kind}"] for part in "qkv"]
+        own[f"self_attn.in_proj_{kind}"] = torch.cat(projections)
+        own |= {f"{ours}.{kind}": state[f"{prefix}{name}.{kind}"] for ours, name in _LAYERS.items()}
+    hidden, width = own["linear1.weight"].shape
+    block = nn.TransformerEncoderLayer(
+        width,
+        heads,
+        hidden,
+        activation=partial(F.gelu, approximate="tanh"),
+        layer_norm_eps=1e-6,
+        batch_first=True,
+        norm_first=True,
+        device="meta",
+    )
+    block.load_state_dict(own, assign=True)
+    return block.eval()

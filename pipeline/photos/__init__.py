@@ -1,1 +1,0 @@
-"""Unlabelled photos: finding them, searching them, and writing out their tags."""

@@ -1,0 +1,1 @@
+"""A user's photos: prediction, search, the outputs and the review page."""

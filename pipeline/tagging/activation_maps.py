@@ -1,0 +1,70 @@
+"""Where in a picture a model found its evidence (FOSNet's Fig. 9).
+
+This is Grad-CAM. Where a classifier reads the mean of the last map, its gradient is the
+classifier's own weights, and the result is the paper's class activation map.
+"""
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from matplotlib import colormaps
+from PIL import Image
+from torch import Tensor, nn
+
+from pipeline.images.transforms import to_rgb
+from pipeline.tagging.predictor import Predictor
+
+
+def activation_map(predictor: Predictor, picture: Image.Image, label: int) -> np.ndarray:
+    """The evidence for a class, as float32 [crop, crop] in 0..1.
+
+    Args:
+        predictor: the model.
+        picture: an RGB image, which is resized as a whole to one view.
+        label: a position in `predictor.classes`.
+    """
+    side = predictor.views.crop
+    pixels = torch.from_numpy(np.array(picture.resize((side, side), Image.Resampling.BILINEAR)))
+    rgb = to_rgb(pixels[None]).requires_grad_()
+    total = torch.zeros(side, side)
+    with torch.enable_grad():
+        features, seen = _run_with_hooks(predictor, rgb)
+        scores = predictor.classifier.head(features)[0]
+        evidence = scores[label] - scores.mean()
+        for net in predictor.nets.values():
+            outputs = [seen[layer] for layer in net.map_layers()]
+            gradients = torch.autograd.grad(evidence, outputs, allow_unused=True, retain_graph=True)
+            # The deepest layer that the head depends on: an early stage's head skips the rest.
+            output, gradient = next(
+                p for p in zip(outputs, gradients, strict=True) if p[1] is not None
+            )
+            weights = net.as_map(gradient).sum((2, 3), keepdim=True)
+            cells = (weights * net.as_map(output.detach())).sum(1, keepdim=True)
+            total += F.interpolate(cells, (side, side), mode="bilinear")[0, 0]
+    return ((total - total.min()) / (total.max() - total.min()).clamp(min=1e-12)).numpy()
+
+
+def _run_with_hooks(
+    predictor: Predictor, rgb: Tensor
+) -> tuple[dict[str, Tensor], dict[nn.Module, Tensor]]:
+    seen: dict[nn.Module, Tensor] = {}
+    hooks = [
+        layer.register_forward_hook(lambda module, _, output: seen.update({module: output}))
+        for net in predictor.nets.values()
+        for layer in net.map_layers()
+    ]
+    try:
+        return {
+            f"{name}.{output}": value[:, None]
+            for name, net in predictor.nets.items()
+            for output, value in net(rgb).items()
+        }, seen
+    finally:
+        for hook in hooks:
+            hook.remove()
+
+
+def overlay(picture: Image.Image, heat: np.ndarray) -> Image.Image:
+    """The RGB `picture`, blended with the colours of `heat` [height, width] in 0..1."""
+    colours = Image.fromarray(colormaps["turbo"](heat, bytes=True)[..., :3])
+    return Image.blend(picture, colours.resize(picture.size, Image.Resampling.BILINEAR), 0.45)

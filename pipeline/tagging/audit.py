@@ -1,0 +1,155 @@
+"""`pipeline audit`: the wrong labels and the copies in a dataset, worst first."""
+
+import os
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from pipeline.config.loading import load_recipe
+from pipeline.config.schema import Recipe
+from pipeline.datasets.grouping import MAX_SEARCHED
+from pipeline.datasets.readers.listing import examples
+from pipeline.datasets.sources import load_split, training_size
+from pipeline.datasets.split import Samples
+from pipeline.datasets.spreadsheets import csv_line, path_cell
+from pipeline.encoding.extraction import store_images
+from pipeline.encoding.pretrained import pretrained_encoder
+from pipeline.runtime.console import log
+from pipeline.runtime.errors import UserError
+from pipeline.tagging.label_errors import (
+    Findings,
+    LabelCheck,
+    audit_head,
+    check_out_of_fold,
+    find_problems,
+)
+from pipeline.tagging.output import OutputPaths, claim_for_listing
+from pipeline.tagging.photo_features import report_unreadable
+
+COLUMNS = ("path", "problem", "label", "suggestion", "score")
+
+
+def audit(
+    dataset: str,
+    recipe_name: str,
+    root: Path | None = None,
+    split_number: int = 1,
+    out: Path | None = None,
+) -> None:
+    """Write the rows `path,problem,label,suggestion,score`. No run is made or changed.
+
+    Args:
+        dataset: any form of --dataset. Its training, validation and test rows are all checked.
+        recipe_name: a recipe whose nets are all frozen.
+        root: a local copy of a benchmark.
+        split_number: which of a benchmark's splits, from 1.
+        out: a CSV file, in place of stdout.
+    """
+    recipe = load_recipe(recipe_name, dataset)
+    if any(map(recipe.is_tuned, recipe.nets)):
+        raise UserError(
+            f"Recipe {recipe_name} fine-tunes a net, which would memorise the wrong labels: "
+            "use a frozen recipe, such as frozen-siglip or frozen-fast."
+        )
+    _check_size(dataset, training_size(dataset) or 0)
+    with claim_for_listing(out) as write:
+        split = load_split(dataset, root, split_number)
+        rows = split.all_rows
+        _check_size(dataset, len(rows))
+        for note in split.notes:
+            log(note)
+        if left_out := [f"{path} ({reason})" for path, reason in split.unreadable.items()]:
+            log(f"Left out {len(left_out)} file(s) or folder(s): {examples(left_out)}.")
+
+        files = _from_working_directory(split.files(rows))
+        check = _check_labels(recipe, files, rows, split.classes)
+        findings = find_problems(rows, check)
+        paths = OutputPaths(out or Path())
+        table = list(_table(findings, check, rows, split.classes, files, paths))
+        lines = [csv_line(row).encode(errors="replace") for row in (COLUMNS, *table)]
+        write(lines)
+    _summarise(Counter(problem for _, problem, *_ in table), check, rows, split.classes)
+
+
+def _check_size(dataset: str, n_images: int) -> None:
+    if n_images > MAX_SEARCHED:
+        raise UserError(
+            f"{dataset} has over {MAX_SEARCHED:,} images, which is the most that audit checks: "
+            "list a part of them in a CSV of path,label."
+        )
+
+
+def _from_working_directory(files: Sequence[Path]) -> list[str]:
+    """Files below the working directory get relative paths, and the others stay absolute."""
+    here = f"{Path.cwd()}{os.sep}"
+    return [str(file).removeprefix(here) for file in files]
+
+
+def _check_labels(
+    recipe: Recipe, files: Sequence[str], rows: Samples, classes: Sequence[str]
+) -> LabelCheck:
+    head = audit_head(recipe)
+    assert head is not None  # every net is frozen
+    float32 = recipe.precision == "float32"
+    encoders = {
+        net: pretrained_encoder(recipe.nets[net], recipe.views, float32) for net in head[1].nets
+    }
+    stored = store_images(encoders, files)
+    report_unreadable(stored, files)
+    readable = np.flatnonzero(stored.rows >= 0)
+    table = stored.table.take(stored.rows[readable])
+    check = check_out_of_fold(head, table, rows.take(readable), classes, recipe)
+    return check.placed(readable, len(rows))
+
+
+def _table(
+    findings: Findings,
+    check: LabelCheck,
+    rows: Samples,
+    classes: Sequence[str],
+    files: Sequence[str],
+    paths: OutputPaths,
+) -> Iterator[tuple[str, str, str, str, float]]:
+    """Conflicts score 1, as one of their labels is certainly wrong, and mere copies 0."""
+
+    def path(row: int) -> str:
+        return path_cell(paths.written(files[row]))
+
+    def label(row: int) -> str:
+        return classes[rows.labels[row]]
+
+    for group in findings.conflicts:
+        # A label that could not be checked may be the right one, so then none is suggested.
+        log_odds = check.log_odds[group]
+        likeliest = "" if np.isnan(log_odds).any() else label(group[log_odds.argmin()])
+        for row in sorted(group, key=lambda row: label(row) == likeliest):
+            yield path(row), "conflict", label(row), likeliest, 1
+    for row in findings.wrong_labels:
+        suggestion = classes[check.suggestions[row]]
+        yield path(row), "wrong-label", label(row), suggestion, round(check.probability(row), 6)
+    for group in findings.copies:
+        # One file of a group is not listed, so deleting all that are listed loses no picture.
+        kept = max(group, key=lambda row: _size(files[row]))
+        for row in group:
+            if paths.identity(files[row]) != paths.identity(files[kept]):
+                yield path(row), "near-duplicate", label(row), path(kept), 0
+
+
+def _size(file: str) -> int:
+    """A link counts as small, so that its target is the file to keep."""
+    try:
+        return Path(file).lstat().st_size
+    except OSError:
+        return -1
+
+
+def _summarise(
+    counts: Counter[str], check: LabelCheck, rows: Samples, classes: Sequence[str]
+) -> None:
+    found = (f"{counts[name]} {name}" for name in ("conflict", "wrong-label", "near-duplicate"))
+    log(f"Checked {check.n_checked} of {len(rows)} labels. Found: {', '.join(found)}.")
+    if len(unchecked := np.setdiff1d(rows.labels, rows.labels[check.suggestions >= 0])):
+        names = examples([classes[label] for label in unchecked])
+        log(f"Not checked, as that takes two classes of two different pictures each: {names}.")

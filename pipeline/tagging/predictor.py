@@ -1,0 +1,307 @@
+"""Nets, a head, views and class names as one model: the public Python API."""
+
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
+from functools import cached_property, partial
+from itertools import chain
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from pipeline.config.schema import Views
+from pipeline.encoding.engine import batch_size_for
+from pipeline.encoding.extraction import Encoder, StoredImages, store_images
+from pipeline.encoding.lazy_net import LazyNet
+from pipeline.encoding.streams import streamed
+from pipeline.experiments.run import Run
+from pipeline.experiments.workspace import Workspace
+from pipeline.heads.base import Features, Head
+from pipeline.heads.classifier import Classifier, load_classifier, restore_classifier
+from pipeline.images.decode import ImageSource, UnreadableImage
+from pipeline.images.loading import batched
+from pipeline.images.transforms import read_resized
+from pipeline.nets.base import Net
+from pipeline.nets.factory import load_net, restore_net
+from pipeline.runtime.console import log
+from pipeline.runtime.device import best_device
+from pipeline.runtime.errors import UserError
+from pipeline.store.artefacts import read_info, read_tensors, save_tensors, strip_prefix
+from pipeline.store.exports import claim_for_export
+from pipeline.tagging.answers import JOB_SAMPLE, Accepts, Answers, Prediction, score
+
+# For each picture of a batch, why it could not be read or None; and the others' features.
+_Encoded = tuple[list[str | None], Features]
+
+
+class Predictor:
+    """A whole model. Get one from `load`, `from_run` or `pipeline.zero_shot_predictor`.
+
+    Args:
+        nets: the nets, by the names under which `classifier` reads their outputs.
+        classifier: a head with its calibration.
+        views: the crops that the nets see.
+        classes: the class names, in the order of the scores.
+        float32: run the nets in float32, also where a smaller type is faster.
+    """
+
+    def __init__(
+        self,
+        nets: Mapping[str, Net | LazyNet],
+        classifier: Classifier,
+        views: Views,
+        classes: Sequence[str],
+        float32: bool = False,
+    ) -> None:
+        self._nets = {name: LazyNet.of(net) for name, net in nets.items()}
+        self.classifier, self.views, self.classes = classifier.eval(), views, tuple(classes)
+        self.float32, self.device = float32, best_device()
+        self._run: Run | None = None
+
+    @classmethod
+    def load(
+        cls, path: str | os.PathLike, float32: bool = False, lazy: bool = False
+    ) -> "Predictor":
+        """The model that `pipeline export` or `save` wrote to `path`. It needs no network.
+
+        If `lazy`, its nets are loaded only once they are needed, so the file must stay.
+        """
+        if not Path(path).is_file():
+            raise UserError(f"There is no model file {path}.")
+        if Path(path).suffix.lower() == ".onnx":
+            raise UserError(f"{path} is for ONNX Runtime; export a .safetensors model to use here.")
+        state, info = read_tensors(Path(path), "model")
+
+        def restore(name: str, tensors: Mapping[str, Tensor]) -> Net:
+            return restore_net(info["nets"][name], strip_prefix(f"nets.{name}.", tensors))
+
+        def lazily(name: str) -> LazyNet:
+            def load() -> Net:
+                return restore(name, read_tensors(Path(path), "model")[0])
+
+            return LazyNet.in_file(Path(path), name, load, info["nets"][name])
+
+        if not lazy:  # they are mapped from the file, which the caller may go on to overwrite
+            state = {name: value.clone() for name, value in state.items()}
+        nets = {name: lazily(name) if lazy else restore(name, state) for name in info["nets"]}
+        # Copied, as one tensor that is kept would keep the whole file in memory.
+        own = {name: value.clone() for name, value in strip_prefix("classifier.", state).items()}
+        classifier = restore_classifier(own, info["head"])
+        views, float32 = Views(**info["views"]), float32 or info["float32"]
+        return cls(nets, classifier, views, info["classes"], float32)
+
+    @classmethod
+    def from_run(
+        cls,
+        run: str | Run | None = None,
+        head: str | None = None,
+        float32: bool = False,
+        lazy: bool = False,
+    ) -> "Predictor":
+        """The `head` of a `run` in the workspace: by default the current run's default head.
+
+        If `lazy`, its nets are loaded only once they are needed, so the run must stay as it is.
+        """
+        from pipeline.datasets.split import read_classes
+
+        run = run if isinstance(run, Run) else Workspace().open(run)
+        head = run.require_head(head)
+        classifier = load_classifier(run.head_path(head))
+        paths = {name: run.net_path(name) for name in run.head_spec(head).nets}
+        nets = {name: _lazy_net(path) if lazy else load_net(path) for name, path in paths.items()}
+        float32 = float32 or run.recipe.precision == "float32"
+        predictor = cls(nets, classifier, run.recipe.views, read_classes(run.split_path), float32)
+        predictor._run = run
+        return predictor
+
+    def with_head(self, head: Head) -> "Predictor":
+        """The same nets under a `head` of your own, uncalibrated."""
+        return Predictor(self._nets, Classifier(head), self.views, self.classes, self.float32)
+
+    def save(self, path: str | os.PathLike) -> None:
+        """Write the model to the safetensors file `path`, for `load`."""
+        if "spec" not in self.classifier.info:
+            raise UserError("Only a recipe's heads can be loaded again: export this one to ONNX.")
+        claim_for_export(Path(path), "model")
+        state = self.classifier.state_dict(prefix="classifier.")
+        for name, module in self.nets.items():
+            state |= module.state_dict(prefix=f"nets.{name}.")
+        info = {
+            "nets": {name: net.config.model_dump(mode="json") for name, net in self.nets.items()},
+            "head": self.classifier.info,
+            "views": self.views.model_dump(mode="json"),
+            "classes": self.classes,
+            "float32": self.float32,
+        }
+        save_tensors(Path(path), "model", state, info)
+        for name, net in self._nets.items():
+            net.remember_in(Path(path), name)
+
+    @cached_property
+    def nets(self) -> dict[str, Net]:
+        """The nets as torch modules in float32, by name."""
+        return {name: net.load().eval() for name, net in self._nets.items()}
+
+    @cached_property
+    def encoders(self) -> dict[str, Encoder]:
+        """The nets on the fast path, by name."""
+        encoders = {}
+        for name, net in self._nets.items():
+            encoders[name] = encoder = Encoder.fastest(net, self.views, self.float32)
+            if self._run and self._run.record.dtype_of(name) == encoder.dtype:
+                encoder.run_folders = (self._run.features_folder(name),)
+        return encoders
+
+    def expect(self, n_images: int) -> None:
+        """Announce a job of `n_images`, so that the nets are compiled if that pays."""
+        for encoder in self.encoders.values():
+            encoder.expect(n_images)
+
+    def predict(
+        self,
+        images: ImageSource | Iterable[ImageSource],
+        top_k: int = 1,
+        precision: float | None = None,
+        store: bool = False,
+    ) -> list[Prediction]:
+        """One prediction a picture, in order.
+
+        Args:
+            images: paths, encoded bytes, open binary files, Pillow images, or uint8 arrays
+                [height, width, 3] in RGB; or one of these.
+            top_k: how many of the best classes to list.
+            precision: answer "unknown" where needed for this share of the other answers to be
+                right. The thresholds are chosen for these images.
+            store: use the shared feature store, and add to it. The images must be paths.
+        """
+        self.check_options(top_k, precision)
+        if store:
+            files = list(_several(images))
+            if not all(isinstance(file, str | os.PathLike) for file in files):
+                raise UserError("The feature store takes paths: leave store=True out.")
+            stored = store_images(self.encoders, [os.fsdecode(file) for file in files])  # type: ignore[arg-type]
+            return list(self.predict_stored(stored, top_k, precision))
+        if precision:
+            return self._predict_job(list(_several(images)), top_k, precision)
+        return [row for batch in self.predict_batches(images, top_k) for row in batch]
+
+    def predict_batches(
+        self,
+        images: ImageSource | Iterable[ImageSource],
+        top_k: int = 1,
+        precision: float | None = None,
+    ) -> Iterator[list[Prediction]]:
+        """As `predict`, lazily and in flat memory, as a list a batch.
+
+        It cannot see the whole job, so `precision` holds only for `images` like the labelled ones.
+        """
+        self.check_options(top_k, precision)
+        threshold = self.classifier.threshold_for(precision).confidence if precision else None
+
+        def accepts(features: Features) -> Tensor:
+            probabilities, familiar = self.classifier(features)
+            return familiar & (probabilities.amax(1) >= (threshold or 0))
+
+        rule = accepts if precision else None
+        return (self._answer(batch, top_k, rule) for batch in self._encode(_several(images)))
+
+    def predict_stored(
+        self, stored: StoredImages, top_k: int = 1, precision: float | None = None
+    ) -> Iterator[Prediction]:
+        """One prediction for each file of `stored`, in order. No net is run."""
+        table, names, accepts = stored.table, self.classifier.inputs, None
+        if precision and len(table):
+            # Hashes are random, so the smallest make a fair sample that no file name affects.
+            distinct = np.unique(stored.hashes, return_index=True)[1]
+            sample = stored.rows[distinct][stored.rows[distinct] >= 0][:JOB_SAMPLE]
+            rule = self.classifier.rule_for(precision, table.read(names, sample))
+            log(rule.message)
+            accepts = rule.accepts
+        chunks = (table.read(names, rows) for rows in table.chunks())
+        answers = Answers.joined([score(self.classifier, c, top_k, accepts) for c in chunks])
+        return (
+            answers.prediction(row, self.classes)
+            if row >= 0
+            else Prediction(error=stored.errors[n])
+            for n, row in enumerate(stored.rows.tolist())
+        )
+
+    def check_options(self, top_k: int, precision: float | None) -> None:
+        """Refuse a `top_k` or `precision` that no job could meet, before any work is done."""
+        if top_k < 1 or not (precision is None or 0 < precision < 1):
+            raise UserError("top_k must be 1 or more, and precision between 0 and 1, such as 0.9.")
+        if precision:
+            self.classifier.check_precision(precision)
+
+    def _predict_job(
+        self, images: list[ImageSource], top_k: int, precision: float
+    ) -> list[Prediction]:
+        """A random sample goes first, and its features are held until the rule is chosen."""
+        order = np.random.default_rng(0).permutation(len(images)).tolist()
+        sample = list(self._encode([images[n] for n in order[:JOB_SAMPLE]]))
+        accepts = None
+        if readable := [features for _, features in sample if features]:
+            job = {name: torch.cat([batch[name] for batch in readable]) for name in readable[0]}
+            accepts = self.classifier.rule_for(precision, job).accepts
+        batches = chain(sample, self._encode([images[n] for n in order[JOB_SAMPLE:]]))
+        shuffled = [row for batch in batches for row in self._answer(batch, top_k, accepts)]
+        return [shuffled[place] for place in np.argsort(order)]
+
+    def _encode(self, images: Iterable[ImageSource]) -> Iterator[_Encoded]:
+        engines = {name: encoder.engine for name, encoder in self.encoders.items()}
+        size, wanted = batch_size_for(self.views, self.device), self.classifier.inputs
+
+        def encode(loaded: list[np.ndarray | str]) -> _Encoded:
+            resized = [image for image in loaded if not isinstance(image, str)]
+            features = {
+                f"{name}.{output}": value
+                for name, engine in engines.items()
+                for output, value in (engine(resized) if resized else {}).items()
+                if f"{name}.{output}" in wanted
+            }
+            return [image if isinstance(image, str) else None for image in loaded], features
+
+        if isinstance(images, Sized) and 0 < len(images) <= size:  # a lone batch gets every core
+            return iter([encode(list(map(self._read, images)))])
+        return streamed(self._read, encode, batched(images, size), self.device)
+
+    def _read(self, image: ImageSource) -> np.ndarray | str:
+        if not _is_picture(image):
+            raise UserError(
+                "A picture is a path, bytes, an open file, a Pillow image or a NumPy array, "
+                f"not {type(image).__name__}."
+            )
+        try:
+            return read_resized(image, self.views)
+        except UnreadableImage as error:
+            return error.reason
+
+    def _answer(self, batch: _Encoded, top_k: int, accepts: Accepts | None) -> list[Prediction]:
+        errors, features = batch
+        answers = Answers.joined(
+            [score(self.classifier, features, top_k, accepts)] if features else []
+        )
+        rows = iter(range(len(errors)))
+        return [
+            Prediction(error=error) if error else answers.prediction(next(rows), self.classes)
+            for error in errors
+        ]
+
+
+def _lazy_net(path: Path) -> LazyNet:
+    info = read_info(path, "net")
+    return LazyNet.in_file(path, "", partial(load_net, path), info["blueprint"], info["id"])
+
+
+def _is_picture(image: object) -> bool:
+    kinds = str | os.PathLike | bytes | Image.Image | np.ndarray
+    return isinstance(image, kinds) or hasattr(image, "read")
+
+
+def _several(images: ImageSource | Iterable[ImageSource]) -> Iterable[ImageSource]:
+    """An array is several pictures if it has four axes, or holds paths."""
+    if isinstance(images, np.ndarray) and (images.ndim == 4 or images.dtype.kind in "OU"):
+        return list(images)
+    return images if isinstance(images, Iterable) and not _is_picture(images) else [images]  # type: ignore[list-item, return-value]

@@ -1,0 +1,130 @@
+"""What a review leaves besides its labels: every picture's tag, and the model."""
+
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from pipeline.config.loading import load_recipe
+from pipeline.datasets.split import Samples
+from pipeline.datasets.spreadsheets import csv_line, path_cell
+from pipeline.encoding.lazy_net import LazyNet
+from pipeline.experiments.leakage import train_hashes
+from pipeline.heads.base import resolve_head
+from pipeline.heads.classifier import Classifier, calibrated
+from pipeline.heads.table import FeatureTable, FitData
+from pipeline.runtime.device import seeded
+from pipeline.runtime.errors import UserError
+from pipeline.store.features import FeatureStore
+from pipeline.tagging.output import NotOurs, OutputPaths, claim_for_listing
+from pipeline.tagging.predictor import Predictor
+from pipeline.tagging.ranking import NET
+from pipeline.tagging.review.labelling import Review
+from pipeline.tagging.review.labels import NONE
+from pipeline.tagging.review.model import UNDECIDED, Model
+from pipeline.tagging.review.tags import Tags
+from pipeline.tagging.xmp.sidecars import write_sidecars
+from pipeline.tagging.zero_shot import SIGLIP, VIEWS
+
+COLUMNS = ("path", "label", "confidence", "error", "calibrated", "source")
+
+
+def tags_path(review: Review) -> Path:
+    """Where `write_tags` writes: labels-tags.csv beside labels.csv."""
+    return review.file.path.with_name(f"{review.file.path.stem}-tags.csv")
+
+
+def model_path(review: Review) -> Path:
+    """Where `export_model` writes: labels-model.safetensors beside labels.csv."""
+    return review.file.path.with_name(f"{review.file.path.stem}-model.safetensors")
+
+
+def write_tags(review: Review) -> Counter[str]:
+    """Write a row for each picture to tag. Returns the number of rows by source, or "" for none."""
+    (tags, model), path = _final(review), tags_path(review)
+    paths, counts = OutputPaths(path), Counter[str]()
+
+    def lines() -> Iterator[bytes]:
+        yield csv_line(COLUMNS).encode()
+        for n, label, source in _answers(tags):
+            counts[source] += 1
+            error = None if source else review.library.errors.get(n, "no features yet")
+            is_scored = source == "model" and label != NONE
+            confidence = round(float(model.best_scores[n]), 6) if is_scored else None
+            cell = path_cell(paths.written(review.library.files[n]))
+            marked = model.examples.can_calibrate if is_scored else None
+            yield csv_line((cell, label, confidence, error, marked, source)).encode(
+                errors="replace"
+            )
+
+    try:
+        with claim_for_listing(path) as write:
+            write(lines())
+    except NotOurs:
+        raise UserError(f"{path} was edited, or is another file: move it away first.") from None
+    return counts
+
+
+def write_keywords(review: Review) -> Counter[str]:
+    """Write each tag into its photo's XMP sidecar. Returns the counts of `write_sidecars`."""
+    library = review.library
+    return write_sidecars(
+        (library.files[n], None if label == NONE else label)
+        for n, label, source in _answers(_final(review)[0])
+        if source and n not in library.errors
+    )
+
+
+def export_model(review: Review, float32: bool) -> Classifier:
+    """Write the model for `predict --model`, perhaps for `float32`. Returns its classifier."""
+    model = _final(review)[1]
+    if not review.library.ready.any():
+        raise UserError("There is no model before some pictures are ready.")
+    classifier = _classifier(model)
+    net = LazyNet.pretrained(SIGLIP, VIEWS.crop)
+    Predictor({NET: net}, classifier, VIEWS, model.classes, float32).save(model_path(review))
+    return classifier
+
+
+def _final(review: Review) -> tuple[Tags, Model]:
+    """The tags, and a model that knows every label so far."""
+    review.save()
+    if not review.tags.record.classes:
+        raise UserError("Add a class first.")
+    review.refit()
+    if (tags := review.tags).model is None:
+        raise UserError("The classes have just changed: try again.")
+    return tags, tags.model
+
+
+def _answers(tags: Tags) -> Iterator[tuple[int, str | None, str]]:
+    """Each picture to tag, its tag, and where that is from."""
+    for n in tags.library.job_order:
+        if tags.given[n] != UNDECIDED:
+            yield n, tags.names[tags.given[n]], "person"
+        elif tags.is_open[n]:
+            yield n, tags.names[tags.guesses[n]], "burst" if tags.by_burst[n] else "model"
+        else:
+            yield n, None, ""
+
+
+def _classifier(model: Model) -> Classifier:
+    library, examples = model.names.library, model.examples
+    recipe = load_recipe("frozen-siglip")
+    cls, settings = resolve_head(recipe.heads["anchored"])
+    state = {"linear.weight": model.weight, "linear.bias": model.bias}
+    with seeded(0):
+        head = cls.restore(settings, [model.weight.shape[1]], len(model.classes), state)
+
+    # One more row tells the table its shape, should there be no example.
+    store, stored = FeatureStore(), np.append(examples.numbers, library.ready.argmax())
+    store.add_for_now(library.hashes[stored], {"feature": library.take(stored)[:, None].numpy()})
+    rows = Samples([""] * len(examples.labels), examples.labels, library.hashes[examples.numbers])
+    table, is_random = FeatureTable({NET: store}, rows), examples.is_random & examples.can_calibrate
+    data = FitData(table, table.take(np.arange(0)), examples.folds, model.classes, 0, recipe)
+    held_out = data.testable
+    classifier = calibrated(settings, head, data, examples.scores[held_out], ~is_random[held_out])
+    classifier.reject_with(model.rejector)
+    classifier.info["witnesses"] = train_hashes(rows)
+    return classifier

@@ -1,0 +1,178 @@
+"""The pictures of a review and their vectors, which arrive while the review goes on."""
+
+import hashlib
+import os
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from pipeline.datasets.grouping import MAX_SEARCHED, with_groups
+from pipeline.datasets.split import HASH_DTYPE, NO_SAMPLES, Samples, Split
+from pipeline.encoding.engine import batch_size_for
+from pipeline.encoding.extraction import Encoder, extract
+from pipeline.images.decode import failure_reason
+from pipeline.runtime.device import best_device
+from pipeline.runtime.errors import UserError
+from pipeline.store.artefacts import digest
+from pipeline.store.hashes import hashes_or_errors
+from pipeline.store.shared import SharedStore
+from pipeline.tagging.ranking import NET
+
+CHUNK_ROWS = 2048
+# Files are looked up in the store in parts that double in size, as each part reads every shard.
+FIRST_PART, LARGEST_PART = 256, 16_384
+EARLY_PICTURES = 48  # computed after each part, so that a new library is usable at once
+
+
+class Library:
+    """Pictures, numbered in a random order that depends on their keys alone.
+
+    Spot checks draw in that order, and features are computed in it, so the pictures that are ready
+    are spread over the library. Arrays are [pictures] unless stated.
+
+    Args:
+        files: the pictures to tag, by key.
+        examples: further pictures, which are only learnt from.
+
+    Attributes:
+        in_job: bool, true for the pictures to tag.
+        job_id: changes with the pictures to tag.
+        ready: bool, true once a picture has its vector.
+        vectors: float16 [pictures, dim] at unit length.
+        hashes: each file's content hash, once it is known.
+        bursts: int, the first picture among each one's near-duplicates.
+        errors: why a picture cannot be read, by number.
+        stage: "checking", "computing", "grouping" or "done".
+        n_checked: how many files have been looked up in the store.
+        seconds_left: an estimate for the computing, or None.
+    """
+
+    def __init__(self, files: Mapping[str, str], examples: Mapping[str, str]) -> None:
+        everything = {**examples, **files}
+        if len(everything) > MAX_SEARCHED:
+            raise UserError(
+                f"These are {len(everything):,} pictures, and a review takes {MAX_SEARCHED:,} at "
+                "most: review a part, and tag the rest with the exported model."
+            )
+        self.keys = sorted(everything, key=lambda key: hashlib.sha256(os.fsencode(key)).digest())
+        self.files = [everything[key] for key in self.keys]
+        self.number_of = {key: n for n, key in enumerate(self.keys)}
+        self.job_order = [self.number_of[key] for key in files]
+        self.in_job = np.array([key in files for key in self.keys])
+        self.job_id = digest([key for key in self.keys if key in files])
+        self.ready = np.zeros(len(self), bool)
+        self.vectors = torch.empty(len(self), 0, dtype=torch.float16)
+        self.hashes, self.bursts = np.zeros(len(self), HASH_DTYPE), np.arange(len(self))
+        self.errors: dict[int, str] = {}
+        self.stage, self.n_checked = "checking", 0
+        self.seconds_left: float | None = None
+
+    def __len__(self) -> int:
+        return len(self.keys)
+
+    @property
+    def unreadable(self) -> np.ndarray:
+        """bool [pictures], true for those in `errors`."""
+        mask = np.zeros(len(self), bool)
+        mask[list(self.errors)] = True
+        return mask
+
+    def add(self, numbers: np.ndarray, features: np.ndarray) -> None:
+        """Give the pictures `numbers` their `features`, float32 [len(numbers), dim]."""
+        if not self.vectors.shape[1]:
+            self.vectors = torch.zeros(len(self), features.shape[1], dtype=torch.float16)
+        self.vectors[numbers] = F.normalize(torch.from_numpy(features), dim=1).half()
+        self.ready[numbers] = True
+
+    def chunks(self, numbers: np.ndarray) -> Iterator[tuple[np.ndarray, Tensor]]:
+        """A few thousand of the pictures `numbers` at a time, with float32 vectors [few, dim]."""
+        for start in range(0, len(numbers), CHUNK_ROWS):
+            part = numbers[start : start + CHUNK_ROWS]
+            yield part, self.take(part)
+
+    def take(self, numbers: np.ndarray) -> Tensor:
+        """The float32 vectors [len(numbers), dim] of the pictures `numbers`."""
+        return self.vectors.index_select(0, torch.from_numpy(numbers)).float()
+
+    def load(self, encoder: Encoder, first: Sequence[int], notify: Callable[[], None]) -> None:
+        """Read the stored vectors, and compute and store the others.
+
+        Args:
+            encoder: SigLIP.
+            first: the pictures to begin with.
+            notify: called whenever more pictures are ready.
+        """
+        store = SharedStore(encoder.key)
+        order = np.argsort(~np.isin(np.arange(len(self)), first), kind="stable")
+        size = FIRST_PART
+        while self.n_checked < len(self):
+            self._check(order[self.n_checked : self.n_checked + size])
+            missing = self._take_stored(store, order[: self.n_checked])
+            self.stage = "checking" if self.n_checked < len(self) else "computing"
+            notify()
+            self._compute(encoder, store, missing[:EARLY_PICTURES], notify)
+            size = min(2 * size, LARGEST_PART)
+        missing = self._take_stored(store, order)
+        encoder.expect(len(missing))
+        self._compute(encoder, store, missing, notify)
+        notify()
+
+    def _check(self, numbers: np.ndarray) -> None:
+        for start in range(0, len(numbers), CHUNK_ROWS):
+            part = numbers[start : start + CHUNK_ROWS].tolist()
+            for n, found in zip(part, hashes_or_errors([self.files[n] for n in part]), strict=True):
+                if isinstance(found, str):
+                    self.hashes[n] = found
+                else:
+                    self.errors[n] = failure_reason(found)
+            self.n_checked += len(part)
+
+    def _take_stored(self, store: SharedStore, numbers: np.ndarray) -> np.ndarray:
+        """Returns those of `numbers` that are still to be computed."""
+        numbers = numbers[~(self.ready | self.unreadable)[numbers]]
+        places = store.locate(self.hashes[numbers])
+        by_shard = np.argsort(places)[(places < 0).sum() :]
+        for start in range(0, len(by_shard), CHUNK_ROWS):
+            part = by_shard[start : start + CHUNK_ROWS]
+            self.add(numbers[part], store.read("feature", places[part]).mean(1))
+        return numbers[places < 0]
+
+    def _compute(
+        self, encoder: Encoder, store: SharedStore, missing: np.ndarray, notify: Callable[[], None]
+    ) -> None:
+        if not len(missing):
+            return
+        todo = missing[np.sort(np.unique(self.hashes[missing], return_index=True)[1])]
+        files, hashes = [self.files[n] for n in todo], self.hashes[todo]
+        began, done = time.monotonic(), 0
+        batch_size = batch_size_for(encoder.views, best_device())
+        for chunk in extract({NET: encoder}, files, hashes, batch_size):
+            if chunk.outputs:
+                store.add(encoder.info, hashes[chunk.rows], chunk.outputs[NET])
+            for row, reason in chunk.failures.items():
+                copies = missing[self.hashes[missing] == hashes[row]]
+                self.errors.update(dict.fromkeys(copies.tolist(), reason))
+            missing = self._take_stored(store, missing)
+            done += len(chunk.rows) + len(chunk.failures)
+            left = (~self.ready).sum() - len(self.errors)
+            self.seconds_left = float((time.monotonic() - began) / done * max(left, 0))
+            notify()
+
+    def find_bursts(self) -> None:
+        """After `load`: fill in `bursts`."""
+        self.stage, ready = "grouping", np.flatnonzero(self.ready)
+        if len(ready):
+            rows = Samples([self.files[n] for n in ready], np.zeros_like(ready), self.hashes[ready])
+            split = with_groups(Split("", 1, Path(), (), rows, NO_SAMPLES, NO_SAMPLES, ""))
+            _, firsts, places = np.unique(
+                split.train.groups, return_index=True, return_inverse=True
+            )
+            bursts = np.arange(len(self))
+            bursts[ready] = ready[firsts[places]]
+            self.bursts = bursts
+        self.stage = "done"

@@ -1,0 +1,254 @@
+import os
+import shutil
+from pathlib import Path
+from unittest.mock import Mock
+
+import numpy as np
+import onnx
+import pytest
+import timm
+import torch
+import torch.nn.functional as F
+from onnx import helper, numpy_helper
+from safetensors.torch import save_file
+
+from pipeline import UserError, export_onnx, zero_shot_predictor
+from pipeline.config.schema import NetSpec
+from pipeline.encoding import lazy_net
+from pipeline.encoding.int8 import MERGES, engine, int8_pays
+from pipeline.encoding.int8.linear import quantise_weights
+from pipeline.encoding.int8.merging import merge_tokens
+from pipeline.encoding.int8.transformer import converted
+from pipeline.encoding.onnx_graph import TELEMETRY, open_session
+from pipeline.encoding.pretrained import pretrained_encoder
+from pipeline.images.transforms import read_resized
+from pipeline.nets.factory import load_pretrained
+from pipeline.runtime import device, locations
+from pipeline.store.shared import store_entries
+from pipeline.tagging import predictor
+from pipeline.tagging.zero_shot import SIGLIP, VIEWS
+
+pytest_plugins = ["tiny_siglip"]
+REPOSITORY = SIGLIP.arch
+DINOV2 = "vit_small_patch14_dinov2.lvd142m"
+
+
+@pytest.fixture
+def in_int8(tiny_siglip, tmp_path_factory, monkeypatch):
+    """The tiny SigLIP runs in int8. Returns the nets prepared; all tests share one tracing."""
+    prepared, prepare = [], engine._prepare
+
+    def prepare_once(net, views, folder):
+        prepared.append(net.arch)
+        if not (kept := tmp_path_factory.getbasetemp() / f"int8-{net.id}").exists():
+            prepare(net, views, folder)
+            shutil.copytree(folder, kept)
+        shutil.copytree(kept, folder, dirs_exist_ok=True)
+
+    monkeypatch.setitem(MERGES, REPOSITORY, {0: 0.125})
+    monkeypatch.setattr(engine, "_prepare", prepare_once)
+    monkeypatch.setattr(device, "_detected_features", lambda: frozenset(["avx2"]))
+    monkeypatch.setenv("PIPELINE_DEVICE", "cpu")
+    return prepared
+
+
+def pictures(project, count=6):
+    files = sorted(Path("photos").rglob("*.*"))[::5][:count]
+    return files, [read_resized(file, VIEWS) for file in files]
+
+
+def uneven(net):
+    """`net` with uneven norms, biases and layer scales, as trained nets have."""
+    with torch.no_grad(), device.seeded(0):
+        for parameter in net.parameters():
+            if parameter.ndim == 1:
+                parameter += 0.3 * torch.randn_like(parameter)
+    return net.eval()
+
+
+@pytest.mark.parametrize("arch", [REPOSITORY, DINOV2])
+def test_smoothing_and_folding_change_no_output(tiny_siglip, monkeypatch, arch):
+    if arch == DINOV2:
+        net = load_pretrained(NetSpec(arch=arch), None, 56, ())
+        net.trunk.blocks = net.trunk.blocks[:2]
+    else:
+        net = lazy_net.LazyNet.pretrained(SIGLIP, 224).load()
+    monkeypatch.setitem(MERGES, arch, {})
+    rgb = torch.rand(2, 3, net.config.size, net.config.size)
+    with torch.no_grad():
+        expected = uneven(net)(rgb)
+        copy = converted(net, int8=False)
+        assert tuple(copy(rgb)) == copy.outputs
+        torch.testing.assert_close(copy(rgb), expected, atol=1e-4, rtol=1e-4)
+        torch.testing.assert_close(net(rgb), expected, atol=0, rtol=0)
+
+        # Equal patches with no positions are equal tokens, and merging those must lose nothing.
+        positions = copy.positions if arch == DINOV2 else copy.embeddings.position_embedding.weight
+        positions.zero_()
+        side = net.config.size
+        rgb[..., : side // 2, :] = 0.5
+        expected = copy(rgb)
+        copy.merges = {0: 0.2}
+        torch.testing.assert_close(copy(rgb), expected, atol=1e-4, rtol=1e-4)
+
+
+def test_merging_keeps_the_weighted_mean_and_spares_the_important():
+    tokens, sizes = torch.randn(3, 11, 4), torch.randint(1, 4, (3, 11, 1)).float()
+    importance = torch.ones(3, 11).index_fill(1, torch.tensor(4), 1e30)
+    merged, new_sizes = merge_tokens(tokens, sizes, tokens, importance, 5)
+
+    assert merged.shape == (3, 6, 4)
+    torch.testing.assert_close(new_sizes.sum(1), sizes.sum(1))
+    torch.testing.assert_close((merged * new_sizes).sum(1), (tokens * sizes).sum(1))
+    assert torch.equal(merged[:, 0], tokens[:, 4])
+
+
+@pytest.mark.parametrize("rows", [1, 7])
+def test_the_largest_products_do_not_saturate(tmp_path, rows):
+    weight = torch.cat([torch.randn(30, 64), torch.ones(1, 64), torch.zeros(1, 64)])
+    as_bytes, scale = quantise_weights(weight)
+    assert ((as_bytes * scale[:, None] - weight).abs() <= 0.501 * scale[:, None]).all()
+    assert as_bytes.abs().max() > 100  # and not the 63 that would be safe for any pair
+
+    x, w = np.full((rows, 64), 255, np.uint8), as_bytes.T.numpy().copy()
+    graph = helper.make_graph(
+        [helper.make_node("MatMulInteger", ["x", "w"], ["y"])],
+        "product",
+        [helper.make_tensor_value_info("x", onnx.TensorProto.UINT8, x.shape)],
+        [helper.make_tensor_value_info("y", onnx.TensorProto.INT32, None)],
+        [numpy_helper.from_array(w, "w")],
+    )
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 20)], ir_version=10)
+    onnx.save(model, tmp_path / "product.onnx")
+    (y,) = open_session(tmp_path / "product.onnx", 1).run(None, {"x": x})
+    np.testing.assert_array_equal(y, x.astype(int) @ w.astype(int))
+
+
+def test_int8_is_only_for_a_cpu_with_avx2(monkeypatch):
+    monkeypatch.setattr(device, "_detected_features", lambda: frozenset(["avx2"]))
+    assert int8_pays(torch.device("cpu"))
+    assert not int8_pays(torch.device("cuda"))
+    monkeypatch.setattr(device, "_detected_features", frozenset)
+    assert not int8_pays(torch.device("cpu"))
+
+
+def test_other_crops_and_nets_with_a_classifier_have_no_int8_form(tmp_path, monkeypatch):
+    def has_int8(size, classes):
+        file = str(tmp_path / f"{size}-{classes}.safetensors")
+        save_file(
+            timm.create_model("test_vit", img_size=size, num_classes=classes).state_dict(), file
+        )
+        return lazy_net.LazyNet.pretrained(NetSpec(arch="test_vit", weights=file), size).has_int8
+
+    monkeypatch.setitem(MERGES, "test_vit", {})
+    assert has_int8(224, classes=0)
+    assert not has_int8(224, classes=5)
+    assert not has_int8(112, classes=0)
+
+
+def test_features_are_near_the_exact_ones_whatever_the_batch(project, in_int8, monkeypatch):
+    monkeypatch.delenv(TELEMETRY)
+    images = pictures(project)[1]
+    fast, exact = (pretrained_encoder(SIGLIP, VIEWS, float32) for float32 in (False, True))
+    together = fast.engine(images)["feature"]
+
+    assert (fast.dtype, exact.dtype) == ("int8", "float32")
+    assert F.cosine_similarity(together, exact.engine(images)["feature"], dim=2).min() > 0.995
+    assert torch.equal(fast.engine(images[2:3])["feature"], together[2:3])
+    assert TELEMETRY not in os.environ
+
+
+def test_a_net_is_prepared_once_and_again_if_its_file_is_damaged(project, in_int8, monkeypatch):
+    images = pictures(project, 1)[1]
+
+    def features():
+        return pretrained_encoder(SIGLIP, VIEWS).engine(images)["feature"]
+
+    first = features()
+    assert torch.equal(features(), first)
+    assert len(in_int8) == 1
+    (graph,) = (locations.cache() / "int8").glob("*/*.data")
+    content = graph.read_bytes()
+    for damaged in (b"", content[:-9], content[:9000] + b"\xff\x7f" + content[9002:]):
+        graph.write_bytes(damaged)
+        assert torch.equal(features(), first)
+        assert graph.read_bytes() == content
+
+    graph.write_bytes(damaged)
+    monkeypatch.setattr(engine, "shutil", Mock())  # it cannot be removed
+    assert torch.equal(features(), first)
+
+
+def test_a_cache_that_cannot_be_written_costs_only_time(project, in_int8):
+    locations.cache().mkdir(exist_ok=True)
+    (locations.cache() / "int8").touch()
+    images = pictures(project, 1)[1]
+    assert pretrained_encoder(SIGLIP, VIEWS).engine(images)["feature"].isfinite().all()
+
+
+def test_dtypes_never_mix_and_warm_commands_load_no_net(project, in_int8, monkeypatch):
+    project.ok("run", "--dataset", "photos", "--recipe", "frozen-siglip")
+    assert project.run.record.dtype_of("siglip") == "int8"
+    project.ok("export", "model.safetensors")
+    files = pictures(project)[0]
+    monkeypatch.setattr(predictor, "restore_net", Mock(wraps=predictor.restore_net))
+    project.ok("predict", files[0], "--model", "model.safetensors")
+    predictor.restore_net.assert_not_called()
+    sources = [[], ["--model", "model.safetensors"], ["--labels", "sea,wood"]]
+    for source in sources:
+        project.ok("predict", files[0], *source)
+        project.ok("predict", files[0], *source, "--float32")
+    counts = {entry.dtype: entry.images for entry in store_entries()}
+    assert counts == {"int8": len(list(Path("photos").rglob("*.*"))), "float32": 1}
+
+    for module, name in [
+        (lazy_net, "load_pretrained"),
+        (predictor, "restore_net"),
+        (predictor, "load_net"),
+    ]:
+        monkeypatch.setattr(module, name, Mock(side_effect=AssertionError(name)))
+    for number, source in enumerate(sources):
+        Path("new.png").write_bytes(files[0].read_bytes() + bytes(number + 1))
+        project.ok("predict", "new.png", *source)
+        project.ok("predict", files[0], *source, "--float32")
+    assert len(in_int8) == 1
+    with pytest.raises(AssertionError, match="restore_net"):  # most have no float32 features
+        project.evaluate("--model", "model.safetensors", "--dataset", "photos", "--float32")
+    assert project.evaluate("--model", "model.safetensors", "--dataset", "photos")["top1"] > 0
+
+
+def test_a_run_keeps_its_dtype_and_a_stated_precision_is_obeyed(project, in_int8, monkeypatch):
+    request = ("--dataset", "photos", "--recipe", "frozen-siglip")
+    project.ok("finetune", *request, "--set", "precision=float32")
+    assert project.run.record.dtype_of("siglip") == "float32"
+    project.ok("finetune", *request)
+    monkeypatch.setattr(device, "_detected_features", frozenset)
+    project.ok("run", *request)
+    assert project.run.record.dtype_of("siglip") == "int8"
+    assert project.evaluate()["int8"] == ["siglip"]
+
+
+def test_a_model_that_is_replaced_before_its_net_is_loaded_is_refused(finished):
+    project = finished("tiny-stages")
+    project.ok("export", "model.safetensors", "--head", "model-s")
+    lazy = predictor.Predictor.load("model.safetensors", lazy=True)
+    project.ok("export", "model.safetensors", "--head", "model-f")
+    with pytest.raises(UserError, match="was replaced"):
+        lazy.predict(pictures(project, 1)[0])
+
+
+def test_the_onnx_export_is_the_int8_net_in_standard_operators(project, in_int8):
+    files, images = pictures(project, 3)
+    model = zero_shot_predictor(["sea", "wood", "town"], closed_set=True)
+    export_onnx(model, "model.onnx")
+    nodes = onnx.load("model.onnx").graph.node
+    assert {node.domain for node in nodes} == {""}
+    assert sum(node.op_type == "MatMulInteger" for node in nodes) == 2 * 4 + 2
+
+    session = open_session(Path("model.onnx"), 1)
+    together = session.run(None, {"pixels": np.stack(images)})[0]
+    alone = session.run(None, {"pixels": images[1][None]})[0]
+    rows = [dict(row.top) for row in model.predict(files, top_k=3)]
+    expected = [[row[name] for name in model.classes] for row in rows]
+    np.testing.assert_allclose(together, expected, atol=2e-3)
+    np.testing.assert_allclose(alone[0], together[1], atol=1e-6)
