@@ -6,12 +6,12 @@ from dataclasses import replace
 import numpy as np
 
 from pipeline.datasets.grouping import MAX_SEARCHED, with_groups
-from pipeline.datasets.readers.listing import UNDIVIDED, Entry, Listing, examples
+from pipeline.datasets.readers.listing import UNDIVIDED, Entry, Listing
 from pipeline.datasets.split import HASH_DTYPE, Samples, Split
 from pipeline.datasets.splitting import TEST_SHARE, draw_test
 from pipeline.images.decode import failure_reason
 from pipeline.images.verify import undecodable, unusable
-from pipeline.runtime.errors import UserError
+from pipeline.runtime.errors import UserError, examples
 from pipeline.store.hashes import hashes_or_errors
 
 MAX_UNDECODABLE = 0.01  # of a benchmark's images; more means that the copy is damaged

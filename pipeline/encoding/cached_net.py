@@ -18,12 +18,12 @@ from pipeline.encoding.engine import Engine, batch_size_for, try_views
 from pipeline.encoding.feature_cache import FolderCache, MemoryCache, Vectors, file_hash
 from pipeline.encoding.streams import streamed
 from pipeline.experiments.run import DECODING_VERSION
-from pipeline.images.loading import batched
 from pipeline.images.transforms import read_resized
 from pipeline.nets.backbone import backbone_name
 from pipeline.nets.factory import load_pretrained
 from pipeline.nets.timm_weights import normalisation_key
 from pipeline.nets.weights import find_weights
+from pipeline.runtime.batches import batched
 from pipeline.runtime.console import progress
 from pipeline.runtime.device import best_device, best_dtype, seeded
 from pipeline.runtime.errors import UserError

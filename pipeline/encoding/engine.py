@@ -19,8 +19,8 @@ from pipeline.encoding.compiling import (
     compiling_pays,
     count_flops,
 )
-from pipeline.images.transforms import cut_views, to_rgb
 from pipeline.nets.base import Net, Outputs, Windows
+from pipeline.nets.views import cut_views, to_rgb
 from pipeline.runtime import matmul
 from pipeline.runtime.device import (
     autocast,

@@ -20,11 +20,11 @@ from pipeline.encoding.streams import streamed
 from pipeline.experiments.run import DECODING_VERSION, features_key
 from pipeline.heads.table import FeatureTable
 from pipeline.images.decode import UnreadableImage, failure_reason
-from pipeline.images.loading import batched
 from pipeline.images.signatures import SIGNATURE_SIZE, signature
 from pipeline.images.transforms import decode_for, resize
 from pipeline.images.verify import remember_signatures
 from pipeline.runtime import FeatureDType
+from pipeline.runtime.batches import batched
 from pipeline.runtime.console import progress
 from pipeline.runtime.device import best_device, best_dtype
 from pipeline.runtime.errors import UserError

@@ -8,7 +8,7 @@ from typing import TypeVar
 
 import torch
 
-from pipeline.images.loading import load_batches
+from pipeline.runtime.batches import load_batches
 from pipeline.runtime.threads import thread_per_core
 
 Item = TypeVar("Item")

@@ -10,7 +10,6 @@ from pipeline.config.registry import BACKBONES, HEADS, LOSSES
 from pipeline.config.schema import HeadSpec, NetSpec, Recipe
 from pipeline.datasets.duplicates import duplicate_groups, shared_with_test
 from pipeline.datasets.grouping import MAX_SEARCHED
-from pipeline.datasets.readers.listing import examples
 from pipeline.datasets.sources import FORMER_MIRROR, fetch_dataset, is_local, planned_downloads
 from pipeline.datasets.split import Split, save_split
 from pipeline.downloads.preflight import check_downloads
@@ -32,7 +31,7 @@ from pipeline.nets.timm_weights import normalisation_key
 from pipeline.nets.weights import find_weights, has_second_source, is_published, weights_source
 from pipeline.runtime.console import log
 from pipeline.runtime.device import best_device, best_dtype
-from pipeline.runtime.errors import UserError
+from pipeline.runtime.errors import UserError, examples
 from pipeline.store.artefacts import digest
 from pipeline.store.hashes import content_hash, content_hashes
 

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from pipeline.config.schema import FusionTraining, Recipe
 from pipeline.heads.base import Features, Head, log_mean_softmax
 from pipeline.heads.table import FeatureTable, FitData
-from pipeline.images.loading import load_batches
+from pipeline.runtime.batches import load_batches
 from pipeline.runtime.device import best_device, exact_cudnn, to_device
 from pipeline.runtime.errors import UserError
 from pipeline.training.loop import Training, train

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from pipeline.datasets.readers.listing import examples
 from pipeline.images import formats
+from pipeline.runtime.errors import examples
 
 RAW_SUFFIXES = formats.RAW.suffixes
 IMAGE_SUFFIXES = tuple(formats.FORMAT_OF_SUFFIX)

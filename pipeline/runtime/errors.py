@@ -1,5 +1,12 @@
 """The error that a user can fix."""
 
+from collections.abc import Sequence
+
 
 class UserError(Exception):
     """Its message is one line that names the cause and the way out."""
+
+
+def examples(names: Sequence[str]) -> str:
+    """The first three of `names`, and a count of the rest."""
+    return ", ".join(names[:3]) + (f" and {len(names) - 3:,} more" if len(names) > 3 else "")

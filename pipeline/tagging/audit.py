@@ -10,14 +10,13 @@ import numpy as np
 from pipeline.config.loading import load_recipe
 from pipeline.config.schema import Recipe
 from pipeline.datasets.grouping import MAX_SEARCHED
-from pipeline.datasets.readers.listing import examples
 from pipeline.datasets.sources import load_split, training_size
 from pipeline.datasets.split import Samples
 from pipeline.datasets.spreadsheets import csv_line, path_cell
 from pipeline.encoding.extraction import store_images
 from pipeline.encoding.pretrained import pretrained_encoder
 from pipeline.runtime.console import log
-from pipeline.runtime.errors import UserError
+from pipeline.runtime.errors import UserError, examples
 from pipeline.tagging.label_errors import (
     Findings,
     LabelCheck,

@@ -3,10 +3,9 @@
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from pipeline.datasets.readers.listing import examples
 from pipeline.encoding.extraction import Encoder, StoredImages, store_images
 from pipeline.runtime.console import log
-from pipeline.runtime.errors import UserError
+from pipeline.runtime.errors import UserError, examples
 from pipeline.store.shared import store_size
 from pipeline.tagging.inputs import expand
 

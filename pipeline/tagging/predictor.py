@@ -21,10 +21,10 @@ from pipeline.experiments.workspace import Workspace
 from pipeline.heads.base import Features, Head
 from pipeline.heads.classifier import Classifier, load_classifier, restore_classifier
 from pipeline.images.decode import ImageSource, UnreadableImage
-from pipeline.images.loading import batched
 from pipeline.images.transforms import read_resized
 from pipeline.nets.base import Net
 from pipeline.nets.factory import load_net, restore_net
+from pipeline.runtime.batches import batched
 from pipeline.runtime.console import log
 from pipeline.runtime.device import best_device
 from pipeline.runtime.errors import UserError

@@ -1,5 +1,6 @@
 """Batches of augmented crops for the training loop."""
 
+import os
 from collections.abc import Iterable, Iterator
 
 import numpy as np
@@ -7,13 +8,43 @@ import torch
 from torch import Tensor
 
 from pipeline.config.schema import NetSpec, Solver, Views
-from pipeline.datasets.split import Split
-from pipeline.images.loading import ResizedImages, batched, load_batches
-from pipeline.images.transforms import corners, random_view, to_rgb
+from pipeline.datasets.split import Samples, Split
+from pipeline.images.transforms import corners, random_view, read_resized
+from pipeline.nets.views import to_rgb
+from pipeline.runtime.batches import batched, load_batches
 from pipeline.runtime.device import to_device, training_layout
 from pipeline.training.sampler import Sampler
 
 CURVE_ROWS = 1000  # the validation curve must stay cheap beside the training
+IMAGE_CACHE_BYTES = 4 << 30  # for all of a machine's processes together
+
+
+class ResizedImages:
+    """The resized images of some rows, by index. A set that fits the cache is decoded only once.
+
+    Under torchrun, each of a machine's processes has an equal part of the cache, and decodes the
+    rows beyond it every time.
+
+    Args:
+        split: gives the folder that the paths start from.
+        rows: one part of it.
+        views: how to resize. Each image is uint8 [resize, resize, 3].
+    """
+
+    def __init__(self, split: Split, rows: Samples, views: Views) -> None:
+        self._root, self._paths, self._views = split.root, rows.paths, views
+        capacity = IMAGE_CACHE_BYTES // (3 * views.resize**2)
+        processes = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        self._cached_rows = capacity // processes if len(rows.paths) <= capacity else 0
+        self._kept: dict[int, np.ndarray] = {}
+
+    def __getitem__(self, row: int) -> np.ndarray:
+        resized = self._kept.get(row)
+        if resized is None:
+            resized = read_resized(self._root / self._paths[row], self._views, strict=False)
+            if row < self._cached_rows:
+                self._kept[row] = resized
+        return resized
 
 
 class TrainLoader:

@@ -340,8 +340,9 @@ def test_search_ranks_by_cosine(project, tiny_siglip, monkeypatch):
     import torch
     import transformers
 
-    from pipeline.images.transforms import read_resized, to_rgb
+    from pipeline.images.transforms import read_resized
     from pipeline.nets.siglip_text import text_vectors
+    from pipeline.nets.views import to_rgb
     from pipeline.tagging.zero_shot import VIEWS
 
     monkeypatch.setattr(extraction, "Engine", None)  # stored pictures need no net

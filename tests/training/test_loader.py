@@ -9,7 +9,6 @@ from torch import nn
 
 from pipeline.config.schema import NetSpec, Solver, Views
 from pipeline.datasets.split import Samples
-from pipeline.images import loading
 from pipeline.runtime.device import CPU, channels_last
 from pipeline.training import loader
 
@@ -25,7 +24,7 @@ def decoded(monkeypatch):
         files.append(path.name)
         return np.full((18, 18, 3), 100, np.uint8)
 
-    monkeypatch.setattr(loading, "read_resized", read_resized)
+    monkeypatch.setattr(loader, "read_resized", read_resized)
     return files
 
 
@@ -68,9 +67,9 @@ def test_a_mean_image_is_subtracted_before_cropping(split, decoded):
 def test_a_machines_processes_divide_the_cache(
     split, decoded, monkeypatch, capacity, processes, kept
 ):
-    monkeypatch.setattr(loading, "IMAGE_CACHE_BYTES", capacity * 18 * 18 * 3)
+    monkeypatch.setattr(loader, "IMAGE_CACHE_BYTES", capacity * 18 * 18 * 3)
     monkeypatch.setenv("LOCAL_WORLD_SIZE", str(processes))
-    images = loading.ResizedImages(split, split.train, VIEWS)
+    images = loader.ResizedImages(split, split.train, VIEWS)
     for row in [*range(8)] * 2:
         images[row]
     assert len(decoded) == 16 - kept

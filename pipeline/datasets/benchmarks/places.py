@@ -8,9 +8,9 @@ from pathlib import Path
 from pipeline.datasets.benchmarks.catalogue import Benchmark, benchmark
 from pipeline.datasets.benchmarks.official_lists import find_list, protocol_of
 from pipeline.datasets.readers.caffe_lists import read_numbered
-from pipeline.datasets.readers.listing import Entry, Listing, examples, without_initial
+from pipeline.datasets.readers.listing import Entry, Listing, without_initial
 from pipeline.images.walk import iter_images
-from pipeline.runtime.errors import UserError
+from pipeline.runtime.errors import UserError, examples
 
 CATEGORIES = "categories_places365.txt"
 INDOOR_OUTDOOR = "IO_places365.txt"

@@ -10,11 +10,12 @@ from pathlib import Path, PurePosixPath
 from pipeline.datasets.benchmarks.catalogue import Benchmark, HubCopy
 from pipeline.datasets.benchmarks.official_lists import partition_lists, read_list
 from pipeline.datasets.readers.hub import Shard, list_shards, size_of
-from pipeline.datasets.readers.listing import Entry, examples, without_initial
+from pipeline.datasets.readers.listing import Entry, without_initial
 from pipeline.downloads.preflight import Download, Size
 from pipeline.downloads.retries import DownloadError
 from pipeline.runtime import locations
 from pipeline.runtime.console import log, progress
+from pipeline.runtime.errors import examples
 from pipeline.store.cache import build_once
 
 WRITTEN = "written.json"  # the paths that a finished shard gave

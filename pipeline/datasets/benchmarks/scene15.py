@@ -7,11 +7,11 @@ from pathlib import Path
 
 from pipeline.datasets.assembly import benchmark_split
 from pipeline.datasets.benchmarks.catalogue import Benchmark
-from pipeline.datasets.readers.listing import Entry, Listing, examples
+from pipeline.datasets.readers.listing import Entry, Listing
 from pipeline.datasets.split import Samples, Split
 from pipeline.datasets.splitting import draw_per_class
 from pipeline.images.walk import iter_images
-from pipeline.runtime.errors import UserError
+from pipeline.runtime.errors import UserError, examples
 
 
 def scene15_split(spec: Benchmark, root: Path, number: int, known: Samples | None) -> Split:

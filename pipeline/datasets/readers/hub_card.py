@@ -7,9 +7,9 @@ from typing import Any
 
 from fsspec.utils import glob_translate
 
-from pipeline.datasets.readers.listing import PART_NAMES, examples
+from pipeline.datasets.readers.listing import PART_NAMES
 from pipeline.runtime.console import log
-from pipeline.runtime.errors import UserError
+from pipeline.runtime.errors import UserError, examples
 
 Card = dict[str, Any]
 

@@ -5,7 +5,8 @@ import re
 import unicodedata
 from collections.abc import Collection, Mapping, Sequence
 
-from pipeline.datasets.readers.listing import Entry, examples
+from pipeline.datasets.readers.listing import Entry
+from pipeline.runtime.errors import examples
 
 # `predict` answers "unknown"; labelling programs export the others.
 NO_LABEL = re.compile(r"(_*(unknown|no[ _-]?label|unlabell?ed)_*(/.*)?)?", re.IGNORECASE)

@@ -38,11 +38,6 @@ class Listing:
     picked: Sequence[str] = ()
 
 
-def examples(names: Sequence[str]) -> str:
-    """The first three of `names`, and a count of the rest."""
-    return ", ".join(names[:3]) + (f" and {len(names) - 3:,} more" if len(names) > 3 else "")
-
-
 def without_initial(name: str) -> str:
     """SUN397 and Places365 file `church/outdoor` under `/c/`, which is no part of its name."""
     initial, _, rest = name.strip("/").partition("/")

@@ -8,11 +8,10 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from urllib.parse import unquote
 
-from pipeline.datasets.readers.listing import examples
 from pipeline.datasets.readers.tables import Table
 from pipeline.datasets.spreadsheets import cell_path, cell_text
 from pipeline.images.walk import Walker, is_image_name, subfolders
-from pipeline.runtime.errors import UserError
+from pipeline.runtime.errors import UserError, examples
 
 PROBES = 50  # paths that are tried, to tell which folder all of them start from
 # Label Studio gives addresses on its server. It puts eight hex digits before an upload's name.

@@ -13,8 +13,8 @@ from pipeline.encoding.int8.block import GELU_ZERO_POINT, Block
 from pipeline.encoding.int8.calibration import dead_leaves
 from pipeline.encoding.int8.linear import Int8Linear
 from pipeline.encoding.int8.merging import attention_received, merge_tokens
-from pipeline.images.transforms import to_rgb
 from pipeline.nets.base import Net, Outputs, Windows
+from pipeline.nets.views import to_rgb
 
 CALIBRATION_PICTURES = 8
 

@@ -7,13 +7,12 @@ from pathlib import Path
 
 import numpy as np
 
-from pipeline.datasets.readers.listing import examples
 from pipeline.datasets.sources import dataset_name, list_test_images
 from pipeline.encoding.extraction import store_images
 from pipeline.experiments.evaluation.metrics import measure
 from pipeline.experiments.leakage import count_trained_on
 from pipeline.runtime.console import log
-from pipeline.runtime.errors import UserError
+from pipeline.runtime.errors import UserError, examples
 from pipeline.store.artefacts import Info
 from pipeline.tagging.photo_features import report_unreadable
 from pipeline.tagging.predictor import Predictor

@@ -10,7 +10,6 @@ from pathlib import Path
 
 from pipeline.datasets.readers.folders import DATED, list_folder
 from pipeline.datasets.readers.labels import class_name, is_unlabelled
-from pipeline.datasets.readers.listing import examples
 from pipeline.datasets.readers.manifest import label_in_cell
 from pipeline.datasets.readers.tables import OTHER_NAMES, TABLE_SUFFIXES, read_table
 from pipeline.datasets.sources import is_local, load_split
@@ -18,7 +17,7 @@ from pipeline.datasets.split import NO_SAMPLES, Split
 from pipeline.experiments.dataset import stored_split
 from pipeline.experiments.workspace import Workspace
 from pipeline.runtime.console import log
-from pipeline.runtime.errors import UserError
+from pipeline.runtime.errors import UserError, examples
 from pipeline.store.atomic import sweep
 from pipeline.store.locks import try_lock
 from pipeline.tagging.inputs import expand

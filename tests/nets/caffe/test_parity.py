@@ -10,8 +10,9 @@ from caffe_weights import FIXTURES, SPEC, stand_in_layers, write_caffemodel
 from pipeline.config.loading import load_recipe
 from pipeline.config.schema import NetSpec, Solver
 from pipeline.encoding.engine import Engine
-from pipeline.images.transforms import cut_views, read_resized, to_rgb
+from pipeline.images.transforms import read_resized
 from pipeline.nets.factory import load_pretrained
+from pipeline.nets.views import cut_views, to_rgb
 from pipeline.runtime.errors import UserError
 from pipeline.training.loop import Training, train
 from pipeline.training.losses import NetObjective
