@@ -23,8 +23,7 @@ from pipeline.encoding.rewrites import avoid_mkl
 from pipeline.nets.base import Net
 from pipeline.runtime import DType
 from pipeline.runtime.console import log, quiet_loggers
-from pipeline.runtime.device import CPU, autocast
-from pipeline.runtime.processor import describe_processor
+from pipeline.runtime.device import CPU, autocast, describe_processor
 from pipeline.runtime.threads import thread_per_core
 from pipeline.store.artefacts import digest
 

@@ -25,9 +25,9 @@ from pipeline.runtime import matmul
 from pipeline.runtime.device import (
     autocast,
     channels_last,
-    exact_cudnn,
     fused_attention_pays,
     to_device,
+    using_device,
 )
 from pipeline.runtime.errors import UserError
 from pipeline.store.artefacts import digest
@@ -59,7 +59,8 @@ class Engine:
             net.unfuse_attention()
         self._multi_crop = MultiCrop(net, views)
         if rewrites.channels_last_pays(device):
-            channels_last(self._multi_crop, device)
+            with using_device(device):
+                channels_last(self._multi_crop, device)
         else:
             rewrites.channels_first(net)
         self._views, self._dtype, self._device = views, dtype, device
@@ -93,10 +94,10 @@ class Engine:
         return self._uncompiled(batch)
 
     def _uncompiled(self, batch: Tensor) -> Outputs:
-        with torch.no_grad(), exact_cudnn(self._device), autocast(self._device, self._dtype):
+        with torch.no_grad(), using_device(self._device), autocast(self._device, self._dtype):
             outputs = self._multi_crop(to_device(batch, self._device))
-        # A class token is a view of all the tokens: the copy lets them go.
-        return {name: value.to("cpu", copy=True) for name, value in outputs.items()}
+            # A class token is a view of all the tokens: the copy lets them go.
+            return {name: value.to("cpu", copy=True) for name, value in outputs.items()}
 
     def _blank(self, n_images: int) -> Tensor:
         return torch.zeros(n_images, self._views.resize, self._views.resize, 3, dtype=torch.uint8)

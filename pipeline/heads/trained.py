@@ -13,7 +13,7 @@ from pipeline.config.schema import FusionTraining, Recipe
 from pipeline.heads.base import Features, Head, log_mean_softmax
 from pipeline.heads.table import FeatureTable, FitData
 from pipeline.runtime.batches import load_batches
-from pipeline.runtime.device import best_device, exact_cudnn, to_device
+from pipeline.runtime.device import best_device, to_device, using_device
 from pipeline.runtime.errors import UserError
 from pipeline.training.loop import Training, train
 from pipeline.training.losses import Metrics, classification
@@ -74,11 +74,12 @@ class TrainedHead(Head):
                 self.scales[index] = sample[name].square().mean().clamp(min=1e-12).rsqrt()
         sampler, device = Sampler(table.labels, seed, settings.solver.balanced), best_device()
         load = partial(_random_views, table, self.inputs, sampler, seed, device)
-        objective = HeadObjective(self, settings, sample[self.inputs[-1]].mean((0, 1))).to(device)
+        objective = HeadObjective(self, settings, sample[self.inputs[-1]].mean((0, 1)))
         schedule = Schedule(settings.solver, len(table))
-        with exact_cudnn(device):
+        with using_device(device):
+            objective.to(device)
             train(Training("head", objective, parameter_groups(self), schedule, load, seed, device))
-        self.cpu()
+            self.cpu()
 
 
 def _random_views(

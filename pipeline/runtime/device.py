@@ -1,10 +1,12 @@
 """The device and the dtype that this machine is best at."""
 
 import os
+import platform
 import shutil
+import threading
 import warnings
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import cache
 from pathlib import Path
 
@@ -29,6 +31,7 @@ CPU_FEATURES = {
     "dot": "asimddp",  # Arm's int8 dot product
 }
 CPUINFO = Path("/proc/cpuinfo")
+_gpu_lock = threading.RLock()
 
 # What each value of ONEDNN_MAX_CPU_ISA leaves on x86. Any other value leaves everything.
 _AVX512_BF16 = {"avx2", "avx512_f", "avx512_vnni", "avx512_bf16"}
@@ -46,6 +49,16 @@ ISA_LIMITS: dict[str, set[str]] = {
 }
 
 
+def describe_processor(cpuinfo: Path = CPUINFO) -> dict[str, str]:
+    """The `machine` and, on Linux, the first core's maker, model and instruction sets."""
+    first_core = cpuinfo.read_text().partition("\n\n")[0] if cpuinfo.exists() else ""
+    fields = (map(str.strip, line.partition(":")) for line in first_core.splitlines())
+    wanted = {"vendor_id", "cpu family", "model", "flags"}  # x86
+    wanted |= {"CPU implementer", "CPU part", "Features"}  # Arm
+    found = {name: value for name, _, value in fields if name in wanted}
+    return {"machine": platform.machine(), **found}
+
+
 def cpu_features() -> frozenset[str]:
     """The names in CPU_FEATURES that the processor has and ONEDNN_MAX_CPU_ISA allows."""
     limit = os.environ.get("ONEDNN_MAX_CPU_ISA") or os.environ.get("DNNL_MAX_CPU_ISA", "")
@@ -59,7 +72,7 @@ def _detected_features() -> frozenset[str]:
         capabilities = torch.cpu.get_capabilities()
         return frozenset(name for name in CPU_FEATURES if capabilities.get(name))
     # Older releases of torch have no public way to ask. Off Linux they get the plain float32 path.
-    flags = CPUINFO.read_text().split() if CPUINFO.exists() else []
+    flags = " ".join(describe_processor(CPUINFO).values()).split()
     return frozenset(name for name, flag in CPU_FEATURES.items() if flag in flags)
 
 
@@ -81,22 +94,22 @@ def _choose_device(
 ) -> torch.device:
     if name == "cpu":
         return CPU
-    if name == "mps":
-        if not torch.backends.mps.is_available():
-            raise UserError(f"torch {torch.__version__} finds no Apple GPU: use --device cpu.")
-        if processes > 1:  # gloo cannot exchange MPS tensors
-            raise UserError("MPS serves one process: leave out NPROC, or use --device cpu.")
-        return torch.device("mps")
-    if not _has_cuda_gpu():
-        if name != "auto":
-            raise UserError(
-                f"torch {torch.__version__} finds no CUDA GPU: check nvidia-smi and "
-                "CUDA_VISIBLE_DEVICES, or use --device cpu."
-            )
-        return torch.device("mps") if processes == 1 and torch.backends.mps.is_available() else CPU
-    gpu = _cuda_device(name, local_rank, local_processes)
-    problem = _cuda_problem(gpu)
-    if problem is None:
+    if name != "mps" and _has_cuda_gpu():
+        gpu = _cuda_device(name, local_rank, local_processes)
+    elif name.startswith("cuda"):
+        raise UserError(
+            f"torch {torch.__version__} finds no CUDA GPU: check nvidia-smi and "
+            "CUDA_VISIBLE_DEVICES, or use --device cpu."
+        )
+    elif processes == 1 and torch.backends.mps.is_available():
+        gpu = torch.device("mps")
+    elif name == "auto":
+        return CPU
+    elif processes > 1:  # gloo cannot exchange MPS tensors
+        raise UserError("MPS serves one process: leave out NPROC, or use --device cpu.")
+    else:
+        raise UserError(f"torch {torch.__version__} finds no Apple GPU: use --device cpu.")
+    if (problem := _gpu_problem(gpu)) is None:
         return gpu
     # Processes that chose different devices would wait for each other for ever.
     if name != "auto" or processes > 1:
@@ -134,10 +147,10 @@ def _cuda_device(name: str, local_rank: int, local_processes: int) -> torch.devi
     return torch.device("cuda", index)
 
 
-def _cuda_problem(gpu: torch.device) -> str | None:
+def _gpu_problem(gpu: torch.device) -> str | None:
     """Why `gpu` cannot be used, and the way out; None if it runs a kernel."""
     release = f"torch {torch.__version__}"
-    if not torch.backends.cuda.is_built():
+    if gpu.type == "cuda" and not torch.backends.cuda.is_built():
         return (
             f"This machine has NVIDIA's driver, but {release} is built without CUDA: "
             f"install a CUDA build from {INSTALL_PAGE}"
@@ -156,6 +169,8 @@ def _cuda_problem(gpu: torch.device) -> str | None:
                 f"{release} has no kernels for the {torch.cuda.get_device_name(gpu)} "
                 f"(sm_{major}{minor}): install {build} from {INSTALL_PAGE}"
             )
+    if gpu.type == "mps":  # as in virtual machines, where it is "available" and cannot allocate
+        return f"{release} cannot use mps ({cause}): free the Apple GPU's memory"
     if "too old" in cause:
         return (
             f"{release} cannot use {gpu} ({cause}): update the driver, or install a build for an "
@@ -191,13 +206,26 @@ def autocast(device: torch.device, dtype: DType) -> AbstractContextManager:
 
 
 @contextmanager
-def exact_cudnn(device: torch.device) -> Iterator[None]:
-    """Within the block a resumed run is exact, and float32 is not TF32. No effect off CUDA."""
-    if device.type != "cuda":
-        yield
-        return
-    enabled = torch.backends.cudnn.enabled
-    with torch.backends.cudnn.flags(enabled=enabled, deterministic=True, allow_tf32=False):
+def using_device(device: torch.device) -> Iterator[None]:
+    """Compute on a GPU in one thread at a time, repeatably and without TF32. No effect on a CPU.
+
+    Several threads on MPS can kill the process (PyTorch issue 197805), and on CUDA they would
+    restore each other's flags. `cudnn.flags` is avoided: it reads `allow_tf32`, which raises once
+    the host program has set `fp32_precision`.
+    """
+    cudnn = torch.backends.cudnn
+    flags: list[tuple[object, str, object]] = []
+    if device.type == "cuda":
+        flags = [(cudnn, "deterministic", True), (cudnn, "benchmark", False)]
+        conv = getattr(cudnn, "conv", None)  # since torch 2.9
+        flags.append((conv, "fp32_precision", "ieee") if conv else (cudnn, "allow_tf32", False))
+    with ExitStack() as stack:
+        if device.type != "cpu":
+            stack.enter_context(_gpu_lock)
+        for owner, name, value in flags:
+            if (before := getattr(owner, name)) != value:
+                stack.callback(setattr, owner, name, before)
+                setattr(owner, name, value)
         yield
 
 

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from pipeline.runtime.processor import describe_processor
+from pipeline.runtime.device import describe_processor
 
 ZEN_5 = 26  # its "cpu family"
 

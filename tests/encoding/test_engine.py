@@ -12,7 +12,7 @@ from pipeline.encoding.engine import Engine
 from pipeline.encoding.streams import streamed
 from pipeline.nets.caffe.layers import LocalResponseNorm
 from pipeline.runtime import matmul
-from pipeline.runtime.processor import describe_processor
+from pipeline.runtime.device import describe_processor
 
 PLACES = {"kind": "places", "arch": "test_resnet", "partial_conv": True}
 

@@ -2,6 +2,7 @@
 
 import shutil
 import subprocess
+import threading
 import warnings
 from functools import cache
 from pathlib import Path
@@ -69,7 +70,7 @@ def machine(monkeypatch):
             return available and bool(gpus)
 
         def ones_anywhere(*size, device=None, **options):
-            if failure and device is not None and device.type == "cuda":
+            if failure and device is not None and device.type != "cpu":
                 warnings.warn("Found GPU0, which is of\nan old compute capability", stacklevel=1)
                 raise RuntimeError(failure)
             return ones(*size, **options)
@@ -154,6 +155,41 @@ def test_a_device_that_cannot_serve_is_refused(machine, hardware, name, message)
     machine(**hardware, PIPELINE_DEVICE=name)
     with pytest.raises(UserError, match=message):
         best_device()
+
+
+def test_an_apple_gpu_that_cannot_allocate_is_not_used(machine, monkeypatch, capsys):
+    machine(built=False, mps=True, failure="MPS backend out of memory (MPS allocated: 0 bytes)")
+    assert best_device() == CPU
+    assert "cannot use mps (MPS backend out of memory" in capsys.readouterr().err
+    monkeypatch.setenv("PIPELINE_DEVICE", "mps")
+    with pytest.raises(UserError, match="cannot use mps"):
+        best_device()
+
+
+@pytest.mark.parametrize(("name", "is_shared"), [("mps", False), ("cuda", False), ("cpu", True)])
+def test_threads_take_turns_on_a_gpu(name, is_shared):
+    entered = threading.Event()
+
+    def enter():
+        with device.using_device(torch.device(name)):
+            entered.set()
+
+    with device.using_device(torch.device(name)):
+        (other := threading.Thread(target=enter)).start()
+        assert entered.wait(30 if is_shared else 0.1) == is_shared
+    other.join()
+    assert entered.is_set()
+
+
+@pytest.mark.skipif(not hasattr(torch.backends.cudnn, "conv"), reason="needs torch 2.9")
+@pytest.mark.parametrize("hosts", ["tf32", "ieee"])
+def test_tf32_is_off_whatever_the_host_program_has_set(request, hosts):
+    cudnn = torch.backends.cudnn
+    request.addfinalizer(lambda: setattr(cudnn, "allow_tf32", True))
+    cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision = hosts, "ieee"
+    with device.using_device(torch.device("cuda")):
+        assert (cudnn.conv.fp32_precision, cudnn.deterministic) == ("ieee", True)
+    assert (cudnn.conv.fp32_precision, cudnn.deterministic) == (hosts, False)
 
 
 def test_the_dtype_is_that_of_the_chosen_gpu(machine):

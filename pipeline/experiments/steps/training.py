@@ -16,7 +16,7 @@ from pipeline.nets.base import Net
 from pipeline.nets.factory import load_net, load_pretrained, save_net
 from pipeline.nets.weights import find_weights
 from pipeline.runtime.console import log
-from pipeline.runtime.device import best_device, channels_last, exact_cudnn, seeded
+from pipeline.runtime.device import best_device, channels_last, seeded, using_device
 from pipeline.store.artefacts import Info, read_info, save_tensors
 from pipeline.training.checkpoints import Checkpoints
 from pipeline.training.distributed import DistContext
@@ -85,7 +85,7 @@ def _train_on_images(
         validation=loader.validation if len(split.val) else None,
         has_idle_parameters=jointly,
     )
-    with exact_cudnn(device):
+    with using_device(device):
         history = train(job)
         if spec.settle_rows and isinstance(objective, NetObjective):
             update_bn(objective.net, loader.unaugmented(spec.settle_rows), dtype)
