@@ -24,8 +24,7 @@ from pipeline.config.caffe_nets import complete_caffe_net
 from pipeline.config.schema import NetSpec, Views, is_caffe, one_or_several, output_name
 from pipeline.encoding.cached_net import CachedNet, clear_caches
 from pipeline.experiments.workspace import Workspace
-from pipeline.heads.svm import fit_one_vs_rest
-from pipeline.heads.svm.checks import Solver
+from pipeline.heads.svm import Solver, fit_one_vs_rest
 from pipeline.methods.gms2f import model_f_vectors
 from pipeline.nets.checkpoints import own_info
 from pipeline.runtime.errors import UserError

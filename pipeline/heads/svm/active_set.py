@@ -1,24 +1,63 @@
-"""Exact solutions on the Gram matrix K, for classes with few rows inside the margin.
+"""Exact solutions on the Gram matrix K = X X', for classes with few rows inside the margin.
 
 At the optimum w = sum_i b_i x_i, where b_i = 2 C_i (y_i - w . x_i) for the set A of rows inside
 the margin and 0 elsewhere. So (K[A, A] + diag(1 / 2C)) b = y[A], and the work is to find A: solve,
 drop the rows whose b has the wrong sign, add the worst rows left inside the margin, and repeat.
 """
 
-from collections.abc import Generator, Iterator, Mapping
-from concurrent.futures import Executor
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from pipeline.heads.svm.gram_matrix import Gram
-from pipeline.heads.svm.problem import Problem
-from pipeline.heads.svm.products import Mixture, solve_positive
+from pipeline.heads.svm.problem import (
+    Design,
+    Mixture,
+    Problem,
+    available_memory,
+    solve_positive,
+    sum_rows,
+)
 
-MAX_ROUNDS = 50
-FIRST_ROWS = 128
+MAX_ROUNDS, FIRST_ROWS, MAX_ACTIVE = 50, 128, 1500
 CLASSES_TOGETHER = 64  # Each holds its K[A, A] meanwhile.
+MAX_GRAM_BYTES = 2 * 10**9
+ENTRIES_A_CLASS = 3e5  # of K: computing these takes as long as one class loses without K
+
+
+class Gram:
+    """K of `design`: stored if that pays for `n_classes` classes in all fits, or else computed.
+
+    A class reads few entries of K, and without a stored K many classes share one pass over X.
+
+    Attributes:
+        max_active: the largest A to solve for. Beyond it, the primal method is faster.
+    """
+
+    def __init__(self, design: Design, n_classes: int) -> None:
+        room = min(MAX_GRAM_BYTES, (available_memory() - design.x.nbytes) / 2)
+        stores = design.rows**2 <= min(
+            room / design.dtype.itemsize, ENTRIES_A_CLASS * max(32, n_classes)
+        )
+        self.design, self.stored = design, design.gram_matrix() if stores else None
+        self.max_active = MAX_ACTIVE if stores else min(MAX_ACTIVE, design.dim)
+
+    def new_rows(self, active: np.ndarray, old: int) -> np.ndarray:
+        """K[active[old:], active]"""
+        if self.stored is not None:
+            return self.stored.take(active[old:, None] * len(self.stored) + active)
+        rows = self.design.x.take(active, axis=0).astype(self.design.dtype, copy=False)
+        known, new = np.split(rows, [old])
+        # In two parts, as NumPy computes only half of a matrix times its own transpose.
+        return np.vstack([known @ new.T, new @ new.T]).T + self.design.bias**2
+
+    def sums(self, mixtures: Sequence[Mixture]) -> list[np.ndarray]:
+        """factors @ K[rows], one value a row, for each of `mixtures`."""
+        design, stored = self.design, self.stored
+        if stored is not None:
+            return list(design.pool.map(lambda mixture: sum_rows(stored, *mixture), mixtures))
+        return list(design.scores(np.array(list(design.pool.map(design.weights, mixtures)))))
 
 
 class Solution(NamedTuple):
@@ -33,9 +72,9 @@ Search = Generator[Mixture, np.ndarray, Solution | None]
 
 
 def solve(
-    gram: Gram, problem: Problem, starts: Mapping[int, np.ndarray], pool: Executor, tolerance: float
+    gram: Gram, problem: Problem, starts: Mapping[int, np.ndarray], tolerance: float
 ) -> Iterator[tuple[int, Solution]]:
-    """Yields the label and solution of each class whose A stays small and converges.
+    """Yield the label and solution of each class whose A stays small and converges.
 
     Classes go round by round together, so that they share their products with K. One that ends
     makes room for the next, as a product for a few classes costs nearly as much as one for many.
@@ -44,7 +83,6 @@ def solve(
         gram: K.
         problem: the labels and costs.
         starts: for each class to solve, the rows of a guess at A; empty if there is none.
-        pool: workers that take a class each.
         tolerance: how far inside the margin a row outside A may lie.
     """
     searches = {c: _search(gram, problem, c, start, tolerance) for c, start in starts.items()}
@@ -59,13 +97,13 @@ def solve(
     replies: dict[int, np.ndarray | None] = {}
     while replies := replies | dict.fromkeys(islice(waiting, CLASSES_TOGETHER - len(replies))):
         asked = {}
-        outcomes = pool.map(advance, replies, replies.values())
+        outcomes = gram.design.pool.map(advance, replies, replies.values())
         for label, (has_ended, value) in zip(replies, outcomes, strict=True):
             if not has_ended:
                 asked[label] = value
             elif value:
                 yield label, value
-        sums = gram.sums(list(asked.values()), pool) if asked else []
+        sums = gram.sums(list(asked.values())) if asked else []
         replies = dict(zip(asked, sums, strict=True))
 
 
@@ -73,13 +111,13 @@ def _search(
     gram: Gram, problem: Problem, label: int, start: np.ndarray, tolerance: float
 ) -> Search:
     signs, costs = problem.signs(label), problem.row_costs(label)
-    active, priority = start[problem.train[start]], np.zeros(problem.rows)
+    active, priority = start[problem.train[start]], np.zeros(len(signs))
     if len(active) == 0:  # Some positives, and the negatives that lie furthest towards them.
         positives = np.flatnonzero((signs > 0) & (costs > 0))[:FIRST_ROWS]
-        priority = _standardised((yield _centred_mean(positives, problem.rows)))
+        priority = _standardised((yield _centred_mean(positives, len(signs))))
         negatives = np.flatnonzero((signs < 0) & (costs > 0))
         active = np.union1d(positives, _largest(negatives, priority, FIRST_ROWS))
-    b, system, last = np.zeros(problem.rows), np.empty((0, 0)), None
+    b, system, last = np.zeros(len(signs)), np.empty((0, 0)), None
     for _ in range(MAX_ROUNDS):
         if len(active) > gram.max_active:
             return None

@@ -1,61 +1,39 @@
 """Newton's method on the weights, for a batch of classes. It needs no Gram matrix.
 
 With slack s = 1 - y (X w) and A the rows where s > 0, the gradient is w - X_A' (2 C y s) and the
-Hessian is I + X_A' diag(2C) X_A. Each step is followed by an exact line search.
+Hessian is I + X_A' diag(2C) X_A. A class with few active rows, or few dimensions, solves for its
+step by Cholesky. The others share their passes over X in conjugate gradients. Each step is
+followed by an exact line search.
 """
 
-from concurrent.futures import Executor
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
-from pipeline.heads.svm.newton_step import NewtonSteps
-from pipeline.heads.svm.problem import Problem
-from pipeline.heads.svm.products import combine_rows, scores
+from pipeline.heads.svm.problem import Design, Problem, blocks, solve_positive
 
-MAX_STEPS = 500
+MAX_STEPS, MAX_CG_STEPS, CG_TOLERANCE = 500, 100, 0.1
 MILD_STIFFNESS = 500
+MAX_DIRECT_FLOPS = 5e10  # About a second: a running factorisation cannot be interrupted.
 
 
 def solve(
-    problem: Problem,
-    classes: np.ndarray,
-    w: np.ndarray,
-    steps: NewtonSteps,
-    pool: Executor,
-    tolerance: float,
+    design: Design, problem: Problem, classes: np.ndarray, w: np.ndarray, tolerance: float
 ) -> int:
-    """Improve the weights in place, and return how many classes did not converge.
+    """Improve the weights `w` [classes, dim + 1] in place. Return how many did not converge.
 
-    Args:
-        problem: the features, labels and costs.
-        classes: [classes], the labels to solve for.
-        w: their starting weights [classes, dim + 1].
-        steps: computes the Newton steps.
-        pool: workers that take a class or a block of rows each.
-        tolerance: the distance from the minimum to stop at, as a share of the objective.
+    `tolerance` is the distance from the minimum to stop at, as a share of the objective.
     """
-    cold = ~w.any(axis=1)
-    if cold.any() and problem.stiffness > MILD_STIFFNESS:
+    dtype, stiffness = design.dtype, design.stiffness(problem.cost)
+    if (cold := ~w.any(axis=1)).any() and stiffness > MILD_STIFFNESS:
         # Near a hard margin, a cold start gains few active rows a step. Start from a lower cost.
         start = w[cold]
-        solve(replace(problem, cost=problem.cost / 10), classes[cold], start, steps, pool, 1e-3)
+        solve(design, replace(problem, cost=problem.cost / 10), classes[cold], start, 1e-3)
         w[cold] = start
-    return _descend(problem, classes, w, steps, pool, tolerance)
-
-
-def _descend(
-    problem: Problem,
-    classes: np.ndarray,
-    w: np.ndarray,
-    steps: NewtonSteps,
-    pool: Executor,
-    tolerance: float,
-) -> int:
-    dtype = steps.dtype
     signs = np.array([problem.signs(label) for label in classes], dtype)
     costs = np.array([problem.row_costs(label) for label in classes], dtype)
-    slack = 1 - signs * scores(problem, w.astype(dtype), pool)
+    slack = 1 - signs * design.scores(w)
     live, decrement = np.arange(len(classes)), np.full(len(classes), np.inf)
     for _ in range(MAX_STEPS):
         curvature = 2 * costs * (slack > 0)
@@ -64,11 +42,11 @@ def _descend(
         # Near the minimum, the gradient is the small remainder of a long sum.
         is_near = (decrement <= tolerance * objective).all()
         factors = (pull * signs).astype(np.float64 if is_near else dtype, copy=False)
-        gradient = w[live] - combine_rows(problem, factors, pool)
+        gradient = w[live] - design.combine_rows(factors)
         # The Hessian is at least I, so the objective is within |g|^2 / 2 of its minimum.
         # Rounding can keep g from getting that small, but not the gain that a step promises. That
         # gain understates the gap where rows are about to leave A, by about the stiffness.
-        gap = np.minimum(np.vecdot(gradient, gradient) / 2, decrement * (1 + problem.stiffness))
+        gap = np.minimum(np.vecdot(gradient, gradient) / 2, decrement * (1 + stiffness))
         unfinished = ~(gap <= tolerance * objective)
         if not unfinished.any():
             return 0
@@ -76,13 +54,91 @@ def _descend(
             live, signs, costs, slack, curvature, gradient = (
                 array[unfinished] for array in (live, signs, costs, slack, curvature, gradient)
             )
-        step = steps.solve(problem, curvature, gradient, pool)
+        step = _newton_steps(design, curvature, gradient)
         decrement = np.abs(np.vecdot(gradient, step))
-        rates = signs * scores(problem, step.astype(dtype), pool)
-        lengths = np.array(list(pool.map(_line_search, w[live], step, slack, rates, costs)))
+        rates = signs * design.scores(step)
+        lengths = np.array(list(design.pool.map(_line_search, w[live], step, slack, rates, costs)))
         w[live] += lengths[:, None] * step
         slack -= lengths[:, None].astype(dtype) * rates
     return len(live)
+
+
+def _newton_steps(design: Design, curvature: np.ndarray, gradient: np.ndarray) -> np.ndarray:
+    """Solve (I + X' diag(curvature) X) step = -gradient for each class, by the cheaper method."""
+    active = np.count_nonzero(curvature, axis=1)
+    side = np.minimum(active, design.dim).astype(float)
+    # Double precision marks an ill-conditioned problem, on which CG takes many steps.
+    cg_steps = MAX_CG_STEPS if design.dtype == np.float64 else 4
+    # A pass over X takes as long for one class as for 16.
+    cg_flops = cg_steps * 4 * design.x.size * max(1, 16 / len(active))
+    direct_flops = side**2 * (np.maximum(active, design.dim) + side / 3)
+    direct, step = direct_flops <= min(cg_flops, MAX_DIRECT_FLOPS), np.empty_like(gradient)
+    if direct.any():
+        factorise = partial(_factorise, design)
+        step[direct] = list(design.pool.map(factorise, curvature[direct], gradient[direct]))
+    if not direct.all():
+        step[~direct] = _conjugate_gradients(design, curvature[~direct], gradient[~direct])
+    return step
+
+
+def _conjugate_gradients(design: Design, curvature: np.ndarray, gradient: np.ndarray) -> np.ndarray:
+    mass = curvature.sum(axis=1, keepdims=True)
+    step, residual = np.zeros_like(gradient), -gradient
+    direction = _precondition(design, residual, mass)
+    size = np.vecdot(residual, direction)
+    goal, live = CG_TOLERANCE**2 * size, np.arange(len(step))
+    for _ in range(MAX_CG_STEPS):
+        along = design.scores(direction)
+        along *= curvature
+        product = direction + design.combine_rows(along)
+        length = (size / np.vecdot(direction, product))[:, None]
+        step[live] += length * direction
+        residual = residual - length * product
+        scaled = _precondition(design, residual, mass[live])
+        size, previous = np.vecdot(residual, scaled), size
+        direction = scaled + (size / previous)[:, None] * direction
+        unfinished = size > goal[live]
+        if not unfinished.any():
+            break
+        if not unfinished.all():
+            live, curvature, residual, direction, size = (
+                array[unfinished] for array in (live, curvature, residual, direction, size)
+            )
+    return step
+
+
+def _precondition(design: Design, residual: np.ndarray, mass: np.ndarray) -> np.ndarray:
+    """Divide by I + mass E[x x'], which is the Hessian if the active rows are typical rows."""
+    axes, variances = design.spectrum
+    rest = 1 / (1 + mass * variances[-1])
+    return rest * residual + ((residual @ axes) * (1 / (1 + mass * variances) - rest)) @ axes.T
+
+
+def _factorise(design: Design, curvature: np.ndarray, gradient: np.ndarray) -> np.ndarray:
+    """With Z = sqrt(curvature) X_A, the Hessian is I + Z'Z. Work in the smaller of Z's sides."""
+    active = np.flatnonzero(curvature)
+    if len(active) == 0:
+        return -gradient
+
+    def scaled(indices: np.ndarray) -> np.ndarray:
+        rows = design.take(indices)
+        rows *= np.sqrt(curvature[indices, None], dtype=np.float64)
+        return rows
+
+    if len(active) <= design.dim:
+        z = scaled(active)  # Woodbury: (I + Z'Z)^-1 = I - Z'(I + ZZ')^-1 Z
+        return _solve_plus_identity(z @ z.T, z @ gradient) @ z - gradient
+    moments = np.zeros((design.dim + 1, design.dim + 1))
+    for span in blocks(len(active)):
+        z = scaled(active[span])
+        moments += z.T @ z
+    return -_solve_plus_identity(moments, gradient)
+
+
+def _solve_plus_identity(matrix: np.ndarray, target: np.ndarray) -> np.ndarray:
+    # The second term keeps the matrix positive where its rounding errors exceed 1.
+    matrix[np.diag_indices_from(matrix)] += 1 + 1e-14 * matrix.diagonal()
+    return solve_positive(matrix, target)
 
 
 def _line_search(

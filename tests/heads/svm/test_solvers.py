@@ -4,6 +4,7 @@ import select
 import signal
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -17,18 +18,15 @@ from threadpoolctl import threadpool_limits
 from pipeline.heads.svm import (
     Hyperplanes,
     active_set,
-    checks,
+    blas_threads,
     fit_one_vs_rest,
-    gram_matrix,
     gram_solver,
     liblinear_pool,
-    newton_step,
     out_of_fold_margins,
     primal,
-    products,
     require_memory,
 )
-from pipeline.heads.svm.problem import Problem
+from pipeline.heads.svm.problem import Design
 from pipeline.runtime.errors import UserError
 
 SOLVERS = ["liblinear", "gram"]
@@ -80,12 +78,10 @@ def assert_as_low_as_liblinear(x, labels, cost, bias=1):
 
 
 def force_gram(monkeypatch, form):
-    choose = {
-        "none": lambda *_: None,
-        "stored": lambda problem, _, dtype, pool: gram_matrix.StoredGram(problem, dtype, pool),
-        "on demand": lambda problem, _, dtype, __: gram_matrix.GramOnDemand(problem, dtype),
-    }
-    monkeypatch.setattr(gram_solver, "choose_gram", choose[form])
+    if form != "stored":
+        monkeypatch.setattr(active_set, "MAX_GRAM_BYTES", 0)
+    if form == "none":
+        monkeypatch.setattr(active_set, "MAX_ACTIVE", 0)
 
 
 def record_calls(monkeypatch, owner, name):
@@ -130,9 +126,9 @@ def test_any_problem_gets_as_low_as_liblinear(rows, dim, classes, kind, log_cost
 )
 def test_the_shape_chooses_the_method(monkeypatch, rows, dim, cost, expected):
     calls = [
-        record_calls(monkeypatch, gram_matrix, "gram_matrix"),
-        record_calls(monkeypatch, newton_step, "_factorise"),
-        record_calls(monkeypatch, newton_step.NewtonSteps, "_conjugate_gradients"),
+        record_calls(monkeypatch, Design, "gram_matrix"),
+        record_calls(monkeypatch, primal, "_factorise"),
+        record_calls(monkeypatch, primal, "_conjugate_gradients"),
     ]
     assert_as_low_as_liblinear(*make_data(rows, dim, 3), cost)
     assert {name for names in calls for name in names} == expected
@@ -157,18 +153,18 @@ def test_many_classes_in_several_batches(monkeypatch):
     assert_as_low_as_liblinear(*make_data(700, 64, 50), cost=3)
 
 
-@pytest.mark.parametrize(("dtype", "rtol"), [("f", 1e-5), ("d", 1e-12)])
-def test_products_in_blocks_equal_whole_ones(dtype, rtol):
-    x, labels = make_data(1100, 1030)
-    problem, rows = Problem(x, labels, labels >= 0, 1, 2, False), np.c_[x, np.full(1100, 2)]
+@pytest.mark.parametrize(("dtype", "cost", "rtol"), [("f", 1, 1e-5), ("d", 1e6, 1e-12)])
+def test_products_in_blocks_equal_whole_ones(dtype, cost, rtol):
+    x, _ = make_data(1100, 1030)
+    rows, some = np.c_[x, np.full(1100, 2)], np.array([7, 3, 7])
     w, b = (np.random.default_rng(0).random((5, n), dtype) for n in (1031, 1100))
-    some = np.array([7, 3, 7])
-    with products.single_threaded_workers(2) as pool:
+    with ThreadPoolExecutor(2) as pool:
+        design = Design(x, 2, cost, pool)
         pairs = [
-            (products.gram_matrix(problem, w.dtype, pool), rows @ rows.T),
-            (products.scores(problem, w, pool), w @ rows.T),
-            (products.combine_rows(problem, b, pool), b @ rows),
-            (products.weights(problem, w.dtype, (some, b[0, :3])), b[0, :3] @ rows[some]),
+            (design.gram_matrix(), rows @ rows.T),
+            (design.scores(w), w @ rows.T),
+            (design.combine_rows(b), b @ rows),
+            (design.weights((some, b[0, :3])), b[0, :3] @ rows[some]),
         ]
     for found, expected in pairs:
         np.testing.assert_allclose(found, expected, rtol=rtol)
@@ -176,9 +172,9 @@ def test_products_in_blocks_equal_whole_ones(dtype, rtol):
 
 def test_every_class_gets_its_turn_among_a_few_at_a_time(monkeypatch):
     monkeypatch.setattr(active_set, "CLASSES_TOGETHER", 5)
-    widths, sums = [], gram_matrix.StoredGram.sums
+    widths, sums = [], active_set.Gram.sums
     monkeypatch.setattr(
-        gram_matrix.StoredGram, "sums", lambda *args: widths.append(len(args[1])) or sums(*args)
+        active_set.Gram, "sums", lambda *args: widths.append(len(args[1])) or sums(*args)
     )
     primal_calls = record_calls(monkeypatch, primal, "solve")
     assert_as_low_as_liblinear(*make_data(400, 100, 23), cost=10)
@@ -187,10 +183,8 @@ def test_every_class_gets_its_turn_among_a_few_at_a_time(monkeypatch):
 
 
 def test_many_small_classes_need_no_stored_gram_matrix_and_no_primal_steps(monkeypatch):
-    monkeypatch.setattr(gram_matrix, "MAX_GRAM_BYTES", 0)
-    calls = [
-        record_calls(monkeypatch, *of) for of in ((gram_matrix, "gram_matrix"), (primal, "solve"))
-    ]
+    monkeypatch.setattr(active_set, "MAX_GRAM_BYTES", 0)
+    calls = [record_calls(monkeypatch, *of) for of in ((Design, "gram_matrix"), (primal, "solve"))]
     assert_as_low_as_liblinear(*make_data(700, 600, 70), cost=10)
     assert calls == [[], []]
 
@@ -202,18 +196,18 @@ def test_the_active_set_does_not_cycle(monkeypatch):
 
 
 def test_a_wrong_gram_matrix_is_caught_and_mended(monkeypatch):
-    exact = gram_matrix.gram_matrix
-    monkeypatch.setattr(gram_matrix, "gram_matrix", lambda *args: exact(*args) * 1.2)
+    exact = Design.gram_matrix
+    monkeypatch.setattr(Design, "gram_matrix", lambda *args: exact(*args) * 1.2)
     assert_as_low_as_liblinear(*make_data(), cost=1)
 
 
 def test_wrong_entries_computed_on_demand_are_caught_and_mended(monkeypatch):
     force_gram(monkeypatch, "on demand")
     exact, primal_calls = (
-        gram_matrix.GramOnDemand.new_rows,
+        active_set.Gram.new_rows,
         record_calls(monkeypatch, primal, "solve"),
     )
-    monkeypatch.setattr(gram_matrix.GramOnDemand, "new_rows", lambda *args: exact(*args) * 1.2)
+    monkeypatch.setattr(active_set.Gram, "new_rows", lambda *args: exact(*args) * 1.2)
     checks_made = record_calls(monkeypatch, gram_solver, "_duality_gap")
     assert_as_low_as_liblinear(*make_data(dim=200), cost=1)
     assert checks_made
@@ -268,7 +262,7 @@ def test_gram_depends_on_neither_the_seed_nor_the_cores(rows):
 @pytest.mark.parametrize("limit", [1, 3])
 def test_a_limit_on_blas_limits_the_cores(limit):
     with threadpool_limits(limit, "blas"):
-        assert products.blas_threads() == limit
+        assert blas_threads() == limit
 
 
 def test_the_solvers_do_not_import_torch():
@@ -346,7 +340,7 @@ def test_bad_input_is_one_line(solver, x, labels, options, message):
 
 
 def test_too_little_memory_names_the_way_out(monkeypatch):
-    monkeypatch.setattr(checks, "machine_memory", lambda: 16 * 10**9)
+    monkeypatch.setattr("pipeline.heads.svm.available_memory", lambda: 15 * 10**9)
     require_memory(1_803_460, 2048, "gram")
     with pytest.raises(UserError, match="use --solver gram"):
         require_memory(1_803_460, 2048, "liblinear")
@@ -366,14 +360,15 @@ ENDLESS_FIT = """
 import signal, numpy as np
 from functools import partial
 from pipeline.heads.svm import liblinear_pool
-from pipeline.heads.svm import problem
+import pickle
 signal.signal(signal.SIGINT, signal.default_int_handler)
 liblinear_pool.Popen = partial(liblinear_pool.Popen, pass_fds=[{pipe}])
 random = np.random.default_rng(0)
 x, labels = random.random((3000, 300), "f"), random.integers(2, size=3000)
 jobs = [(0, "-s 1 -c 1e-6", 1)] + [(1, "-s 3 -c 1e6", 1)] * 1000
-for _ in liblinear_pool._run(problem.Problem(x, labels, labels >= 0, 1, -1, False), jobs, 2):
-    print("fitting", flush=True)
+with liblinear_pool._worker((x, labels, -1, jobs, 2)) as replies:
+    while pickle.load(replies):
+        print("fitting", flush=True)
 """
 
 
