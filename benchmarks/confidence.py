@@ -13,7 +13,7 @@ from pipeline.experiments.results import Results
 from pipeline.experiments.workspace import Workspace
 from pipeline.heads.classifier import fit_classifier, load_classifier
 from pipeline.runtime.errors import UserError
-from pipeline.tagging.zero_shot import zero_shot_classifier
+from pipeline.tagging.zero_shot import DualEncoder, zero_shot_classifier
 
 HALVES = 5  # random halves of the classes
 LABEL_SETS, LABELS = 100, 5
@@ -72,7 +72,8 @@ def zero_shot_unknowns(classes, test):
     rng = np.random.default_rng(0)
     for _ in range(LABEL_SETS):
         labels = rng.choice(len(classes), LABELS, replace=False)
-        unknown = ~zero_shot_classifier([classes[label] for label in labels])(features)[1].numpy()
+        names = [classes[label] for label in labels]
+        unknown = ~zero_shot_classifier(DualEncoder().text, names)(features)[1].numpy()
         fits = np.isin(test.labels, labels)
         yield "unknown, of pictures that fit a label", unknown[fits].mean()
         yield "unknown, of other pictures", unknown[~fits].mean()

@@ -16,7 +16,7 @@ from pipeline.experiments.head_fitting import fit_data
 from pipeline.experiments.results import Results
 from pipeline.experiments.workspace import Workspace
 from pipeline.heads.base import resolve_head
-from pipeline.nets.siglip_text import prompt, text_vectors
+from pipeline.nets.siglip_text import TextEncoder, prompt
 from pipeline.tagging.zero_shot import ZeroShotHead
 
 SAMPLES = (1, 2, 3)
@@ -52,7 +52,7 @@ def namings(classes, sample):
 def accuracies(data, rows, test, count):
     """Each method's top-1 on `test` at `count` labels a class, as the mean over `SAMPLES`."""
     recipe, found = data.recipe, defaultdict(list)
-    texts = text_vectors(recipe.nets["siglip"].arch, [*map(prompt, data.classes)])
+    texts = TextEncoder(recipe.nets["siglip"])([*map(prompt, data.classes)])
     found["Zero-shot"].append(top1(ZeroShotHead(texts), test))
     for sample in SAMPLES:
         few = with_few_labels(data, rows, count, sample)

@@ -8,7 +8,8 @@ from pipeline.experiments.dataset import stored_split
 from pipeline.experiments.results import Results
 from pipeline.experiments.workspace import Workspace
 from pipeline.heads.classifier import load_classifier
-from pipeline.tagging.zero_shot import SIGLIP, zero_shot_classifier
+from pipeline.nets.siglip_text import TextEncoder
+from pipeline.tagging.zero_shot import zero_shot_classifier
 
 
 def top1(classifier, test):
@@ -37,8 +38,10 @@ def main(exact: str, fast: str) -> None:
         for head in runs[0].fitted_heads()
         for fitted_on, run in zip(("exact", "fast"), runs, strict=True)
     }
-    if (siglip := runs[0].recipe.nets.get("siglip")) and siglip.arch == SIGLIP.arch:
-        classifiers["Zero-shot"] = zero_shot_classifier(stored_split(runs[0]).classes, True)
+    if siglip := runs[0].recipe.nets.get("siglip"):
+        classifiers["Zero-shot"] = zero_shot_classifier(
+            TextEncoder(siglip), stored_split(runs[0]).classes, True
+        )
     print("\n| Head | Top-1, exact | Top-1, fast |\n| --- | --- | --- |")
     for name, classifier in classifiers.items():
         print(f"| {name} | {' | '.join(top1(classifier, test) for test in tests)} |")

@@ -41,14 +41,13 @@ def write_photos(first: int, last: int) -> list[Path]:
 
 def add_photos(first: int, last: int) -> None:
     """Write photos `first` to `last`, and store a vector near its class's centre for each."""
-    from pipeline.encoding.pretrained import pretrained_encoder
     from pipeline.store.hashes import SETTLING_NS, content_hashes
     from pipeline.store.shared import SharedStore
-    from pipeline.tagging.zero_shot import SIGLIP, VIEWS
+    from pipeline.tagging.zero_shot import DualEncoder
 
     files = write_photos(first, last)
     time.sleep(SETTLING_NS / 1e9)  # the hashes of younger files are not remembered
-    hashes, encoder = np.array(content_hashes(files), "S32"), pretrained_encoder(SIGLIP, VIEWS)
+    hashes, encoder = np.array(content_hashes(files), "S32"), DualEncoder().image_encoder()
     store, rng = SharedStore(encoder.key), np.random.default_rng(first)
     centres = np.random.default_rng(0).standard_normal((CLASSES, WIDTH), np.float32)
     for rows in np.array_split(np.arange(len(files)), 1 + len(files) // SHARD_ROWS):

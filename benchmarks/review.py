@@ -178,16 +178,17 @@ def simulate(library, truth: dict[str, str], decisions: int, seed: int | None) -
 def order(table: Path, part: str | None, decisions: int, seeds: int, float32: bool) -> None:
     """Simulate a person who knows the labels of TABLE, in the page's order and in random ones."""
     from pipeline.datasets.readers.manifest import list_manifest
-    from pipeline.encoding.pretrained import pretrained_encoder
     from pipeline.tagging.review.library import Library
-    from pipeline.tagging.zero_shot import SIGLIP, VIEWS
+    from pipeline.tagging.zero_shot import DualEncoder
 
     listing = list_manifest(table)
     truth = dict(
         row for name, rows in listing.parts.items() if part in (None, name) for row in rows
     )
-    library = Library({path: str(listing.root / path) for path in truth}, {})
-    library.load(pretrained_encoder(SIGLIP, VIEWS, float32), [], lambda: None)
+    library = Library(
+        {path: str(listing.root / path) for path in truth}, {}, DualEncoder(float32=float32)
+    )
+    library.load([], lambda: None)
     library.find_bursts()
     results = {"Up next": simulate(library, truth, decisions, None)}
     results["Random"] = np.mean([simulate(library, truth, decisions, n) for n in range(seeds)], 0)

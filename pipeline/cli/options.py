@@ -18,6 +18,11 @@ head_option = click.option("--head", metavar="NAME", help="A head other than the
 model_option = click.option(
     "--model", type=click.Path(path_type=Path), help="An exported .safetensors, in place of a run."
 )
+siglip_option = click.option(
+    "--siglip",
+    metavar="OWNER/NAME",
+    help="Another SigLIP 2 model on the hub, such as google/siglip2-large-patch16-256.",
+)
 float32_option = click.option(
     "--float32", is_flag=True, help="Run the nets in float32, not in int8 or mixed precision."
 )

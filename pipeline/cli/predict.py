@@ -14,13 +14,14 @@ from pipeline.cli.options import (
     open_model_run,
     repairing,
     run_option,
+    siglip_option,
 )
 from pipeline.runtime.console import log
 
 if TYPE_CHECKING:
     from pipeline.tagging.predictor import Predictor
 
-ONE_MODEL = "Give only one of --model, --labels and a run's --run or --head."
+ONE_MODEL = "Give only one of --model, --labels or --siglip, and a run's --run or --head."
 labels_option = click.option(
     "--labels", metavar="A,B,C|FILE", help="Tag by these labels, with SigLIP 2 and no training."
 )
@@ -42,13 +43,15 @@ def label_names(text: str) -> list[str]:
 
 
 def _trained(
-    model: Path | None, run_name: str | None, head: str | None, float32: bool
+    model: Path | None, run_name: str | None, head: str | None, siglip: str | None, float32: bool
 ) -> "Predictor | None":
     """The exported model or the run that the options name, or else the current run, if any."""
     from pipeline.experiments.workspace import Workspace
 
-    if model and (run_name or head):
+    if sum(map(bool, (model, run_name or head, siglip))) > 1:
         raise click.UsageError(ONE_MODEL)
+    if siglip:
+        return None
     run = None
     if run_name or head or (not model and Workspace().current()[0]):
         run = open_model_run(run_name)
@@ -66,13 +69,14 @@ def _predictor(
     labels: str | None,
     run_name: str | None,
     head: str | None,
+    siglip: str | None,
     float32: bool = False,
     closed_set: bool = False,
 ) -> tuple["Predictor", dict[str, str]]:
     """The model that the options name and, for the Places categories, indoor or outdoor."""
     if labels is not None and (model or run_name or head):
         raise click.UsageError(ONE_MODEL)
-    if labels is None and (trained := _trained(model, run_name, head, float32)):
+    if labels is None and (trained := _trained(model, run_name, head, siglip, float32)):
         if closed_set:
             trained.classifier.rejects_unfamiliar = False
         return trained, {}
@@ -81,23 +85,21 @@ def _predictor(
     from pipeline.tagging.zero_shot import zero_shot_predictor
 
     if labels is not None:
-        return zero_shot_predictor(label_names(labels), float32, closed_set), {}
+        return zero_shot_predictor(label_names(labels), float32, closed_set, siglip), {}
     log("No run, --model or --labels: tagging with the 365 Places categories.")
     settings = places_categories()
-    return zero_shot_predictor(list(settings), float32, closed_set), settings
+    return zero_shot_predictor(list(settings), float32, closed_set, siglip), settings
 
 
 def extract_photos(paths: tuple[Path, ...], float32: bool, **source: Any) -> None:
     """Store the features that `predict` would need for `paths`, given the same `source`."""
     require_present(paths)
     trained = _trained(float32=float32, **source)
-    from pipeline.encoding.pretrained import pretrained_encoder
     from pipeline.tagging import photo_features
-    from pipeline.tagging.zero_shot import SIGLIP, VIEWS
+    from pipeline.tagging.zero_shot import DualEncoder
 
-    encoders = (
-        trained.encoders if trained else {"siglip": pretrained_encoder(SIGLIP, VIEWS, float32)}
-    )
+    siglip = DualEncoder(source["siglip"], float32)
+    encoders = trained.encoders if trained else {"siglip": siglip.image_encoder()}
     click.echo(photo_features.extract_photos(encoders, paths))
 
 
@@ -116,6 +118,7 @@ def require_present(paths: tuple[Path, ...]) -> None:
 @paths_argument
 @model_option
 @labels_option
+@siglip_option
 @click.option(
     "--out", type=click.Path(path_type=Path), help="FILE.csv or FILE.jsonl, and not stdout."
 )
@@ -164,6 +167,7 @@ def predict(paths: tuple[Path, ...], no_store: bool, **options: Any) -> None:
 @click.option("--like", type=click.Path(path_type=Path), help="A picture to look for.")
 @click.option("--top", type=click.IntRange(1), default=20, show_default=True, help="Rows to list.")
 @click.option("--out", type=click.Path(path_type=Path), help="FILE.csv, and not stdout.")
+@siglip_option
 @no_store_option
 @float32_option
 def search(paths: tuple[Path, ...], no_store: bool, **options: Any) -> None:
@@ -187,6 +191,7 @@ def search(paths: tuple[Path, ...], no_store: bool, **options: Any) -> None:
 @click.option("--class", "label", metavar="NAME", help="A class other than the predicted one.")
 @model_option
 @labels_option
+@siglip_option
 @head_option
 @run_option
 @repairing

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import click
 
-from pipeline.cli.options import float32_option
+from pipeline.cli.options import float32_option, siglip_option
 from pipeline.cli.predict import label_names, paths_argument, require_present
 from pipeline.runtime.console import log
 from pipeline.runtime.threads import share_one_heap
@@ -25,6 +25,7 @@ from pipeline.runtime.threads import share_one_heap
 )
 @click.option("--port", type=click.IntRange(0, 65535), default=0, help="By default a free one.")
 @click.option("--no-browser", is_flag=True, help="Only print the address.")
+@siglip_option
 @float32_option
 def review(
     paths: tuple[Path, ...],
@@ -34,6 +35,7 @@ def review(
     out: Path,
     port: int,
     no_browser: bool,
+    siglip: str | None,
     float32: bool,
 ) -> None:
     """Label and correct pictures in the browser, while a model learns from them.
@@ -50,16 +52,14 @@ def review(
     share_one_heap()
     import webbrowser
 
-    from pipeline.encoding.pretrained import pretrained_encoder
     from pipeline.tagging.review.server import Server
     from pipeline.tagging.review.start import Sources, open_review
-    from pipeline.tagging.zero_shot import SIGLIP, VIEWS
+    from pipeline.tagging.zero_shot import DualEncoder
 
-    with open_review(paths, out, Sources(names, dataset, run_name)) as opened:
-        server = Server(opened, port, float32)
-        encoder = pretrained_encoder(SIGLIP, VIEWS, float32)
-        threading.Thread(target=server.load, args=[encoder], daemon=True).start()
-        del encoder  # so that the net is freed once that thread ends
+    model = DualEncoder(siglip, float32)
+    with open_review(paths, out, Sources(names, dataset, run_name), model) as opened:
+        server = Server(opened, port)
+        threading.Thread(target=server.load, daemon=True).start()
         log(f"{len(opened.library.job_order):,} picture(s). Labels go to {out}. End with Ctrl-C.")
         click.echo(server.address)
         if not no_browser:

@@ -17,6 +17,7 @@ from pipeline.cli.options import (
     repairing,
     request_options,
     run_option,
+    siglip_option,
 )
 from pipeline.cli.predict import extract_photos
 from pipeline.cli.printing import evaluation_lines, fitted_line
@@ -80,6 +81,7 @@ def pretrain(recipe: str | None, **options: Any) -> None:
 @click.command("extract-features")
 @click.argument("paths", nargs=-1, type=click.Path(path_type=Path))
 @model_option
+@siglip_option
 @head_option
 @float32_option
 @run_option
@@ -94,7 +96,7 @@ def extract_features(paths: tuple[Path, ...], run_name: str | None, **source: An
         extract_photos(paths, run_name=run_name, **source)
         return
     if any(source.values()):
-        raise click.UsageError("--model, --head and --float32 are for photos: give their PATHS.")
+        raise click.UsageError("--model, --siglip, --head and --float32 need images' PATHS.")
     run = open_run(run_name)
     from pipeline.experiments.steps import extract
     from pipeline.training.distributed import process_group

@@ -27,6 +27,7 @@ from pipeline.experiments.record import HeadRecord, NetRecord, Record, Request
 from pipeline.experiments.run import DECODING_VERSION, Run
 from pipeline.heads.base import resolve_head
 from pipeline.nets.backbone import backbone_name
+from pipeline.nets.siglip_text import TextEncoder
 from pipeline.nets.timm_weights import normalisation_key
 from pipeline.nets.weights import find_weights, has_second_source, is_published, weights_source
 from pipeline.runtime.console import log
@@ -301,6 +302,9 @@ def _check_nets(run: Run, record: Record, split: Split, extracts: bool) -> None:
             continue
         needs.add(run, recipe, name, try_net(recipe, name, split.classes), split)
     needs.check(extracts)
+    for head in recipe.heads.values():
+        if head.kind == "anchored":
+            TextEncoder(recipe.nets[head.nets[0]]).state()
 
 
 def _outdated_nets(old: Record, new: Record) -> list[str]:

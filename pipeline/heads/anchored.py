@@ -22,7 +22,7 @@ from pipeline.config.schema import Recipe
 from pipeline.heads.discriminant import DiscriminantHead, class_means, discriminant
 from pipeline.heads.table import FitData
 from pipeline.nets.backbone import backbone_name
-from pipeline.nets.siglip_text import logit_scale, prompt, text_vectors
+from pipeline.nets.siglip_text import TextEncoder, prompt
 from pipeline.runtime.console import log
 from pipeline.runtime.errors import UserError
 
@@ -55,8 +55,8 @@ class AnchoredHead(DiscriminantHead):
 
     def fit(self, data: FitData) -> None:
         """Learn from `data.train` and the names `data.classes`."""
-        repository = data.recipe.nets[self.inputs[0].partition(".")[0]].arch
-        texts = name_classifier(repository, data.classes)
+        text = TextEncoder(data.recipe.nets[self.inputs[0].partition(".")[0]])
+        texts = name_classifier(text, data.classes)
         x, labels = data.train.apply(self.vectors, self.inputs), torch.from_numpy(data.train.labels)
         # The run's folds keep near-duplicates together. Without them, a feature's value orders
         # the rows, which at least keeps copies together.
@@ -83,21 +83,21 @@ class AnchoredHead(DiscriminantHead):
 
     @classmethod
     def shared_settings(cls, recipe: Recipe) -> dict[str, Any] | None:
-        """Nothing else shapes it. A first input with no text tower is refused before any work."""
-        for head in recipe.heads.values():
-            arch = recipe.nets[head.nets[0]].arch
-            if head.kind == "anchored" and backbone_name(arch) != "siglip":
+        """Whether the text tower is the user's own. A first input that has none is refused."""
+        nets = [recipe.nets[h.nets[0]] for h in recipe.heads.values() if h.kind == "anchored"]
+        for net in nets:
+            if backbone_name(net.arch) != "siglip":
                 raise UserError(
-                    f"an anchored head reads class names with its first input's net, and {arch} "
-                    "cannot: put a SigLIP 2 net's feature first, or use an svm head"
+                    f"an anchored head reads class names with its first input's net, and "
+                    f"{net.arch} cannot: put a SigLIP 2 net's feature first, or use an svm head"
                 )
-        return None
+        return {"text_tower": "own"} if any(net.weights for net in nets) else None
 
 
-def name_classifier(repository: str, classes: Sequence[str]) -> Tensor:
-    """[classes, dim]: the hub model's zero-shot logits, less that of a generic prompt."""
-    vectors = text_vectors(repository, [GENERIC_PROMPT, *map(prompt, classes)])
-    return logit_scale(repository) * (vectors[1:] - vectors[0])
+def name_classifier(text: TextEncoder, classes: Sequence[str]) -> Tensor:
+    """[classes, dim]: the zero-shot logits of `classes`, less that of a generic prompt."""
+    vectors = text([GENERIC_PROMPT, *map(prompt, classes)])
+    return text.logit_scale * (vectors[1:] - vectors[0])
 
 
 class Stack:

@@ -89,7 +89,7 @@ class SiglipBackbone(Backbone):
             "classes": 0,
             "mean": processor["image_mean"],
             "std": processor["image_std"],
-            "siglip": _config(spec.arch)["vision_config"],
+            "siglip": hub_config(spec.arch)["vision_config"],
         }
 
     def convert(self, state: State) -> State:
@@ -105,8 +105,12 @@ def _tokens_first(_head: nn.Module, inputs: tuple[Tensor]) -> Tensor:
     return inputs[0].transpose(0, 1).contiguous().transpose(0, 1)
 
 
-def _config(repository: str) -> dict:
+def hub_config(repository: str) -> dict:
+    """The config.json of the SigLIP model `repository`. Any other kind of model is refused."""
     config = json.loads(model_file(repository, "config.json").read_bytes())
     if config.get("model_type") != "siglip":
-        raise UserError(f"{repository} is not a SigLIP model. Name timm's models without an owner.")
+        raise UserError(
+            f"{repository} is not a SigLIP model of a fixed image size: choose one that is, or "
+            "name a timm model without its owner."
+        )
     return config

@@ -3,21 +3,25 @@
 It is built from torch's own layers, as importing transformers would take longer than a search.
 """
 
-import json
 import re
 from collections.abc import Sequence
-from functools import partial
+from functools import cached_property, partial
+from pathlib import Path
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from safetensors import safe_open
 from torch import Tensor, nn
 
+from pipeline.config.schema import NetSpec
 from pipeline.downloads.hub_client import model_file
+from pipeline.nets.backbone import State
+from pipeline.nets.checkpoints import read_checkpoint
+from pipeline.nets.siglip import hub_config
+from pipeline.nets.weights import find_weights
 from pipeline.runtime.console import progress
 from pipeline.runtime.errors import UserError
-from pipeline.store.artefacts import digest
+from pipeline.store.artefacts import digest, strip_prefix
 from pipeline.store.cache import cache_table, remember
 from pipeline.store.hashes import content_hash
 
@@ -39,37 +43,60 @@ def prompt(label: str) -> str:
     return f"a photo of {'an' if words[:1] in 'aeiou' else 'a'} {words}"
 
 
-def logit_scale(repository: str) -> float:
-    """The factor that turns the cosines of the hub model `repository` into its logits."""
-    with safe_open(model_file(repository, "model.safetensors"), "pt") as file:
-        return file.get_tensor("logit_scale").exp().item()
+class TextEncoder:
+    """The text tower that was trained with the image tower `spec`, from the same weights file.
 
+    Making one reads nothing. Its vectors are kept in the cache, so each text is encoded once.
+    """
 
-def text_vectors(repository: str, texts: Sequence[str]) -> Tensor:
-    """Unit vectors [len(texts), dim] from the hub model `repository`. Each is computed once."""
-    weights = content_hash(model_file(repository, "model.safetensors"))
-    keys = {text: digest(weights, text) for text in texts}
-    with cache_table("texts", "key TEXT PRIMARY KEY, vector BLOB") as database:
-        query = "SELECT vector FROM texts WHERE key = ?"
-        found = {text: database.execute(query, [key]).fetchone() for text, key in keys.items()}
-        vectors = {text: np.frombuffer(row[0], "<f4") for text, row in found.items() if row}
-        if missing := [text for text in keys if text not in vectors]:
-            vectors |= zip(missing, _encode(repository, missing).numpy(), strict=True)
-            remember(database, "texts", [(keys[t], vectors[t].tobytes()) for t in missing])
-    return torch.from_numpy(np.stack([vectors[text] for text in texts]))
+    def __init__(self, spec: NetSpec) -> None:
+        self.spec = spec
+
+    @cached_property
+    def logit_scale(self) -> float:
+        """The factor that turns the cosine of an image and a text into the model's logit."""
+        return self.state()["logit_scale"].float().exp().item()
+
+    def __call__(self, texts: Sequence[str]) -> Tensor:
+        """The unit vectors [len(texts), dim] of `texts`."""
+        weights = content_hash(self._weights)
+        keys = {text: digest(weights, text) for text in texts}
+        with cache_table("texts", "key TEXT PRIMARY KEY, vector BLOB") as database:
+            query = "SELECT vector FROM texts WHERE key = ?"
+            found = {text: database.execute(query, [key]).fetchone() for text, key in keys.items()}
+            vectors = {text: np.frombuffer(row[0], "<f4") for text, row in found.items() if row}
+            if missing := [text for text in keys if text not in vectors]:
+                encoded = _encode(self.spec.arch, self.state(), missing)
+                vectors |= zip(missing, encoded.numpy(), strict=True)
+                remember(database, "texts", [(keys[t], vectors[t].tobytes()) for t in missing])
+        return torch.from_numpy(np.stack([vectors[text] for text in texts]))
+
+    @cached_property
+    def _weights(self) -> Path:
+        if not (weights := find_weights(self.spec)):
+            raise UserError(f"{self.spec.arch} needs weights to read class names.")
+        return weights
+
+    def state(self) -> State:
+        """The tensors of the whole model. Weights of the image tower alone are refused."""
+        state = read_checkpoint(self._weights).state
+        if not {"logit_scale", "text_model.head.weight"} <= state.keys():
+            raise UserError(
+                f"{self._weights} has no text tower to read class names with: give the whole "
+                "model's weights, or use a recipe with no anchored head."
+            )
+        return state
 
 
 @torch.no_grad()
-def _encode(repository: str, texts: Sequence[str]) -> Tensor:
+def _encode(repository: str, model: State, texts: Sequence[str]) -> Tensor:
     from sentencepiece import SentencePieceProcessor
 
-    config = json.loads(model_file(repository, "config.json").read_bytes()).get("text_config", {})
+    config = hub_config(repository).get("text_config", {})
     if config.get("vocab_size", 32_000) == 32_000:  # the first SigLIP has another tokenizer
         raise UserError(f"{repository} cannot read class names: use a SigLIP 2 model.")
     tokenizer = SentencePieceProcessor(model_file=str(model_file(repository, "tokenizer.model")))
-    with safe_open(model_file(repository, "model.safetensors"), "pt") as file:
-        names = [name for name in file.keys() if name.startswith("text_model.")]  # noqa: SIM118
-        state = {name.removeprefix("text_model."): file.get_tensor(name) for name in names}
+    state = {name: value.float() for name, value in strip_prefix("text_model.", model).items()}
     positions = state["embeddings.position_embedding.weight"]
     length, width = positions.shape
     depth, heads = config.get("num_hidden_layers", 12), config.get("num_attention_heads", 12)
@@ -90,7 +117,7 @@ def _encode(repository: str, texts: Sequence[str]) -> Tensor:
     return F.normalize(torch.cat(vectors), dim=1)
 
 
-def _block(state: dict[str, Tensor], prefix: str, heads: int) -> nn.Module:
+def _block(state: State, prefix: str, heads: int) -> nn.Module:
     own = {}
     for kind in ("weight", "bias"):
         projections = [state[f"{prefix}self_attn.{part}_proj.{kind}"] for part in "qkv"]

@@ -7,16 +7,15 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from pipeline.encoding.extraction import Encoder, StoredImages, store_images
-from pipeline.nets.siglip_text import text_vectors
+from pipeline.nets.siglip_text import TextEncoder
 from pipeline.runtime.errors import UserError
-from pipeline.tagging.zero_shot import SIGLIP
 
 NET, FEATURE = "siglip", "siglip.feature"
 
 
-def text_query(text: str) -> Tensor:
+def text_query(encoder: TextEncoder, text: str) -> Tensor:
     """The unit vector [dim] of the phrase `text`."""
-    return text_vectors(SIGLIP.arch, [" ".join(text.lower().split())])[0]
+    return encoder([" ".join(text.lower().split())])[0]
 
 
 def picture_query(encoder: Encoder, file: str) -> Tensor:

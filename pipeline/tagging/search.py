@@ -5,12 +5,11 @@ from pathlib import Path
 
 from pipeline.datasets.spreadsheets import csv_line, path_cell
 from pipeline.encoding.extraction import store_images
-from pipeline.encoding.pretrained import pretrained_encoder
 from pipeline.tagging.inputs import expand
 from pipeline.tagging.output import OutputPaths, claim_for_listing
 from pipeline.tagging.photo_features import report_unreadable
 from pipeline.tagging.ranking import NET, best_matches, picture_query, text_query
-from pipeline.tagging.zero_shot import SIGLIP, VIEWS
+from pipeline.tagging.zero_shot import DualEncoder
 
 
 def search(
@@ -20,6 +19,7 @@ def search(
     top: int = 20,
     out: Path | None = None,
     float32: bool = False,
+    siglip: str | None = None,
 ) -> None:
     """Write the rows `path,score`, best first.
 
@@ -30,10 +30,12 @@ def search(
         top: how many rows to write.
         out: a CSV file, in place of stdout.
         float32: do without mixed precision.
+        siglip: another SigLIP 2 model on the hub.
     """
     files = expand(paths)
-    encoder = pretrained_encoder(SIGLIP, VIEWS, float32)
-    query = picture_query(encoder, str(like)) if like else text_query(text or "")
+    model = DualEncoder(siglip, float32)
+    encoder = model.image_encoder()
+    query = picture_query(encoder, str(like)) if like else text_query(model.text, text or "")
     with claim_for_listing(out) as write:
         stored = store_images({NET: encoder}, files)
         report_unreadable(stored, files)

@@ -1,4 +1,4 @@
-"""Tags with no training: SigLIP compares a picture with the labels' words.
+"""Tags with no training: SigLIP compares an image with the labels' words.
 
 A softmax over the labels always names one of them. To answer "unknown", the best label is also
 compared with a general vocabulary, as negative labels.
@@ -7,6 +7,7 @@ compared with a general vocabulary, as negative labels.
 import tomllib
 from collections import Counter
 from collections.abc import Sequence
+from functools import cached_property
 from importlib.resources import files
 
 import torch
@@ -14,10 +15,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from pipeline.config.schema import NetSpec, Views
+from pipeline.encoding.extraction import Encoder
 from pipeline.encoding.lazy_net import LazyNet
 from pipeline.heads.base import Features, Head
 from pipeline.heads.classifier import Classifier
-from pipeline.nets.siglip_text import logit_scale, prompt, text_vectors
+from pipeline.nets.siglip import hub_config
+from pipeline.nets.siglip_text import TextEncoder, prompt
 from pipeline.runtime.errors import UserError
 from pipeline.tagging.answers import UNKNOWN
 from pipeline.tagging.predictor import Predictor
@@ -33,6 +36,38 @@ MARGIN = 3.5  # how far the best label may fall short of them
 FOREGROUND_PENALTY = 2.0  # a kitchen with a child in it is still a kitchen
 # A label means its nearest term, and any term almost as near, unless all are far.
 ALMOST_AS_NEAR, LEAST_COSINE = 0.9, 0.3
+
+
+class DualEncoder:
+    """A SigLIP 2 model: an image encoder, and the text encoder that was trained with it.
+
+    Args:
+        repository: OWNER/NAME on the hub; by default the model of the recipe frozen-siglip.
+        float32: encode images in float32, also where a smaller type is faster.
+    """
+
+    def __init__(self, repository: str | None = None, float32: bool = False) -> None:
+        if repository and "/" not in repository:
+            raise UserError(f"Name a SigLIP 2 model as OWNER/NAME, such as {SIGLIP.arch}.")
+        self.spec, self.float32 = NetSpec(arch=repository) if repository else SIGLIP, float32
+        self.text = TextEncoder(self.spec)
+        self.views = VIEWS
+        if repository:  # this also refuses another kind of model before its weights are fetched
+            side = hub_config(repository)["vision_config"].get("image_size", VIEWS.crop)
+            self.views = VIEWS.model_copy(update={"resize": side, "crop": side})
+
+    @cached_property
+    def net(self) -> LazyNet:
+        """The image tower."""
+        return LazyNet.pretrained(self.spec, self.views.crop)
+
+    def image_encoder(self) -> Encoder:
+        """A new encoder of images. The net stays in memory only as long as that does."""
+        return Encoder.fastest(self.net, self.views, self.float32)
+
+    def predictor(self, classifier: Classifier, classes: Sequence[str]) -> Predictor:
+        """The image tower under a `classifier` that reads "siglip.feature"."""
+        return Predictor({"siglip": self.net}, classifier, self.views, classes, self.float32)
 
 
 class ZeroShotHead(Head):
@@ -76,28 +111,36 @@ class VocabularyMargin(Head):
 
 
 def zero_shot_predictor(
-    labels: Sequence[str], float32: bool = False, closed_set: bool = False
+    labels: Sequence[str],
+    float32: bool = False,
+    closed_set: bool = False,
+    siglip: str | None = None,
 ) -> Predictor:
     """A predictor that needs no training. Its scores rank the labels, and are uncalibrated.
 
     Args:
         labels: the classes' names, best in English.
         float32: run the net in float32, also where a smaller type is faster.
-        closed_set: give every picture its best label. Otherwise one that fits none is "unknown".
+        closed_set: give every image its best label. Otherwise one that fits none is "unknown".
+        siglip: another SigLIP 2 model on the hub, as OWNER/NAME.
+
+    Example:
+        >>> zero_shot_predictor(["kitchen", "garden"]).predict("photo.jpg")[0].label
     """
-    classifier = zero_shot_classifier(labels, closed_set)
-    net = LazyNet.pretrained(SIGLIP, VIEWS.crop)
-    return Predictor({"siglip": net}, classifier, VIEWS, labels, float32)
+    model = DualEncoder(siglip, float32)
+    return model.predictor(zero_shot_classifier(model.text, labels, closed_set), labels)
 
 
-def zero_shot_classifier(labels: Sequence[str], closed_set: bool = False) -> Classifier:
-    """The part of `zero_shot_predictor` that reads "siglip.feature" [batch, views, dim]."""
+def zero_shot_classifier(
+    text: TextEncoder, labels: Sequence[str], closed_set: bool = False
+) -> Classifier:
+    """A classifier of "siglip.feature" [batch, views, dim], from the vectors of `labels`."""
     _check_labels(labels, closed_set)
-    scale, vectors = logit_scale(SIGLIP.arch), _vectors(labels)
+    scale, vectors = text.logit_scale, text([prompt(label) for label in labels])
     head = ZeroShotHead(scale * vectors)
     if closed_set:
         return Classifier(head)
-    entries, penalties = negative_labels(vectors)
+    entries, penalties = negative_labels(text, vectors)
     classifier = Classifier(head, VocabularyMargin(head, ZeroShotHead(scale * entries), penalties))
     classifier.familiarity_floor.fill_(-MARGIN)
     classifier.rejects_unfamiliar = True
@@ -117,15 +160,11 @@ def _check_labels(labels: Sequence[str], closed_set: bool) -> None:
             raise UserError(f"The label {label!r} is given twice: remove or rename one.")
         if prompt(label) == prompt(UNKNOWN) and not closed_set:
             raise UserError(
-                f"Remove the label {label!r}: pictures that fit no label get that answer anyway."
+                f"Remove the label {label!r}: images that fit no label get that answer anyway."
             )
 
 
-def _vectors(names: Sequence[str]) -> Tensor:
-    return text_vectors(SIGLIP.arch, [prompt(name) for name in names])
-
-
-def negative_labels(labels: Tensor) -> tuple[Tensor, Tensor]:
+def negative_labels(text: TextEncoder, labels: Tensor) -> tuple[Tensor, Tensor]:
     """The vocabulary's vectors [entries, dim] and penalties, given the labels' [labels, dim].
 
     An entry is left out if a label means the same, or means a broader term for it.
@@ -134,7 +173,7 @@ def negative_labels(labels: Tensor) -> tuple[Tensor, Tensor]:
     entries = [(entry, group) for group in groups for entry in group["entries"]]
     broader = [term for group in groups for term in group["broader"]]
     terms = list(dict.fromkeys([entry for entry, _ in entries] + broader))
-    vectors = _vectors(terms)
+    vectors = text([prompt(term) for term in terms])
 
     # Any two prompts have a cosine of about 0.8, so what they share is taken out first.
     centre = vectors[: len(entries)].mean(0)

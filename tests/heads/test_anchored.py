@@ -14,7 +14,7 @@ from pipeline.heads import anchored
 from pipeline.heads.classifier import fit_classifier
 from pipeline.heads.discriminant import discriminant
 from pipeline.heads.table import FeatureTable, FitData
-from pipeline.nets.siglip_text import prompt
+from pipeline.nets.siglip_text import TextEncoder, prompt
 from pipeline.runtime.errors import UserError
 from pipeline.store.features import FeatureStore, write_shard
 from pipeline.tagging import zero_shot
@@ -53,7 +53,7 @@ class World:
         )
         self.stores = {"siglip": FeatureStore(folder)}
 
-    def text_vectors(self, _repository, texts):
+    def text_vectors(self, texts):
         return torch.stack([self.texts[text] for text in texts])
 
     def samples(self, starts, stops):
@@ -80,15 +80,15 @@ class World:
 
     def zero_shot(self, names=NAMES):
         test = self.samples(TEST_FROM, [PER_CLASS] * len(names))
-        scores = self.x[test.paths] @ self.text_vectors("", map(prompt, names)).T
+        scores = self.x[test.paths] @ self.text_vectors(map(prompt, names)).T
         return 100 * np.mean(scores.argmax(1).numpy() == test.labels)
 
 
 @pytest.fixture
 def world(tmp_path, monkeypatch):
     world = World(tmp_path)
-    monkeypatch.setattr(anchored, "text_vectors", world.text_vectors)
-    monkeypatch.setattr(anchored, "logit_scale", lambda _: SCALE)
+    monkeypatch.setattr(TextEncoder, "__call__", world.text_vectors)
+    monkeypatch.setattr(TextEncoder, "logit_scale", SCALE)
     return world
 
 
@@ -116,7 +116,7 @@ def test_the_steps_run_by_default_and_the_export_needs_no_text_tower(
     assert summary["default_head"] == "anchored"
     assert summary["heads"]["anchored"]["top1"] > 90
     project.ok("export", "model.safetensors")
-    monkeypatch.delattr(anchored, "text_vectors")
+    monkeypatch.delattr(TextEncoder, "__call__")
     (row,) = project.predict("photos/test/forest/16.jpg", "--model", "model.safetensors")
     assert row["label"] == "forest"
 

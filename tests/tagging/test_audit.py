@@ -113,7 +113,7 @@ def test_the_default_recipe_shares_features_and_leaves_the_run_alone(
     def offline(_):
         raise UserError("no network")
 
-    monkeypatch.setattr("pipeline.heads.anchored.logit_scale", offline)
+    monkeypatch.setattr("pipeline.heads.anchored.TextEncoder", offline)
     project.ok("report")
     assert "66 of the 66 labels" in project.run.report_path.read_text(encoding="utf-8")
 

@@ -341,9 +341,8 @@ def test_search_ranks_by_cosine(project, tiny_siglip, monkeypatch):
     import transformers
 
     from pipeline.images.transforms import read_resized
-    from pipeline.nets.siglip_text import text_vectors
     from pipeline.nets.views import to_rgb
-    from pipeline.tagging.zero_shot import VIEWS
+    from pipeline.tagging.zero_shot import VIEWS, DualEncoder
 
     monkeypatch.setattr(extraction, "Engine", None)  # stored pictures need no net
     rows = found("--text", "Red barn", "--top", 99)
@@ -351,7 +350,7 @@ def test_search_ranks_by_cosine(project, tiny_siglip, monkeypatch):
     assert len(rows) == 66 and scores == sorted(scores, reverse=True)
     pixels = to_rgb(torch.tensor(read_resized(rows[0]["path"], VIEWS))[None]) * 2 - 1
     vector = transformers.SiglipVisionModel.from_pretrained(tiny_siglip)(pixels).pooler_output
-    phrase = text_vectors("google/siglip2-base-patch16-224", ["red barn"])
+    phrase = DualEncoder().text(["red barn"])
     assert scores[0] == pytest.approx(torch.cosine_similarity(vector, phrase).item(), abs=0.02)
 
     project.ok("search", "photos", "--like", example, "--out", "out/found.csv")

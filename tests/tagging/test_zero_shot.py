@@ -1,6 +1,8 @@
 """Tags from the labels' words alone, on a tiny random SigLIP."""
 
+import json
 import logging
+import shutil
 from collections import defaultdict
 
 import numpy as np
@@ -10,17 +12,18 @@ import torch
 import torch.nn.functional as F
 import transformers
 from PIL import Image
+from safetensors.torch import load_file, save_file
 from sentencepiece import SentencePieceProcessor
 from support import TINTS, draw_picture
 
 from pipeline import UserError, export_onnx
+from pipeline.config.schema import NetSpec
 from pipeline.images.transforms import read_resized
-from pipeline.nets.siglip_text import prompt, text_vectors
+from pipeline.nets.siglip_text import TextEncoder, prompt
 from pipeline.tagging import zero_shot
 from pipeline.tagging.zero_shot import SIGLIP, zero_shot_predictor
 
 pytest_plugins = ["tiny_siglip"]
-REPOSITORY = SIGLIP.arch
 
 
 def tokens_of(repository, texts):
@@ -35,7 +38,7 @@ def test_the_text_tower_gives_the_vectors_of_transformers(tiny_siglip):
     expected = F.normalize(reference(tokens_of(tiny_siglip, texts)).pooler_output, dim=1)
     assert (expected @ expected.T).triu(1).max() < 0.99
     for _ in ("computed", "from the cache"):
-        torch.testing.assert_close(text_vectors(REPOSITORY, texts), expected, atol=1e-5, rtol=0)
+        torch.testing.assert_close(TextEncoder(SIGLIP)(texts), expected, atol=1e-5, rtol=0)
 
 
 def test_the_answer_is_that_of_transformers(tiny_siglip, tmp_path):
@@ -52,6 +55,44 @@ def test_the_answer_is_that_of_transformers(tiny_siglip, tmp_path):
     scores = [[dict(row.top)[label] for label in predictor.classes] for row in rows]
     np.testing.assert_allclose(scores, expected, atol=2e-3)
     assert [row.label for row in rows] == [predictor.classes[n] for n in expected.argmax(1)]
+
+
+def test_own_weights_bring_their_own_text_tower(tiny_siglip, project):
+    state = load_file(tiny_siglip / "model.safetensors")
+    flipped = {f"text_model.head.{n}": -state[f"text_model.head.{n}"] for n in ("weight", "bias")}
+    save_file(state | flipped | {"logit_scale": torch.zeros(1)}, "own.safetensors")
+    own = TextEncoder(NetSpec(arch=SIGLIP.arch, weights="own.safetensors"))
+    torch.testing.assert_close(own(["sea"]), -TextEncoder(SIGLIP)(["sea"]))
+    assert own.logit_scale == 1
+
+    save_file({k: v for k, v in state.items() if k.startswith("vision")}, "half.safetensors")
+    error = project.fails(
+        "run", "--dataset", "photos", "--set", "nets.siglip.weights=half.safetensors"
+    )
+    assert "half.safetensors has no text tower" in error
+    assert not list(project.folder.rglob("features-*"))
+
+
+def test_one_option_chooses_another_siglip(tiny_siglip, project):
+    other = tiny_siglip.parents[2] / "models--acme--siglip2-280"
+    snapshot = shutil.copytree(tiny_siglip.parents[1], other) / "snapshots" / tiny_siglip.name
+    config = json.loads((snapshot / "config.json").read_text())
+    config["vision_config"]["image_size"] = 280
+    (snapshot / "config.json").write_text(json.dumps(config))
+    state = load_file(tiny_siglip / "model.safetensors")
+    state["vision_model.embeddings.position_embedding.weight"] = torch.zeros(25, 32)
+    state["logit_scale"] = torch.tensor([-20.0])
+    save_file(state, snapshot / "model.safetensors")
+
+    words = "photos/test/beach", "--siglip", "acme/siglip2-280"
+    rows = project.predict(*words, "--labels", "sea,wood", "--closed-set")
+    assert [float(row["confidence"]) for row in rows] == [0.5] * 6
+    assert "0 newly computed" in project.ok("extract-features", *words).stdout
+    found = project.ok("search", *words, "--text", "sea")
+    assert "Extracting" not in found.stderr
+    assert len(found.stdout.splitlines()) == 7
+    assert "only one of" in project.fails("predict", *words, "--model", "m.safetensors")
+    assert "OWNER/NAME" in project.fails("search", "photos", "--text", "a", "--siglip", "large")
 
 
 def test_labels_become_prompts():
@@ -85,13 +126,13 @@ def answer(monkeypatch):
     def vector(text):
         return F.normalize(axes[text] + axes[translations.get(text, text)], dim=0)
 
-    monkeypatch.setattr(zero_shot, "text_vectors", lambda _, ts: torch.stack([*map(vector, ts)]))
-    monkeypatch.setattr(zero_shot, "logit_scale", lambda _: 100)
+    monkeypatch.setattr(TextEncoder, "__call__", lambda _, ts: torch.stack([*map(vector, ts)]))
+    monkeypatch.setattr(TextEncoder, "logit_scale", 100)
 
     def answer(labels, closed_set=False, **logits):
         picture = sum(logit / 100 * axes[prompt(term)] for term, logit in logits.items())
         picture = picture + (1 - picture.square().sum()).sqrt() * axes["the rest"]
-        classifier = zero_shot.zero_shot_classifier(labels, closed_set)
+        classifier = zero_shot.zero_shot_classifier(TextEncoder(SIGLIP), labels, closed_set)
         assert classifier.rejects_unfamiliar == classifier.judges_familiarity == (not closed_set)
         probabilities, familiar = classifier({"siglip.feature": picture[None, None]})
         assert probabilities.shape == (1, len(labels))

@@ -9,7 +9,6 @@ import numpy as np
 from pipeline.config.loading import load_recipe
 from pipeline.datasets.split import Samples
 from pipeline.datasets.spreadsheets import csv_line, path_cell
-from pipeline.encoding.lazy_net import LazyNet
 from pipeline.experiments.leakage import train_hashes
 from pipeline.heads.base import resolve_head
 from pipeline.heads.classifier import Classifier, calibrated
@@ -18,14 +17,12 @@ from pipeline.runtime.device import seeded
 from pipeline.runtime.errors import UserError
 from pipeline.store.features import FeatureStore
 from pipeline.tagging.output import NotOurs, OutputPaths, claim_for_listing
-from pipeline.tagging.predictor import Predictor
 from pipeline.tagging.ranking import NET
 from pipeline.tagging.review.labelling import Review
 from pipeline.tagging.review.labels import NONE
 from pipeline.tagging.review.model import UNDECIDED, Model
 from pipeline.tagging.review.tags import Tags
 from pipeline.tagging.xmp.sidecars import write_sidecars
-from pipeline.tagging.zero_shot import SIGLIP, VIEWS
 
 COLUMNS = ("path", "label", "confidence", "error", "calibrated", "source")
 
@@ -76,14 +73,13 @@ def write_keywords(review: Review) -> Counter[str]:
     )
 
 
-def export_model(review: Review, float32: bool) -> Classifier:
-    """Write the model for `predict --model`, perhaps for `float32`. Returns its classifier."""
+def export_model(review: Review) -> Classifier:
+    """Write the model for `predict --model`. Returns its classifier."""
     model = _final(review)[1]
     if not review.library.ready.any():
         raise UserError("There is no model before some pictures are ready.")
     classifier = _classifier(model)
-    net = LazyNet.pretrained(SIGLIP, VIEWS.crop)
-    Predictor({NET: net}, classifier, VIEWS, model.classes, float32).save(model_path(review))
+    review.library.siglip.predictor(classifier, model.classes).save(model_path(review))
     return classifier
 
 

@@ -22,6 +22,7 @@ from pipeline.store.artefacts import digest
 from pipeline.store.hashes import hashes_or_errors
 from pipeline.store.shared import SharedStore
 from pipeline.tagging.ranking import NET
+from pipeline.tagging.zero_shot import DualEncoder
 
 CHUNK_ROWS = 2048
 # Files are looked up in the store in parts that double in size, as each part reads every shard.
@@ -38,6 +39,7 @@ class Library:
     Args:
         files: the pictures to tag, by key.
         examples: further pictures, which are only learnt from.
+        siglip: the model that gives images and class names their vectors, if not the default.
 
     Attributes:
         in_job: bool, true for the pictures to tag.
@@ -52,7 +54,13 @@ class Library:
         seconds_left: an estimate for the computing, or None.
     """
 
-    def __init__(self, files: Mapping[str, str], examples: Mapping[str, str]) -> None:
+    def __init__(
+        self,
+        files: Mapping[str, str],
+        examples: Mapping[str, str],
+        siglip: DualEncoder | None = None,
+    ) -> None:
+        self.siglip = siglip or DualEncoder()
         everything = {**examples, **files}
         if len(everything) > MAX_SEARCHED:
             raise UserError(
@@ -99,14 +107,14 @@ class Library:
         """The float32 vectors [len(numbers), dim] of the pictures `numbers`."""
         return self.vectors.index_select(0, torch.from_numpy(numbers)).float()
 
-    def load(self, encoder: Encoder, first: Sequence[int], notify: Callable[[], None]) -> None:
+    def load(self, first: Sequence[int], notify: Callable[[], None]) -> None:
         """Read the stored vectors, and compute and store the others.
 
         Args:
-            encoder: SigLIP.
             first: the pictures to begin with.
             notify: called whenever more pictures are ready.
         """
+        encoder = self.siglip.image_encoder()
         store = SharedStore(encoder.key)
         order = np.argsort(~np.isin(np.arange(len(self)), first), kind="stable")
         size = FIRST_PART

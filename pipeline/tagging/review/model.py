@@ -20,11 +20,11 @@ from torch import Tensor
 from pipeline.heads.anchored import GENERIC_MARGIN, Stack, even_folds, name_classifier
 from pipeline.heads.calibration import FEWEST_RANDOM, fit_temperature
 from pipeline.heads.ood import Rejector
-from pipeline.nets.siglip_text import logit_scale, prompt, text_vectors
+from pipeline.nets.siglip_text import prompt
 from pipeline.tagging.label_errors import LabelCheck, check_scores, limited_rows
 from pipeline.tagging.ranking import FEATURE
 from pipeline.tagging.review.library import Library
-from pipeline.tagging.zero_shot import BEST_ENTRIES, MARGIN, SIGLIP, negative_labels
+from pipeline.tagging.zero_shot import BEST_ENTRIES, MARGIN, negative_labels
 
 UNDECIDED = -1  # in an array of class numbers, where the number of classes stands for none of them
 PSEUDO_LABELS = 10  # a class
@@ -51,9 +51,10 @@ class ZeroShot:
 
     def __init__(self, classes: Sequence[str], library: Library) -> None:
         self.classes, self.library = tuple(classes), library
-        self.texts = name_classifier(SIGLIP.arch, classes)
-        vectors = text_vectors(SIGLIP.arch, [prompt(name) for name in classes])
-        scale, (entries, penalties) = logit_scale(SIGLIP.arch), negative_labels(vectors)
+        text = library.siglip.text
+        self.texts = name_classifier(text, classes)
+        vectors = text([prompt(name) for name in classes])
+        scale, (entries, penalties) = text.logit_scale, negative_labels(text, vectors)
         state = {"texts": scale * vectors, "entries": scale * entries, "penalties": penalties}
         state["shares"] = torch.full((BEST_ENTRIES,), 1 / BEST_ENTRIES)
         state |= {"slope": torch.tensor(1.0), "bias": torch.tensor(MARGIN)}

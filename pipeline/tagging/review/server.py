@@ -26,7 +26,6 @@ from starlette.responses import JSONResponse, PlainTextResponse, RedirectRespons
 from starlette.routing import Mount, Route
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from pipeline.encoding.extraction import Encoder
 from pipeline.images.decode import UnreadableImage, open_image
 from pipeline.runtime.console import log
 from pipeline.runtime.errors import UserError
@@ -62,12 +61,10 @@ class Api:
 
     Attributes:
         review: what they work on.
-        float32: whether the features are computed without mixed precision.
         problems: why the "features" or the "model" stopped, where they did.
     """
 
     review: Review
-    float32: bool
     problems: dict[str, str]
 
     def status(self, ids: list[int]) -> Info:
@@ -129,7 +126,7 @@ class Api:
     def finish(self, what: Literal["tags", "keywords", "model"]) -> Info:
         """Write `what`."""
         if what == "model":
-            classifier = finish.export_model(self.review, self.float32)
+            classifier = finish.export_model(self.review)
             log(f"Wrote {finish.model_path(self.review)}.")
             return {"calibrated_on": len(classifier.held_out_correct)}
         if what == "keywords":
@@ -142,15 +139,13 @@ class Api:
 class Server:
     """Serves `review` on a `port` of the loopback address; 0 takes a free one.
 
-    `float32` goes into the exported model.
-
     Attributes:
         address: the page's, with the token.
         launch_address: leads to the page once. It is for a browser's command line, which other
             users of the machine can read.
     """
 
-    def __init__(self, review: Review, port: int = 0, float32: bool = False) -> None:
+    def __init__(self, review: Review, port: int = 0) -> None:
         try:
             self._socket = socket.create_server((LOOPBACK, port))
         except OSError as error:
@@ -160,7 +155,7 @@ class Server:
             ) from None
         # Without this, each answer's body waits 40 ms for its headers to be acknowledged.
         self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        self._review, self._api = review, Api(review, float32, {})
+        self._review, self._api = review, Api(review, {})
         self._token, ticket = secrets.token_urlsafe(24), secrets.token_urlsafe(24)
         self._tickets = {ticket}
         origin = f"http://{LOOPBACK}:{self._socket.getsockname()[1]}"
@@ -193,12 +188,12 @@ class Server:
         """Make `run` return."""
         self._server.should_exit = True
 
-    def load(self, encoder: Encoder) -> None:
-        """Get the library's vectors from `encoder`, then its bursts. It needs its own thread."""
+    def load(self) -> None:
+        """Get the library's vectors, then its bursts. It needs its own thread."""
         review = self._review
 
         def work() -> None:
-            review.library.load(encoder, review.tags.latest.tolist(), review.library_changed)
+            review.library.load(review.tags.latest.tolist(), review.library_changed)
             review.library.find_bursts()
             review.library_changed()
 

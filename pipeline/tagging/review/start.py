@@ -24,6 +24,7 @@ from pipeline.tagging.inputs import expand
 from pipeline.tagging.review.labelling import Review
 from pipeline.tagging.review.labels import NONE, LabelsFile, checked_names
 from pipeline.tagging.review.library import Library
+from pipeline.tagging.zero_shot import DualEncoder
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,9 @@ class Sources:
 
 
 @contextmanager
-def open_review(paths: Sequence[Path], out: Path, sources: Sources) -> Iterator[Review]:
+def open_review(
+    paths: Sequence[Path], out: Path, sources: Sources, siglip: DualEncoder | None = None
+) -> Iterator[Review]:
     """The review of the pictures under `paths`, which goes on from the labels file `out`.
 
     No other process can open `out` meanwhile. The library's vectors are yet to be loaded.
@@ -56,7 +59,7 @@ def open_review(paths: Sequence[Path], out: Path, sources: Sources) -> Iterator[
         start.take(paths, sources)
         file = start.file
         labelled = {key: file.files[key] for key in start.labels}
-        library = Library({file.key(each): each for each in files}, labelled)
+        library = Library({file.key(each): each for each in files}, labelled, siglip)
         yield Review(library, file, start.labels, start.record)
 
 

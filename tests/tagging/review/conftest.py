@@ -98,10 +98,8 @@ def world(tmp_path, monkeypatch):
     def text_vectors(_, texts):
         return torch.from_numpy(np.stack([word_vector(text) for text in texts]))
 
-    for module in ("review.model", "methods.anchored", "inference.zero_shot", "photos.search"):
-        monkeypatch.setattr(f"pipeline.{module}.text_vectors", text_vectors)
-    for module in ("review.model", "methods.anchored"):
-        monkeypatch.setattr(f"pipeline.{module}.logit_scale", lambda _: SCALE)
+    monkeypatch.setattr("pipeline.nets.siglip_text.TextEncoder.__call__", text_vectors)
+    monkeypatch.setattr("pipeline.nets.siglip_text.TextEncoder.logit_scale", SCALE)
     monkeypatch.chdir(tmp_path)
     with ExitStack() as stack:
         yield World(stack)

@@ -121,11 +121,10 @@ def test_a_port_in_use_is_one_line(world, server):
 
 
 def test_from_a_folder_to_a_model_with_a_kill_on_the_way(project, tiny_siglip):
-    from pipeline.encoding.pretrained import pretrained_encoder
     from pipeline.tagging.review import finish
     from pipeline.tagging.review.labelling import Decision
     from pipeline.tagging.review.start import Sources, open_review
-    from pipeline.tagging.zero_shot import SIGLIP, VIEWS
+    from pipeline.tagging.zero_shot import DualEncoder
 
     def truth(path):
         return "unknown" if "church" in path else path.split("/")[2]
@@ -145,14 +144,16 @@ def test_from_a_folder_to_a_model_with_a_kill_on_the_way(project, tiny_siglip):
             process.kill()
     assert (status["ready"], status["unreadable"]) == (67, 1)
 
-    with open_review([Path("photos")], Path("labels.csv"), Sources()) as review:
+    with open_review(
+        [Path("photos")], Path("labels.csv"), Sources(), DualEncoder(float32=True)
+    ) as review:
         library = review.library
         assert review.tags.labels == {card["path"]: truth(card["path"]) for card in cards}
-        library.load(pretrained_encoder(SIGLIP, VIEWS, True), [], review.library_changed)
+        library.load([], review.library_changed)
         library.find_bursts()
         assert len(set(library.bursts)) == len(library) - 1
         finish.write_tags(review)
-        assert not finish.export_model(review, True).is_calibrated
+        assert not finish.export_model(review).is_calibrated
         model = "--model", "labels-model.safetensors"
         assert "spot-check" in project.fails("predict", "photos", *model, "--precision", 0.5)
         predicted = {row["path"]: row for row in project.predict("photos", *model)}
@@ -167,7 +168,7 @@ def test_from_a_folder_to_a_model_with_a_kill_on_the_way(project, tiny_siglip):
             )
 
         review.decide([Decision(n, truth(file)) for n, file in enumerate(library.files)])
-        assert finish.export_model(review, True).is_calibrated
+        assert finish.export_model(review).is_calibrated
     rows = project.predict("photos", *model, "--precision", 0.6)
     assert {row["calibrated"] for row in rows} == {"true", ""}
     assert photos == {path: path.read_bytes() for path in Path("photos").rglob("*.*")}
