@@ -8,8 +8,8 @@ import click
 import numpy as np
 
 from pipeline.experiments.dataset import stored_split
-from pipeline.experiments.head_fitting import fit_data
 from pipeline.experiments.results import Results
+from pipeline.experiments.steps.fit import fit_data
 from pipeline.experiments.workspace import Workspace
 from pipeline.heads.classifier import fit_classifier, load_classifier
 from pipeline.runtime.errors import UserError

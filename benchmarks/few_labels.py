@@ -12,8 +12,8 @@ import numpy as np
 
 from pipeline.datasets.splitting import draw_per_class, fold_numbers
 from pipeline.experiments.dataset import stored_split
-from pipeline.experiments.head_fitting import fit_data
 from pipeline.experiments.results import Results
+from pipeline.experiments.steps.fit import fit_data
 from pipeline.experiments.workspace import Workspace
 from pipeline.heads.base import resolve_head
 from pipeline.nets.siglip_text import TextEncoder, prompt

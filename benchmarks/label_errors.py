@@ -17,8 +17,8 @@ from pipeline.encoding.extraction import store_images
 from pipeline.encoding.pretrained import pretrained_encoder
 from pipeline.heads.base import resolve_head
 from pipeline.heads.calibration import fit_temperature
+from pipeline.heads.label_errors import audit_head, check_out_of_fold, find_problems
 from pipeline.heads.table import FitData
-from pipeline.tagging.label_errors import audit_head, check_out_of_fold, find_problems
 
 SHARE, SEEDS = 0.05, (11, 12, 13)
 

@@ -7,7 +7,7 @@ if TYPE_CHECKING:
     from pipeline.config.registry import register_backbone as register_backbone
     from pipeline.config.registry import register_head as register_head
     from pipeline.config.registry import register_loss as register_loss
-    from pipeline.experiments.arrays import load_features as load_features
+    from pipeline.experiments.results import load_features as load_features
     from pipeline.heads.base import Head as Head
     from pipeline.heads.table import FitData as FitData
     from pipeline.heads.trained import TrainedHead as TrainedHead
@@ -28,7 +28,7 @@ _HOMES = {
     "TrainedHead": "heads.trained",
     "UserError": "runtime.errors",
     "export_onnx": "tagging.onnx_export",
-    "load_features": "experiments.arrays",
+    "load_features": "experiments.results",
     "register_backbone": "config.registry",
     "register_head": "config.registry",
     "register_loss": "config.registry",

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import click
 
-from pipeline.cli import audit, evaluate, predict, review, store, train
+from pipeline.cli import evaluate, predict, review, store, train
 from pipeline.cli.exits import Commands, stop_promptly
 from pipeline.runtime.device_option import VARIABLE, requesting_device
 from pipeline.runtime.threads import keep_freed_memory
@@ -59,7 +59,6 @@ def cli(context: click.Context, device: str | None, plugins: tuple[Path, ...]) -
 for command in (
     *train.COMMANDS,
     *evaluate.COMMANDS,
-    audit.audit,
     *predict.COMMANDS,
     review.review,
     store.store,

@@ -1,4 +1,4 @@
-"""The commands that show what a run has achieved."""
+"""The commands that show what a run has achieved, and what is wrong with a dataset."""
 
 import json
 import re
@@ -37,7 +37,7 @@ def evaluate(as_json: bool, run_name: str | None, **exported: Any) -> None:
     if it has none. Classes are matched by name.
     """
     if exported["model"] and exported["dataset"] and not run_name:
-        from pipeline.experiments.evaluation.exported_model import evaluate_model
+        from pipeline.tagging.evaluate import evaluate_model
 
         summary, lines = evaluate_model(**exported), model_lines
     elif exported.pop("split") != 1 or any(exported.values()):
@@ -66,8 +66,8 @@ def compare(names: tuple[str, ...], form: str | None, as_json: bool, run_name: s
     if form and as_json:
         raise click.UsageError("Give either --json or --format.")
     from pipeline.experiments.evaluation import compare as step
-    from pipeline.experiments.reproduce.comparison import comparison_table
-    from pipeline.experiments.reproduce.formats import FORMATS
+    from pipeline.experiments.evaluation.comparison import comparison_table
+    from pipeline.experiments.evaluation.printout import FORMATS
 
     if len(names) == 2 and not form and not any(map(step.is_pattern, names)):
         result = step.compare(names[0], names[1], run_name)
@@ -130,11 +130,11 @@ def reproduce(
     With no TABLE, list the tables.
     """
     if table is None:
-        from pipeline.experiments.evaluation.papers.figures import TABLES
+        from pipeline.experiments.evaluation.papers import TABLES
 
         click.echo("\n".join(aligned([(name, found.title) for name, found in TABLES.items()])))
         return
-    from pipeline.experiments.reproduce.formats import FORMATS
+    from pipeline.experiments.evaluation.printout import FORMATS
     from pipeline.experiments.reproduce.layout import Overrides
     from pipeline.experiments.reproduce.paper_table import paper_table
     from pipeline.experiments.reproduce.runner import Reproduction
@@ -186,4 +186,30 @@ def status(run_name: str | None) -> None:
     click.echo(f"Next: {next_command or 'pipeline run --dataset sample'}")
 
 
-COMMANDS = [evaluate, compare, report, reproduce, status]
+@click.command()
+@click.option(
+    "--dataset",
+    metavar="D",
+    required=True,
+    help="A folder, a CSV, hf:OWNER/NAME or a benchmark, as for `run`.",
+)
+@click.option(
+    "--recipe", metavar="R", default="frozen-siglip", show_default=True, help="A frozen recipe."
+)
+@click.option("--split", type=click.IntRange(1), default=1, help="A benchmark's split, from 1.")
+@click.option("--root", type=click.Path(path_type=Path), help="A local copy of the benchmark.")
+@click.option("--out", type=click.Path(path_type=Path), help="FILE.csv, and not stdout.")
+def audit(dataset: str, recipe: str, split: int, root: Path | None, out: Path | None) -> None:
+    """List a dataset's likely wrong labels and its copies, worst first.
+
+    The columns are path, problem, label, suggestion and score. The problem is conflict (copies
+    with different labels), wrong-label or near-duplicate. The dataset is not changed.
+    """
+    if out and out.suffix.lower() != ".csv":
+        raise click.UsageError(f"--out {out} must end in .csv.")
+    from pipeline.tagging import audit as step
+
+    step.audit(dataset, recipe, root, split, out)
+
+
+COMMANDS = [evaluate, compare, report, reproduce, status, audit]

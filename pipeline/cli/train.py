@@ -33,12 +33,11 @@ def _finetuned(
     recipe: str | None, force: bool, extracts: bool = False, **options: Any
 ) -> Iterator[tuple["Run", "DistContext"]]:
     from pipeline.experiments.record import Request
-    from pipeline.experiments.requests import default_recipe, run_of
-    from pipeline.experiments.workspace import Workspace
+    from pipeline.experiments.workspace import Workspace, default_recipe
 
     request = Request(recipe=recipe or default_recipe(options["dataset"]), **options)
     workspace = Workspace()
-    run = run_of(request, workspace)
+    run = workspace.run_of(request)
     log(f"Run: {run.name}")
     command = request.command() + (" --force" if force else "")
     with ExitStack() as processes:
@@ -146,7 +145,7 @@ def fuse(heads: tuple[str, ...], run_name: str | None) -> None:
     Model-S, which multiplies the probabilities of the net's three stages.
     """
     run = open_run(run_name)
-    from pipeline.experiments.steps import fuse as step
+    from pipeline.experiments.steps import fit as step
 
     _print_fitted(step.fuse(run, heads), "fusion")
 
@@ -165,11 +164,14 @@ def run_all(**options: Any) -> None:
     """Every step in turn, from images to accuracy and a report."""
     with _finetuned(extracts=True, **options) as (run, dist):
         from pipeline.experiments.steps.evaluate import evaluate
-        from pipeline.experiments.steps.remaining import run_remaining_steps
+        from pipeline.experiments.steps.extract import extract_features
+        from pipeline.experiments.steps.fit import fit_remaining
         from pipeline.experiments.steps.report import report
 
-        run_remaining_steps(run, dist=dist)
+        extract_features(run, dist)
         if dist.is_main:
+            dist.use_all_cores()
+            fit_remaining(run)
             click.echo("\n".join(evaluation_lines(evaluate(run))))
             click.echo(f"Report: {click.format_filename(report(run))}", err=True)
 

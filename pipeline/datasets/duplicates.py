@@ -3,6 +3,9 @@
 import numpy as np
 
 from pipeline.datasets.split import Samples, Split
+from pipeline.store.artefacts import Info
+
+SAMPLED_HASHES, DIGITS = 1000, 12  # of the training images that a model remembers
 
 
 def shared_with_test(split: Split, identical_only: bool = False) -> list[tuple[str, str]]:
@@ -51,3 +54,14 @@ def duplicate_groups(
 
 def _keys(rows: Samples, identical_only: bool) -> np.ndarray:
     return rows.hashes if identical_only else rows.groups
+
+
+def train_hashes(rows: Samples) -> list[str]:
+    """A random sample of the hashes of a net's training `rows`, small enough to save with it."""
+    return [key[:DIGITS].decode() for key in np.unique(rows.hashes)[:SAMPLED_HASHES]]
+
+
+def count_trained_on(info: Info, hashes: np.ndarray) -> int:
+    """How many of the images `hashes` are in the sample of training images that `info` holds."""
+    seen = np.array(info.get("witnesses", []), f"S{DIGITS}")
+    return int(np.isin(hashes.astype(seen.dtype), seen).sum())

@@ -16,9 +16,9 @@ from pipeline.downloads.preflight import check_downloads
 from pipeline.encoding.int8 import int8_pays, was_measured
 from pipeline.encoding.lazy_net import LazyNet
 from pipeline.experiments.dataset import prepare_split, stamp, stays_on_mirror, unchanged_split
-from pipeline.experiments.leakage import check_leakage
 from pipeline.experiments.preflight import (
     WorkspaceNeeds,
+    check_leakage,
     check_local_weights,
     recipe_downloads,
     try_net,

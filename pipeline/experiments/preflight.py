@@ -8,10 +8,12 @@ from pathlib import Path
 import numpy as np
 
 from pipeline.config.schema import Recipe
+from pipeline.datasets.duplicates import DIGITS
 from pipeline.datasets.split import Split
 from pipeline.downloads.preflight import Download
 from pipeline.encoding.engine import try_views
 from pipeline.experiments.run import Run
+from pipeline.nets.checkpoints import own_info
 from pipeline.nets.factory import load_pretrained
 from pipeline.nets.weights import find_weights, is_published, weights_downloads, weights_source
 from pipeline.runtime.console import log
@@ -22,6 +24,8 @@ from pipeline.store.space import Space, require_space, shortage
 # A snapshot holds the weights and their momentum, and the old one stays until the new is whole.
 COPIES_WHILE_TRAINING = 4
 FEATURE_BYTES = 4
+# Benchmarks hold a few identical files in both parts, which is no reason to refuse weights.
+TOLERATED_SHARE = 0.03
 
 
 @dataclass(frozen=True)
@@ -107,3 +111,17 @@ def _bytes_in(folder: Path) -> int:
         with suppress(FileNotFoundError):  # another run's scratch file
             total += file.stat().st_size if file.is_file() else 0
     return total
+
+
+def check_leakage(weights: Path, split: Split, by_folds: bool) -> None:
+    """Refuse `weights` that were trained on held-out images of `split`, or `by_folds` on any."""
+    seen = np.array((own_info(weights) or {}).get("witnesses", []), f"S{DIGITS}")
+    held_out = [
+        (split.test, "test images", "take weights from the same split, or from other data"),
+        (split.val, "validation images", "add --set validation=0, or take other weights"),
+    ]
+    if by_folds and not split.val:
+        held_out.append((split.train, "cross-validation folds", "take weights from other data"))
+    for rows, role, way_out in held_out:
+        if np.isin(seen, rows.hashes.astype(seen.dtype)).sum() > TOLERATED_SHARE * len(seen):
+            raise UserError(f"{weights} was trained on this run's {role}: {way_out}.")

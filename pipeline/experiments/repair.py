@@ -35,9 +35,9 @@ def with_repairs(work: Callable[[], Result]) -> Result:
 
 def _repair_for(fault: DamagedFile | MissingFeatures) -> Callable | None:
     from pipeline.experiments.dataset import restore_split
-    from pipeline.experiments.head_fitting import fit_step
     from pipeline.experiments.steps.extract import extract_features
     from pipeline.experiments.steps.finetune import restore_frozen_net
+    from pipeline.experiments.steps.fit import fit_step
 
     if isinstance(fault, MissingFeatures):
         log(f"Run {fault.run.name} has lost some features: extracting them again.")

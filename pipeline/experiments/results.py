@@ -1,14 +1,18 @@
 """A run's stored features and fitted heads, opened for use."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
 from pipeline.datasets.split import Split
+from pipeline.experiments.dataset import current_split
 from pipeline.experiments.run import MissingFeatures, Run
+from pipeline.experiments.workspace import Workspace
 from pipeline.heads.classifier import load_classifier
 from pipeline.heads.table import FeatureTable
+from pipeline.runtime.errors import UserError
 from pipeline.store.features import FeatureStore
 
 
@@ -43,3 +47,45 @@ class Results:
         classifier = load_classifier(self.run.head_path(self.run.require_head(head)))
         logs = self.table(part).apply(classifier.log_probabilities, classifier.head.inputs)
         return logs.numpy().reshape(-1, len(self.split.classes))
+
+
+@dataclass(frozen=True)
+class StoredFeatures:
+    """The rows of one part of a run's split.
+
+    Attributes:
+        arrays: float32 [rows, views, dim] for each feature, named "net.output".
+        labels: int64 [rows], positions in `classes`.
+        paths: each row's image file, as an absolute path.
+        classes: the class names.
+    """
+
+    arrays: dict[str, np.ndarray]
+    labels: np.ndarray
+    paths: list[str]
+    classes: tuple[str, ...]
+
+
+def load_features(
+    part: str = "train", run: str | None = None, names: Sequence[str] | None = None
+) -> StoredFeatures:
+    """The stored features of a run.
+
+    Args:
+        part: "train", "val" or "test".
+        run: a run's name; by default the current run.
+        names: the features to load, such as "scene.feature"; by default all.
+    """
+    opened = Workspace().open(run)
+    results = Results(opened, current_split(opened))
+    if part not in results.split.parts:
+        raise UserError(f"There is no part {part!r}: choose train, val or test.")
+    table, rows = results.table(part), results.split.parts[part]
+    names = [names] if isinstance(names, str) else names
+    every = [f"{net}.{output}" for net, store in results.stores.items() for output in store.shapes]
+    if unknown := set(names or ()) - set(every):
+        raise UserError(f"There is no feature {unknown.pop()}: choose from {', '.join(every)}.")
+    tensors = table.read(names or every, np.arange(len(rows)))
+    arrays = {name: tensor.numpy() for name, tensor in tensors.items()}
+    paths = [str(file.absolute()) for file in results.split.files(rows)]
+    return StoredFeatures(arrays, rows.labels, paths, results.split.classes)

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from pipeline.config.registry import HEADS
 from pipeline.experiments.dataset import looks_changed
 from pipeline.experiments.run import Run
-from pipeline.experiments.steps import STEPS
 from pipeline.runtime.errors import UserError
 from pipeline.store.artefacts import Info, read_json
+
+STEPS = ("finetune", "extract-features", "svm", "fuse")
 
 
 @dataclass(frozen=True)

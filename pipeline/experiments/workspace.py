@@ -1,15 +1,25 @@
-"""The runs of a workspace, and which of them is the current one."""
+"""The runs of a workspace: the current one, the one that a request names, and their locks."""
 
 import errno
 import json
+import re
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
 
+from pipeline.config.schema import NetSpec, Recipe, is_prototxt
+from pipeline.experiments.record import Request
 from pipeline.experiments.run import Run
 from pipeline.runtime import locations
 from pipeline.runtime.errors import UserError
 from pipeline.store.artefacts import header, read_json, save_json
+from pipeline.store.atomic import sweep
+
+if TYPE_CHECKING:
+    from pipeline.training.distributed import DistContext
+
+PRETRAINING_RECIPES = ("placesnet", "placesnet-short")
 
 
 class Workspace:
@@ -22,6 +32,12 @@ class Workspace:
     def run(self, name: str) -> Run:
         """The run `name`, which need not exist."""
         return Run(self.folder, name)
+
+    def run_of(self, request: Request) -> Run:
+        """The run that `request` names, which need not exist."""
+        from pipeline.datasets.sources import dataset_name  # `status` saves the import
+
+        return self.run(request.run_name(dataset_name(request.dataset)))
 
     def runs(self) -> list[Run]:
         """Every run, by name."""
@@ -103,3 +119,74 @@ class Workspace:
 
 def _content(path: Path) -> bytes | None:
     return path.read_bytes() if path.exists() else None
+
+
+def run_lock(run: Run, dist: "DistContext") -> AbstractContextManager:
+    """The lock on `run`, which the main process of `dist` holds for all."""
+    return run.locked() if dist.is_main else nullcontext()
+
+
+@contextmanager
+def net_lock(run: Run, net: str, dist: "DistContext") -> Iterator[None]:
+    """Lock a frozen net's folder, which runs share."""
+    from pipeline.store.locks import wait_lock
+
+    if not dist.is_main or run.recipe.is_tuned(net):
+        yield
+        return
+    folder = run.net_folder(net)
+    folder.mkdir(parents=True, exist_ok=True)
+    with wait_lock(folder / ".lock", f"using {folder.name}"):
+        sweep(folder)
+        yield
+
+
+def default_recipe(dataset: str) -> str:
+    """The recipe for `dataset` when none is named: the paper's for a benchmark."""
+    from pipeline.datasets.benchmarks.catalogue import BENCHMARKS
+
+    return "gms2f" if dataset in BENCHMARKS else "frozen-siglip"
+
+
+def recipe_of(request: Request, earlier: Run | None = None) -> Recipe:
+    """Load the recipe of `request`, with `weights = "required"` filled in if the workspace can.
+
+    An `earlier` run of that name keeps those weights, and the way it decoded images.
+    """
+    from pipeline.config.loading import load_recipe
+
+    profiles = earlier is None or earlier.recipe.views.colour_profiles
+    recipe = load_recipe(request.recipe, request.dataset, request.sets, request.weights, profiles)
+    nets = dict(recipe.nets)
+    for name, net in recipe.nets.items():
+        if net.weights == "required" and (file := _pretrained(name, net, earlier)):
+            nets[name] = net.model_copy(update={"weights": str(file)})
+    return recipe.model_copy(update={"nets": nets})
+
+
+def _pretrained(net: str, spec: NetSpec, earlier: Run | None) -> Path | None:
+    """The weights file of the workspace's finished `pretrain` for `spec`, if any."""
+    found = {}
+    for run in Workspace().runs():
+        with suppress(UserError):  # another run's damage is no reason to stop this one
+            is_finished = run.record.request.recipe in PRETRAINING_RECIPES and run.is_ready
+            if is_finished and family(run.recipe.nets["scene"]) == family(spec):
+                found[run.name] = run.net_path("scene")
+    begun_with = earlier.recipe.nets.get(net) if earlier else None
+    if begun_with and (name := run_holding(begun_with.weights)) in found:
+        return found[name]
+    if len(found) > 1:
+        files = " or ".join(map(str, found.values()))
+        raise UserError(f"Several runs have pretrained this net: give WEIGHTS= (--weights) {files}")
+    return next(iter(found.values()), None)
+
+
+def family(net: NetSpec) -> str:
+    """The architecture of `net`: a prototxt's name, or timm's name without the tag."""
+    return net.arch_name if is_prototxt(net.arch) else net.arch.partition(".")[0]
+
+
+def run_holding(weights: str | None) -> str:
+    """The name of the run whose fine-tuned net the file `weights` is, or ""."""
+    found = re.search(r"(?:^|/)runs/([^/]+)/nets/[^/]+/net\.safetensors$", weights or "")
+    return found[1] if found else ""

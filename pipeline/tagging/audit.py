@@ -15,15 +15,15 @@ from pipeline.datasets.split import Samples
 from pipeline.datasets.spreadsheets import csv_line, path_cell
 from pipeline.encoding.extraction import store_images
 from pipeline.encoding.pretrained import pretrained_encoder
-from pipeline.runtime.console import log
-from pipeline.runtime.errors import UserError, examples
-from pipeline.tagging.label_errors import (
+from pipeline.heads.label_errors import (
     Findings,
     LabelCheck,
     audit_head,
     check_out_of_fold,
     find_problems,
 )
+from pipeline.runtime.console import log
+from pipeline.runtime.errors import UserError, examples
 from pipeline.tagging.output import OutputPaths, claim_for_listing
 from pipeline.tagging.photo_features import report_unreadable
 

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from pipeline.config.loading import load_recipe, recipe_names
-from pipeline.experiments.evaluation.papers.departures import recipe_departures
+from pipeline.experiments.evaluation.departures import recipe_departures
 from pipeline.experiments.record import Request
 from pipeline.runtime.errors import UserError
 

@@ -9,7 +9,7 @@ from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from pipeline.config.loading import load_recipe
 from pipeline.datasets.split import Samples
 from pipeline.datasets.splitting import fold_numbers
-from pipeline.experiments.requests import default_recipe
+from pipeline.experiments.workspace import default_recipe
 from pipeline.heads import anchored
 from pipeline.heads.classifier import fit_classifier
 from pipeline.heads.discriminant import discriminant

@@ -8,7 +8,7 @@ import torch
 
 from pipeline.config.schema import FusionTraining, HeadSpec, Solver
 from pipeline.datasets.split import Samples
-from pipeline.experiments.head_fitting import starting_head
+from pipeline.experiments.steps.fit import starting_head
 from pipeline.heads import table, trained
 from pipeline.heads.base import resolve_head
 from pipeline.methods.fosnet import FUSIONS, Fusion

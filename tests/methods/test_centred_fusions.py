@@ -9,7 +9,7 @@ import torch
 from pipeline.config.loading import load_recipe
 from pipeline.config.schema import FusionTraining, HeadSpec, Solver
 from pipeline.datasets.split import Samples
-from pipeline.experiments.evaluation.papers.departures import recipe_departures
+from pipeline.experiments.evaluation.departures import recipe_departures
 from pipeline.heads import table
 from pipeline.methods.fosnet import Fusion
 from pipeline.runtime.errors import UserError

@@ -13,11 +13,11 @@ from pipeline.config.loading import load_recipe
 from pipeline.datasets.split import Samples
 from pipeline.encoding.engine import Engine
 from pipeline.heads import discriminant
+from pipeline.heads import label_errors as audit
+from pipeline.heads.label_errors import audit_head, check_out_of_fold, check_scores, find_problems
 from pipeline.heads.table import FeatureTable
 from pipeline.runtime.errors import UserError
 from pipeline.store.features import FeatureStore
-from pipeline.tagging import label_errors as audit
-from pipeline.tagging.label_errors import audit_head, check_out_of_fold, check_scores, find_problems
 
 pytest_plugins = ["tiny_siglip"]
 AUDIT = ("audit", "--dataset", "photos", "--recipe", "tiny-frozen.toml")

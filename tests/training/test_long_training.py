@@ -5,7 +5,7 @@ import torch
 from support import draw_picture
 
 import pipeline
-from pipeline.experiments.steps import training
+from pipeline.experiments import training
 from pipeline.store.artefacts import read_info, read_tensors
 from pipeline.store.features import FeatureStore
 from pipeline.training import checkpoints
@@ -156,7 +156,7 @@ def test_repeating_an_interrupted_forced_run_keeps_its_fine_tune(project, monkey
 
     words = ("run", *STAGES, "--force", "--set=solver.max_iter=2")
     with monkeypatch.context() as patch, pytest.raises(Killed):
-        patch.setattr("pipeline.experiments.steps.remaining.fit_step", killed)
+        patch.setattr("pipeline.experiments.steps.fit.fit_step", killed)
         project.ok(*words)
     assert "already fine-tuned" in project.ok(*words).stderr
     assert "Training scene" in project.ok(*words).stderr

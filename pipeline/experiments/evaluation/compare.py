@@ -1,17 +1,17 @@
 """Whether one head or run is better than others, judged image by image."""
 
 import statistics
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from typing import Any
 
 from pipeline.experiments.dataset import current_split
-from pipeline.experiments.evaluation.metrics import mcnemar, paired_interval, wilson_interval
 from pipeline.experiments.evaluation.paired import Outcome, paired_test
-from pipeline.experiments.evaluation.run_settings import differing, settings_of
 from pipeline.experiments.results import Results
 from pipeline.experiments.run import Run
 from pipeline.experiments.workspace import Workspace
+from pipeline.heads.metrics import wilson_interval
 from pipeline.runtime.errors import UserError
 from pipeline.store.artefacts import Info
 
@@ -66,16 +66,15 @@ def compare(first: str, second: str, run_name: str | None = None) -> Info:
             f"{len(set(a.images) & set(b.images))} in common): compare runs of one dataset and "
             "split, or add --format text for a table."
         )
-    gained, lost = int((b.correct & ~a.correct).sum()), int((a.correct & ~b.correct).sum())
+    test = paired_test([a], [b])
+    assert test is not None
     return {
         "a": scored[0].summary(),
         "b": scored[1].summary(),
         "n_test": len(a.images),
-        "only_a_right": lost,
-        "only_b_right": gained,
-        "difference": 100 * (gained - lost) / len(a.images),
-        "difference_interval": paired_interval(gained, lost, len(a.images)),
-        "p_value": mcnemar(gained, lost),
+        "only_a_right": int((a.correct & ~b.correct).sum()),
+        "only_b_right": int((b.correct & ~a.correct).sum()),
+        **{key: test[key] for key in ("difference", "difference_interval", "p_value")},
     }
 
 
@@ -148,3 +147,77 @@ def _score(run: Run, named: str | None) -> _Scored:
     candidates = [each for each in run.fitted_heads() if each in run.recipe.candidates]
     heads = candidates if named is None and head in candidates else [head]
     return _Scored(run, head, {"dataset": split.dataset} | settings_of(run, heads), outcome)
+
+
+_OF_WHOLE_RUN = {"views", "validation", "folds", "end_to_end"}
+
+
+def settings_of(run: Run, heads: Sequence[str]) -> Info:
+    """What the fitted `heads` of `run` depend on, but for seed and split, by --set's keys."""
+    recipe, record = run.recipe, run.record
+    table = recipe.model_dump(mode="json")
+    used = {key: table[key] for key in sorted(_OF_WHOLE_RUN)} | {"precision": record.precision}
+    infos = {head: run.head_info(head) for head in heads}
+    used["nets"] = {
+        net: _net_settings(run, net)
+        for head in heads
+        for net in (*run.head_spec(head).nets, *recipe.joint_nets)
+    }
+    # As fitted, which `svm --cost` can make other than the recipe says.
+    used["heads"] = {head: info["spec"] for head, info in infos.items()}
+    if recipe.end_to_end:
+        used["joint_solver"] = table["joint_solver"]
+    if recipe.end_to_end or any(run.head_record(head).shared_settings for head in heads):
+        used["fusion"] = table["fusion"]
+    return dict(_flat(used))
+
+
+def differing(rows: Sequence[Info]) -> list[str]:
+    """The keys whose values differ among `rows`, which are from `settings_of`.
+
+    A net or head that only some rows have is compared among those. Its arch tells the rows apart.
+    """
+    parts = [set(map(_part, row)) for row in rows]
+
+    def differs(key: str) -> bool:
+        values = [
+            row.get(key)
+            for row, own in zip(rows, parts, strict=True)
+            if _part(key) in own or key.endswith(".arch")
+        ]
+        return any(value != values[0] for value in values)
+
+    return list(filter(differs, dict.fromkeys(key for row in rows for key in row)))
+
+
+def _part(key: str) -> str:
+    first, *rest = key.split(".")
+    return f"{first}.{rest[0]}" if first in ("nets", "heads") else first
+
+
+def _net_settings(run: Run, net: str) -> Info:
+    spec = run.recipe.nets[net]
+    return spec.model_dump(mode="json") | {
+        "arch": spec.arch_name,
+        "weights": _weights(run, net),
+        "int8": run.record.nets[net].int8,
+        # A multiplier of 1 is the same as none.
+        "param": {name: rule.stated() for name, rule in spec.param.items()},
+    }
+
+
+def _weights(run: Run, net: str) -> str:
+    record = run.record.nets[net]
+    if record.weights == f"hf:timm/{run.recipe.nets[net].arch}":
+        return "published"  # the arch says which
+    if record.published or not record.weights_hash:
+        return record.weights
+    return f"{record.weights} ({record.weights_hash[:6]})"  # files of one name may differ
+
+
+def _flat(table: Info, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in table.items():
+        if isinstance(value, dict):
+            yield from _flat(value, f"{prefix}{key}.")
+        elif value is not None:
+            yield prefix + key, value

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.stats import ttest_rel
+from scipy.stats import binomtest, ttest_rel
 
-from pipeline.experiments.evaluation.metrics import Z_95, mcnemar
+from pipeline.heads.metrics import Z_95
 from pipeline.store.artefacts import Info, digest
 
 SMALLEST_P = 1e-12  # below this, the Fourier transform's rounding outweighs the tail
@@ -37,7 +37,7 @@ def paired_test(first: Sequence[Outcome], second: Sequence[Outcome]) -> Info | N
     """`second` against `first` on the test sets that both have; None if there is none.
 
     Returns `difference` and `difference_interval` in points, `p_value` over the images, and
-    `p_value_runs` over the runs. With one run each they are those of `metrics`.
+    `p_value_runs` over the runs. With one run each, `p_value` is McNemar's.
     """
     a, b = _by_test_set(first), _by_test_set(second)
     if not (pairs := [(a[key], b[key]) for key in a if key in b]):
@@ -53,10 +53,15 @@ def paired_test(first: Sequence[Outcome], second: Sequence[Outcome]) -> Info | N
     return {
         "test_sets": len(pairs),
         "difference": 100 * float(gains.sum()) / scale / n_answers,
-        "difference_interval": _interval(gains / scale, n_answers),
+        "difference_interval": paired_interval(gains / scale, n_answers),
         "p_value": sign_flip_test(gains),
         "p_value_runs": _t_test(pairs),
     }
+
+
+def mcnemar(gained: int, lost: int) -> float:
+    """McNemar's exact two-sided p, from the counts of rows that only one model gets right."""
+    return float(binomtest(gained, gained + lost).pvalue) if gained + lost else 1.0
 
 
 def sign_flip_test(gains: np.ndarray) -> float:
@@ -90,8 +95,12 @@ def _right(runs: list[Outcome], scale: int) -> np.ndarray:
     return np.sum([run.correct for run in runs], axis=0) * (scale // len(runs))
 
 
-def _interval(gains: np.ndarray, n_answers: int) -> tuple[float, float]:
-    """`metrics.paired_interval` for fractional gains: it adds one gain of 1 and one of -1."""
+def paired_interval(gains: np.ndarray, n_answers: int) -> tuple[float, float]:
+    """The 95% interval of sum(`gains`) / `n_answers`, in points.
+
+    This is Bonett and Price's form: one more gain of 1 and one of -1 keep the coverage where few
+    images differ.
+    """
     total = n_answers + 2
     mean, mean_square = float(gains.sum()) / total, (float(gains @ gains) + 2) / total
     half_width = Z_95 * math.sqrt((mean_square - mean**2) / total)

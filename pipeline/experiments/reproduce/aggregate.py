@@ -6,16 +6,16 @@ from dataclasses import dataclass
 
 from pipeline.datasets.sources import dataset_name
 from pipeline.experiments.dataset import stored_split
-from pipeline.experiments.evaluation.papers.departures import (
+from pipeline.experiments.evaluation.departures import (
     outcome_departures,
     recipe_departures,
     split_departures,
 )
-from pipeline.experiments.evaluation.papers.figures import TABLES
+from pipeline.experiments.evaluation.papers import TABLES
 from pipeline.experiments.record import Request
 from pipeline.experiments.reproduce.layout import Block, Row
-from pipeline.experiments.requests import recipe_of
 from pipeline.experiments.run import Run
+from pipeline.experiments.workspace import recipe_of
 from pipeline.runtime.errors import UserError
 from pipeline.store.artefacts import Info
 
@@ -82,8 +82,8 @@ def fill(table: str, blocks: Sequence[Block], runs: Mapping[Request, Run]) -> Fi
 
 
 def _score(run: Run, head: str) -> Info:
-    from pipeline.experiments.evaluation.metrics import measure
     from pipeline.experiments.results import Results
+    from pipeline.heads.metrics import measure
 
     split = stored_split(run)
     if not split.test:

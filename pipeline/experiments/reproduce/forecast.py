@@ -8,7 +8,7 @@ from pipeline.downloads.preflight import Download, describe_downloads
 from pipeline.experiments.preflight import recipe_downloads
 from pipeline.experiments.record import Request
 from pipeline.experiments.reproduce.lookup import RunLookup, data_of
-from pipeline.experiments.requests import recipe_of, run_of
+from pipeline.experiments.workspace import recipe_of
 from pipeline.nets.weights import REQUIRED
 from pipeline.training.schedule import Schedule
 
@@ -54,7 +54,7 @@ def _training_rows(request: Request, recipe: Recipe, lookup: RunLookup) -> int |
 
 def _training(request: Request, lookup: RunLookup) -> tuple[int, str]:
     """How many images the nets of a run will train on, and the same in words."""
-    recipe, run = recipe_of(request), run_of(request, lookup.workspace)
+    recipe, run = recipe_of(request), lookup.workspace.run_of(request)
     outdated = lookup.is_outdated(request)
     if run.record_path.exists() and run.is_ready and not outdated:
         return 0, "fine-tuned already"

@@ -6,8 +6,13 @@ from dataclasses import dataclass, field
 from pipeline.config.loading import load_recipe
 from pipeline.config.schema import Recipe
 from pipeline.datasets.sources import BENCHMARKS, dataset_name, split_count
-from pipeline.experiments.evaluation.papers.figures import TABLES, Entry
-from pipeline.experiments.evaluation.papers.protocols import paper_recipe, protocol, variant_sets
+from pipeline.experiments.evaluation.papers import (
+    TABLES,
+    Entry,
+    paper_recipe,
+    protocol,
+    variant_sets,
+)
 from pipeline.experiments.record import Request
 from pipeline.runtime.errors import UserError
 

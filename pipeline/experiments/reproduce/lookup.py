@@ -7,11 +7,10 @@ from pipeline.config.schema import NetSpec, Recipe
 from pipeline.datasets.sources import is_local
 from pipeline.datasets.split import NO_SAMPLES, Split
 from pipeline.experiments.dataset import prepare_split, stays_on_mirror, unchanged_split
-from pipeline.experiments.head_fitting import is_fitted_as
 from pipeline.experiments.record import Request
-from pipeline.experiments.requests import recipe_of, run_of
 from pipeline.experiments.run import Run
-from pipeline.experiments.workspace import Workspace
+from pipeline.experiments.steps.fit import is_fitted_as
+from pipeline.experiments.workspace import Workspace, recipe_of
 from pipeline.heads.base import resolve_head
 from pipeline.runtime.errors import UserError
 from pipeline.store.artefacts import Info
@@ -27,7 +26,7 @@ class RunLookup:
 
     def finished(self, request: Request, heads: list[str]) -> Run | None:
         """A run made as the request says, with these heads fitted."""
-        recipe, own = recipe_of(request), run_of(request, self.workspace)
+        recipe, own = recipe_of(request), self.workspace.run_of(request)
         for run in sorted(self.workspace.runs(), key=lambda run: run.name != own.name):
             try:
                 if self.matches(run, request, recipe) and _has_fitted(run, heads):
@@ -51,7 +50,7 @@ class RunLookup:
 
     def is_outdated(self, request: Request) -> bool:
         """Whether the run that `request` names exists, and was made in another way."""
-        run = run_of(request, self.workspace)
+        run = self.workspace.run_of(request)
         return run.record_path.exists() and not self.matches(run, request, recipe_of(request))
 
     def split(self, request: Request, recipe: Recipe) -> Split:

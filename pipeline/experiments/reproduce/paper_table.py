@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 
 from pipeline.datasets.sources import dataset_name
-from pipeline.experiments.evaluation.papers.figures import Entry
+from pipeline.experiments.evaluation.papers import Entry
+from pipeline.experiments.evaluation.printout import Grid, Printout, grid_of, mean_and_spread
 from pipeline.experiments.reproduce.aggregate import Cell, FilledTable
-from pipeline.experiments.reproduce.formats import Grid, Table, grid_of, mean_and_spread
 from pipeline.experiments.reproduce.layout import Block
 
 NOT_RUN = "not run"
@@ -15,7 +15,7 @@ _CSV_COLUMNS = (
 )
 
 
-def paper_table(table: FilledTable) -> Table:
+def paper_table(table: FilledTable) -> Printout:
     """`table` in cells of text. Its CSV has a line for each row and value of the paper's."""
     csv_rows = [
         [*_csv_cells(block, cell, dataset), " | ".join(table.departures)]
@@ -23,7 +23,7 @@ def paper_table(table: FilledTable) -> Table:
         for cell in cells
         for dataset in cell.row.paper or [""]
     ]
-    return Table(
+    return Printout(
         table.title,
         list(_grids(table)),
         table.notes,

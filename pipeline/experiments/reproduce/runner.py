@@ -11,11 +11,11 @@ from pipeline.experiments.reproduce.aggregate import FilledTable, fill
 from pipeline.experiments.reproduce.forecast import downloads_of, forecast
 from pipeline.experiments.reproduce.layout import Overrides, lay_out, runs_needed
 from pipeline.experiments.reproduce.lookup import RunLookup, data_of
-from pipeline.experiments.requests import recipe_of, run_of
 from pipeline.experiments.run import Run
+from pipeline.experiments.steps.extract import extract_features
 from pipeline.experiments.steps.finetune import finetune
-from pipeline.experiments.steps.remaining import run_remaining_steps
-from pipeline.experiments.workspace import Workspace
+from pipeline.experiments.steps.fit import fit_remaining
+from pipeline.experiments.workspace import Workspace, recipe_of
 from pipeline.nets.weights import find_weights
 from pipeline.runtime.console import log
 from pipeline.runtime.errors import UserError
@@ -63,7 +63,7 @@ def check_runs(requests: Sequence[Request], lookup: RunLookup, force: bool) -> N
 
     `lookup` and `force` are as for `make_run`.
     """
-    runs = {request: run_of(request, lookup.workspace) for request in requests}
+    runs = {request: lookup.workspace.run_of(request) for request in requests}
     recipes = {request: recipe_of(request) for request in requests}
     for request, run in runs.items():
         check_local_weights(recipes[request])
@@ -96,9 +96,10 @@ def make_run(request: Request, heads: list[str], lookup: RunLookup, force: bool)
 
     `force` replaces the run only if `lookup` finds it outdated.
     """
-    run = run_of(request, lookup.workspace)
+    run = lookup.workspace.run_of(request)
     log(f"Run: {run.name}")
     finetune(run, request, force and lookup.is_outdated(request))
-    run_remaining_steps(run, heads)
+    extract_features(run)
+    fit_remaining(run, heads)
     run.end_forcing()
     return run

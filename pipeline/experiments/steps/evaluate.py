@@ -2,11 +2,11 @@
 
 from pipeline.datasets.duplicates import shared_with_test
 from pipeline.experiments.dataset import current_split
-from pipeline.experiments.evaluation.metrics import measure
-from pipeline.experiments.evaluation.papers.departures import departures
-from pipeline.experiments.evaluation.papers.figures import paper_figures
+from pipeline.experiments.evaluation.departures import departures
+from pipeline.experiments.evaluation.papers import paper_figures
 from pipeline.experiments.results import Results
 from pipeline.experiments.run import Run
+from pipeline.heads.metrics import measure
 from pipeline.store.artefacts import Info
 
 

@@ -9,10 +9,10 @@ from pipeline.encoding.engine import batch_size_for
 from pipeline.encoding.extraction import Encoder, extract
 from pipeline.encoding.lazy_net import LazyNet
 from pipeline.experiments.dataset import current_split
-from pipeline.experiments.head_fitting import fit_heads
-from pipeline.experiments.locks import net_lock, run_lock
 from pipeline.experiments.results import Results
 from pipeline.experiments.run import Run
+from pipeline.experiments.steps.fit import fit_heads
+from pipeline.experiments.workspace import net_lock, run_lock
 from pipeline.nets.factory import load_net
 from pipeline.runtime.console import log
 from pipeline.runtime.device import best_device

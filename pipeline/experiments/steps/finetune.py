@@ -5,12 +5,11 @@ from contextlib import nullcontext
 
 from pipeline.datasets.split import Split
 from pipeline.experiments.dataset import stored_split
-from pipeline.experiments.locks import net_lock, run_lock
 from pipeline.experiments.planning import plan_run
 from pipeline.experiments.record import Request
-from pipeline.experiments.requests import recipe_of
 from pipeline.experiments.run import Run
-from pipeline.experiments.steps.training import finetune_jointly, finetune_net
+from pipeline.experiments.training import finetune_jointly, finetune_net
+from pipeline.experiments.workspace import net_lock, recipe_of, run_lock
 from pipeline.nets.factory import save_net, weights_id
 from pipeline.runtime.console import log
 from pipeline.runtime.errors import UserError

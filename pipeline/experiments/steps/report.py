@@ -27,13 +27,7 @@ from pipeline.experiments.evaluation.report.page import MARK, render
 from pipeline.experiments.results import Results
 from pipeline.experiments.run import MissingFeatures, Run
 from pipeline.experiments.steps.evaluate import summarise
-from pipeline.heads.table import FeatureTable
-from pipeline.images.decode import UnreadableImage, open_image
-from pipeline.runtime.errors import UserError
-from pipeline.store.artefacts import Info, read_info
-from pipeline.store.atomic import write_bytes
-from pipeline.store.hashes import hashes_or_errors
-from pipeline.tagging.label_errors import (
+from pipeline.heads.label_errors import (
     FOLDS,
     LabelCheck,
     audit_head,
@@ -41,6 +35,12 @@ from pipeline.tagging.label_errors import (
     check_scores,
     find_problems,
 )
+from pipeline.heads.table import FeatureTable
+from pipeline.images.decode import UnreadableImage, open_image
+from pipeline.runtime.errors import UserError
+from pipeline.store.artefacts import Info, read_info
+from pipeline.store.atomic import write_bytes
+from pipeline.store.hashes import hashes_or_errors
 
 SHOWN_MISTAKES, SHOWN_FUSIONS = 8, 4
 THUMBNAIL_SIDE, AUDIT_THUMBNAIL_SIDE = 320, 200

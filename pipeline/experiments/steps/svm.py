@@ -22,8 +22,8 @@ def fit_svms(run: Run, **options: Any) -> dict[str, Info]:
     that state their options.
     """
     from pipeline.experiments.dataset import current_split
-    from pipeline.experiments.head_fitting import fit_heads, is_fitted_as
     from pipeline.experiments.results import Results
+    from pipeline.experiments.steps.fit import fit_heads, is_fitted_as
     from pipeline.heads.base import resolve_head
 
     with run.locked():

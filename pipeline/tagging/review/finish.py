@@ -7,9 +7,9 @@ from pathlib import Path
 import numpy as np
 
 from pipeline.config.loading import load_recipe
+from pipeline.datasets.duplicates import train_hashes
 from pipeline.datasets.split import Samples
 from pipeline.datasets.spreadsheets import csv_line, path_cell
-from pipeline.experiments.leakage import train_hashes
 from pipeline.heads.base import resolve_head
 from pipeline.heads.classifier import Classifier, calibrated
 from pipeline.heads.table import FeatureTable, FitData

@@ -19,9 +19,9 @@ from torch import Tensor
 
 from pipeline.heads.anchored import GENERIC_MARGIN, Stack, even_folds, name_classifier
 from pipeline.heads.calibration import FEWEST_RANDOM, fit_temperature
+from pipeline.heads.label_errors import LabelCheck, check_scores, limited_rows
 from pipeline.heads.ood import Rejector
 from pipeline.nets.siglip_text import prompt
-from pipeline.tagging.label_errors import LabelCheck, check_scores, limited_rows
 from pipeline.tagging.ranking import FEATURE
 from pipeline.tagging.review.library import Library
 from pipeline.tagging.zero_shot import BEST_ENTRIES, MARGIN, negative_labels

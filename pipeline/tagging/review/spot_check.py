@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pipeline.experiments.evaluation.metrics import wilson_interval
+from pipeline.heads.metrics import wilson_interval
 from pipeline.store.artefacts import digest
 from pipeline.tagging.review.labels import Draw, Labels, Record
 from pipeline.tagging.review.library import Library

@@ -6,7 +6,7 @@ import numpy as np
 from scipy.special import expit
 from torch import Tensor
 
-from pipeline.tagging.label_errors import LISTED_FROM
+from pipeline.heads.label_errors import LISTED_FROM
 from pipeline.tagging.review import spot_check
 from pipeline.tagging.review.labels import NONE, Draw, Labels, Record
 from pipeline.tagging.review.library import Library

@@ -4,7 +4,14 @@ import numpy as np
 import pytest
 from scipy.stats import ttest_1samp
 
-from pipeline.experiments.evaluation.paired import SMALLEST_P, Outcome, paired_test, sign_flip_test
+from pipeline.experiments.evaluation.paired import (
+    SMALLEST_P,
+    Outcome,
+    mcnemar,
+    paired_interval,
+    paired_test,
+    sign_flip_test,
+)
 
 
 def outcome(answers, seed=0, start=0):
@@ -44,3 +51,22 @@ def test_runs_are_paired_by_seed():
     second = [outcome("1111", 2), outcome("1110", 0), outcome("1110", 1), outcome("0000", 3)]
     expected = ttest_1samp([2, 1, 1], 0).pvalue
     assert paired_test(first, second)["p_value_runs"] == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(
+    ("gained", "lost", "p"),
+    [(0, 0, 1), (5, 5, 1), (0, 6, 2 / 2**6), (8, 2, 2 * (1 + 10 + 45) / 2**10)],
+)
+def test_mcnemar_counts_coin_tosses(gained, lost, p):
+    assert mcnemar(gained, lost) == pytest.approx(p)
+
+
+@pytest.mark.parametrize(
+    ("total", "gain", "loss"), [(30, 0.1, 0), (72, 0.02, 0.01), (1340, 0.03, 0.017)]
+)
+def test_paired_interval_holds_the_truth_in_95_of_100(total, gain, loss):
+    samples = np.random.default_rng(0).multinomial(total, [gain, loss, 1 - gain - loss], 4000)
+    ends = np.array([paired_interval(np.repeat([1, -1, 0], each), total) for each in samples])
+    truth = 100 * (gain - loss)
+    assert np.mean((ends[:, 0] <= truth) & (truth <= ends[:, 1])) > 0.94
+    assert np.ptp(ends, axis=1).mean() < 100 * 6 * np.sqrt((gain + loss + 2 / total) / total)

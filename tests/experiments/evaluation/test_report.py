@@ -11,7 +11,6 @@ import pytest
 from PIL import Image
 from support import TINTS, draw_picture
 
-from pipeline.experiments.evaluation.metrics import measure
 from pipeline.experiments.evaluation.report.charts import precision_by_coverage, reliability
 from pipeline.experiments.evaluation.report.confusion import Confusion
 from pipeline.experiments.evaluation.report.content import (
@@ -23,6 +22,7 @@ from pipeline.experiments.evaluation.report.content import (
     ListedImage,
 )
 from pipeline.experiments.evaluation.report.page import render
+from pipeline.heads.metrics import measure
 
 FROZEN = ("--recipe", "tiny-frozen.toml")
 CHROMIUM_FLAGS = (

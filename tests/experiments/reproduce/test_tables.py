@@ -7,11 +7,10 @@ from pathlib import Path
 import pytest
 from support import TINTS, draw_picture
 
-from pipeline.experiments.evaluation.papers.figures import TABLES, paper_figures
+from pipeline.experiments.evaluation.papers import TABLES, paper_figures
 from pipeline.experiments.reproduce.aggregate import Cell
 from pipeline.experiments.reproduce.layout import Overrides, lay_out, runs_needed
-from pipeline.experiments.requests import recipe_of
-from pipeline.experiments.workspace import Workspace
+from pipeline.experiments.workspace import Workspace, recipe_of
 
 STAGES = ("gms2f", "--dataset", "photos", "--recipe", "tiny-stages.toml")
 FUSIONS = ("fosnet-6", "--dataset", "photos", "--recipe", "tiny-fosnet.toml")

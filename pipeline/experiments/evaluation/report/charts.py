@@ -7,8 +7,8 @@ from functools import cached_property
 
 import numpy as np
 
-from pipeline.experiments.evaluation.metrics import confidence_bins, wilson_interval
 from pipeline.experiments.evaluation.report.content import Answers
+from pipeline.heads.metrics import confidence_bins, wilson_interval
 
 CURVE_POINTS = 200
 _MEASURES = {

@@ -9,8 +9,8 @@ from scipy.cluster.hierarchy import leaves_list, linkage
 from scipy.spatial.distance import squareform
 from sklearn.metrics import confusion_matrix, precision_recall_fscore_support
 
-from pipeline.experiments.evaluation.metrics import wilson_interval
 from pipeline.experiments.evaluation.report.content import Answers
+from pipeline.heads.metrics import wilson_interval
 
 NAMED_CLASSES = 24  # a matrix of this many still has room for names and counts
 SHOWN_PAIRS = 12

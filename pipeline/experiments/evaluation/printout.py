@@ -22,7 +22,7 @@ Grid = Sequence[Sequence[str]]  # a header, then rows
 
 
 @dataclass(frozen=True)
-class Table:
+class Printout:
     """What is printed, in any format.
 
     Attributes:
@@ -52,7 +52,7 @@ def mean_and_spread(mean: float, spread: float | None) -> str:
     return f"{mean:.2f}" if spread is None else f"{mean:.2f} ± {spread:.2f}"
 
 
-def text(table: Table) -> Iterator[str]:
+def text(table: Printout) -> Iterator[str]:
     """The lines of `table` in aligned columns."""
     yield table.title
     for title, grid in table.grids:
@@ -65,7 +65,7 @@ def text(table: Table) -> Iterator[str]:
         yield from (table.list_title, *(f"  {line}" for line in table.items))
 
 
-def markdown(table: Table) -> Iterator[str]:
+def markdown(table: Printout) -> Iterator[str]:
     """The lines of `table` as Markdown."""
 
     def plain(words: str) -> str:
@@ -81,7 +81,7 @@ def markdown(table: Table) -> Iterator[str]:
         yield from (f"\n{table.list_title}\n", *(f"- {plain(line)}" for line in table.items))
 
 
-def latex(table: Table) -> Iterator[str]:
+def latex(table: Printout) -> Iterator[str]:
     """The lines of `table` as LaTeX that needs no package."""
 
     def plain(words: str) -> str:
@@ -104,7 +104,7 @@ def latex(table: Table) -> Iterator[str]:
         yield from (f"\n{table.list_title}", r"\begin{itemize}", *items, r"\end{itemize}")
 
 
-def csv(table: Table) -> Iterator[str]:
+def csv(table: Printout) -> Iterator[str]:
     """The lines of `table` as CSV."""
     return (csv_line(row).removesuffix("\n") for row in table.csv_rows)
 

@@ -1,17 +1,16 @@
-"""Fitting a run's heads, skipping those that are up to date."""
+"""`pipeline fuse`, and the fitting of heads that it shares with the other steps."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from pipeline.config.registry import HEADS
 from pipeline.config.schema import HeadSpec
+from pipeline.datasets.duplicates import train_hashes
 from pipeline.datasets.split import Split
 from pipeline.datasets.splitting import fold_numbers
 from pipeline.experiments.dataset import current_split
-from pipeline.experiments.leakage import train_hashes
 from pipeline.experiments.results import Results
 from pipeline.experiments.run import Run
 from pipeline.heads.base import Head, resolve_head
@@ -25,12 +24,18 @@ from pipeline.store.features import FeatureStore
 from pipeline.training.distributed import DistContext
 
 
-def fit_step(run: Run, names: Sequence[str], **options: Any) -> dict[str, Info]:
-    """Lock `run` and fit its heads `names`, with `options` in place of the recipe's values."""
+def fit_step(run: Run, names: Sequence[str]) -> dict[str, Info]:
+    """Lock `run` and fit its heads `names` as the recipe says."""
     with run.locked():
         run.require_features()
-        specs = {name: run.recipe.heads[name].model_copy(update=options) for name in names}
+        specs = {name: run.recipe.heads[name] for name in names}
         return fit_heads(Results(run, current_split(run)), specs)
+
+
+def fit_remaining(run: Run, heads: Collection[str] = ()) -> None:
+    """Do the steps `svm` and `fuse` for the `heads` of `run`, or for all."""
+    names = [*run.heads_of("svm"), *run.heads_of("fuse")]
+    fit_step(run, [name for name in names if not heads or name in heads])
 
 
 def fit_heads(results: Results, specs: Mapping[str, HeadSpec]) -> dict[str, Info]:
@@ -116,8 +121,17 @@ def starting_head(
 
 
 def _joint_classifier(run: Run, spec: HeadSpec, data: FitData, picked: np.ndarray) -> Classifier:
-    """`finetune` trained this head with the nets, so it is only calibrated here."""
+    """Calibrate the head that `finetune` trained together with the nets."""
     cls, settings = resolve_head(spec)
     state = read_tensors(run.joint_head_path, "head")[0]
     head = cls.restore(settings, data.widths(spec.inputs), len(data.classes), state)
     return calibrated(settings, head, data, data.val.apply(head, head.inputs), picked)
+
+
+def fuse(run: Run, heads: Sequence[str] = ()) -> dict[str, Info]:
+    """Fit `heads` of `run`, or all heads of this step, and return each one's description."""
+    known = [name for name in run.recipe.heads if run.head_step(name) != "svm"]
+    if unknown := [name for name in heads if name not in known]:
+        offer = ", ".join(known) or "none, as its heads are SVMs"
+        raise UserError(f"This recipe has no head {unknown[0]} to fuse. It has: {offer}.")
+    return fit_step(run, heads or run.heads_of("fuse"))

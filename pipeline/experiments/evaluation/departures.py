@@ -7,7 +7,7 @@ from pipeline.config.registry import HEADS
 from pipeline.config.schema import HeadSpec, NetSpec, Recipe, Solver, Views
 from pipeline.datasets.benchmarks.catalogue import BENCHMARKS, benchmark
 from pipeline.datasets.split import Split
-from pipeline.experiments.evaluation.papers.protocols import headline_recipe
+from pipeline.experiments.evaluation.papers import headline_recipe
 from pipeline.experiments.record import Record
 from pipeline.heads.base import resolve_head
 from pipeline.heads.trained import TrainedHead

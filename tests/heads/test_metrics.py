@@ -5,11 +5,9 @@ import math
 import numpy as np
 import pytest
 
-from pipeline.experiments.evaluation.metrics import (
+from pipeline.heads.metrics import (
     calibration_error,
-    mcnemar,
     measure,
-    paired_interval,
     top5_accuracy,
     wilson_interval,
 )
@@ -28,25 +26,6 @@ Z2 = 1.959964**2
 )
 def test_wilson_interval_has_its_closed_forms(right, total, expected):
     assert wilson_interval(right, total) == pytest.approx(expected)
-
-
-@pytest.mark.parametrize(
-    ("gained", "lost", "p"),
-    [(0, 0, 1), (5, 5, 1), (0, 6, 2 / 2**6), (8, 2, 2 * (1 + 10 + 45) / 2**10)],
-)
-def test_mcnemar_counts_coin_tosses(gained, lost, p):
-    assert mcnemar(gained, lost) == pytest.approx(p)
-
-
-@pytest.mark.parametrize(
-    ("total", "gain", "loss"), [(30, 0.1, 0), (72, 0.02, 0.01), (1340, 0.03, 0.017)]
-)
-def test_paired_interval_holds_the_truth_in_95_of_100(total, gain, loss):
-    samples = np.random.default_rng(0).multinomial(total, [gain, loss, 1 - gain - loss], 4000)
-    ends = np.array([paired_interval(gained, lost, total) for gained, lost, _ in samples])
-    truth = 100 * (gain - loss)
-    assert np.mean((ends[:, 0] <= truth) & (truth <= ends[:, 1])) > 0.94
-    assert np.ptp(ends, axis=1).mean() < 100 * 6 * np.sqrt((gain + loss + 2 / total) / total)
 
 
 def test_top5_counts_the_fifth_best_class_and_not_the_sixth():

@@ -1,6 +1,9 @@
-"""The papers' own results, in per cent. Every figure that is shown as theirs comes from here."""
+"""The papers' tables: their figures in per cent, and the recipes by which they were made."""
 
 from dataclasses import dataclass
+
+from pipeline.config.loading import load_recipe
+from pipeline.config.schema import Recipe
 
 
 @dataclass(frozen=True)
@@ -26,7 +29,7 @@ class Entry:
 
 
 @dataclass(frozen=True)
-class Table:
+class PaperTable:
     """One table of results. `paper` is the name by which a recipe cites its paper."""
 
     paper: str
@@ -146,23 +149,27 @@ def _fusion_ablation() -> list[Entry]:
 
 
 TABLES = {
-    "gms2f": Table(
+    "gms2f": PaperTable(
         "gms2f",
         "G-MS2F: the three stages and their two fusions",
         _stages(),
         "The paper states Model-S. The others are read from the bars of Fig. 4, to about 0.1.",
     ),
-    "fosnet-1": Table("fosnet", "FOSNet, Table I: Places365-Challenge", _places()),
-    "fosnet-2": Table(
+    "fosnet-1": PaperTable("fosnet", "FOSNet, Table I: Places365-Challenge", _places()),
+    "fosnet-2": PaperTable(
         "fosnet",
         "FOSNet, Table II: SUN397",
         _transfer("sun397", _TABLE_2),
         "For mixed CCM-CCG the paper's text has 77.72; the value here is its table's.",
     ),
-    "fosnet-3": Table("fosnet", "FOSNet, Table III: MIT67", _transfer("mit67", _TABLE_3)),
-    "fosnet-4": Table("fosnet", "FOSNet, Table IV: SCL on ResNet-18", _scl_ablation("resnet18")),
-    "fosnet-5": Table("fosnet", "FOSNet, Table V: SCL on ResNet-50", _scl_ablation("resnet50")),
-    "fosnet-6": Table("fosnet", "FOSNet, Table VI: ways to fuse", _fusion_ablation()),
+    "fosnet-3": PaperTable("fosnet", "FOSNet, Table III: MIT67", _transfer("mit67", _TABLE_3)),
+    "fosnet-4": PaperTable(
+        "fosnet", "FOSNet, Table IV: SCL on ResNet-18", _scl_ablation("resnet18")
+    ),
+    "fosnet-5": PaperTable(
+        "fosnet", "FOSNet, Table V: SCL on ResNet-50", _scl_ablation("resnet50")
+    ),
+    "fosnet-6": PaperTable("fosnet", "FOSNet, Table VI: ways to fuse", _fusion_ablation()),
 }
 
 
@@ -176,3 +183,59 @@ def paper_figures(paper: str | None, dataset: str) -> dict[str, float]:
         and not entry.backbone
         and entry.variant != PLAIN
     }
+
+
+# These turn the scene net of `fosnet` into that of `placesnet`, so that tables share its training.
+_FROM_SCRATCH = (
+    "nets.scene.weights=scratch",
+    "solver.base_lr=0.15",
+    "solver.step_epochs=30",
+    "solver.epochs=130",
+    "solver.balanced=true",
+)
+
+
+def protocol(table: str, entry: Entry) -> tuple[str, tuple[str, ...]]:
+    """The recipe's name and its --set values for `entry` of `table`, apart from its variant."""
+    ablation = (f"nets.scene.arch={entry.backbone}", "views.count=1")
+    match table:
+        case "gms2f":
+            return "gms2f", ()
+        case "fosnet-1":
+            return ("placesnet", ()) if entry.variant == PLAIN else ("fosnet", _FROM_SCRATCH)
+        case "fosnet-4" | "fosnet-5":
+            return "placesnet", ablation
+        case "fosnet-6":
+            objects = f"nets.object.arch={entry.backbone}.tv_in1k"
+            return "fosnet", (*_FROM_SCRATCH, *ablation, objects, "end_to_end=false")
+    return "fosnet", ()
+
+
+def variant_sets(entry: Entry, recipe: Recipe) -> tuple[str, ...]:
+    """The --set values that give `recipe` the variant of `entry`.
+
+    Values that the recipe has already are left out, as they would give a run another name.
+    """
+    if entry.variant is None:
+        return ()
+    wanted, scene = entry.variant, recipe.nets["scene"]
+    changes = {
+        f"nets.scene.scl_gamma={wanted.scl_gamma:g}": wanted.scl_gamma != scene.scl_gamma,
+        f"nets.scene.partial_conv={wanted.partial_conv}".lower(): (
+            wanted.partial_conv != scene.partial_conv
+        ),
+    }
+    return tuple(assignment for assignment, differs in changes.items() if differs)
+
+
+def paper_recipe(table: str, entry: Entry) -> Recipe:
+    """The recipe by which the paper got `entry` of `table`."""
+    name, sets = protocol(table, entry)
+    variant = variant_sets(entry, load_recipe(name, entry.dataset, sets))
+    return load_recipe(name, entry.dataset, (*sets, *variant))
+
+
+def headline_recipe(paper: str, dataset: str) -> Recipe:
+    """The `paper`'s full method on `dataset`: fine-tuned, but from scratch on Places365."""
+    from_scratch = paper == "fosnet" and dataset in ("places365", "places365-challenge")
+    return load_recipe(paper, dataset, _FROM_SCRATCH if from_scratch else ())

@@ -4,13 +4,13 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from pipeline.experiments.evaluation.paired import SMALLEST_P
-from pipeline.experiments.reproduce.formats import Table, grid_of, mean_and_spread
+from pipeline.experiments.evaluation.printout import Printout, grid_of, mean_and_spread
 from pipeline.store.artefacts import Info
 
 MOST_SETTING_COLUMNS = 4  # more would not fit a page, so they get a line each
 
 
-def comparison_table(result: Info) -> Table:
+def comparison_table(result: Info) -> Printout:
     """The `result` of `steps.compare.compare_many`. Its rows are numbered from 1."""
     rows, keys = result["rows"], result["settings"]
     names = {key: _short_name(key, keys) for key in keys}
@@ -27,7 +27,7 @@ def comparison_table(result: Info) -> Table:
         runs = members[:1]
     records = [_record(number, row) for number, row in enumerate(rows, 1)]
     csv_rows = [list(records[0]), *(list(record.values()) for record in records)]
-    return Table("Comparison", grids, list(_notes(rows)), "Runs:", runs, csv_rows)
+    return Printout("Comparison", grids, list(_notes(rows)), "Runs:", runs, csv_rows)
 
 
 def _short_name(key: str, keys: Sequence[str]) -> str:

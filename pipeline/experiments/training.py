@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from torch import nn
 
 from pipeline.config.schema import Solver
+from pipeline.datasets.duplicates import train_hashes
 from pipeline.datasets.split import Split
-from pipeline.experiments.head_fitting import starting_head
-from pipeline.experiments.leakage import train_hashes
 from pipeline.experiments.run import Run
 from pipeline.experiments.steps.extract import extract_missing
+from pipeline.experiments.steps.fit import starting_head
 from pipeline.heads.trained import TrainedHead
 from pipeline.methods.fosnet import JointObjective
 from pipeline.nets.base import Net

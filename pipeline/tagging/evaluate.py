@@ -7,10 +7,10 @@ from pathlib import Path
 
 import numpy as np
 
+from pipeline.datasets.duplicates import count_trained_on
 from pipeline.datasets.sources import dataset_name, list_test_images
 from pipeline.encoding.extraction import store_images
-from pipeline.experiments.evaluation.metrics import measure
-from pipeline.experiments.leakage import count_trained_on
+from pipeline.heads.metrics import measure
 from pipeline.runtime.console import log
 from pipeline.runtime.errors import UserError, examples
 from pipeline.store.artefacts import Info
