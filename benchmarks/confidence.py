@@ -27,7 +27,7 @@ def delivered(job, classifier, table, labels, precision):
     features = table.read(classifier.inputs, np.arange(len(table)))
     probabilities, familiar = classifier(features)
     confidence, answers = probabilities.max(1)
-    fixed = familiar & (confidence >= classifier.threshold_for(precision).confidence)
+    fixed = familiar & (confidence >= classifier.threshold_for(precision))
     chosen = classifier.rule_for(precision, features).accepts(features)
     for rule, kept in (("fixed", fixed.numpy()), ("chosen", chosen.numpy())):
         if kept.any():

@@ -24,7 +24,7 @@ from pipeline.encoding.lazy_net import LazyNet
 from pipeline.encoding.streams import streamed
 from pipeline.experiments.dataset import prepare_split
 from pipeline.experiments.steps.svm import score_arrays
-from pipeline.heads.base import build_head
+from pipeline.heads.base import resolve_head
 from pipeline.heads.classifier import Classifier
 from pipeline.nets.factory import load_pretrained
 from pipeline.runtime.device import best_device, best_dtype, channels_last
@@ -131,7 +131,8 @@ def predict(folder):
     """Prediction with DINOv2-S and an SVM on the JPEGs in `folder`, four times over."""
     recipe = load_recipe("frozen-fast")
     net = LazyNet.pretrained(recipe.nets["dinov2"], 224)
-    head = build_head(recipe.heads["dinov2"], (384, 384), 100)
+    cls, settings = resolve_head(recipe.heads["dinov2"])
+    head = cls.build(settings, (384, 384), 100)
     return _predicting({"dinov2": net}, head, recipe.views, sorted(Path(folder).rglob("*.jpg")) * 4)
 
 

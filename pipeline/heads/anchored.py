@@ -1,15 +1,21 @@
 """A linear classifier that starts from the class names, and moves as far as the labels warrant.
 
-Its scores are a weighted sum of linear terms: SigLIP's zero-shot logits, and a discriminant of
-each input. The weights have a prior, and are fitted on out-of-fold scores (stacking). A class
-whose name does not describe its examples is scored by the discriminants alone.
+Its score for class c is a weighted sum of linear terms:
+
+    s_c(x) = u_c (w_0 (t_c . x - level) - w_1 t_c . m) + w_2 (1 - u_c)
+             + sum_j (v_c a_j + (1 - v_c) b_j) d_jc(x)
+
+t_c is the zero-shot classifier, centred over the classes, and m the mean image: w_1 corrects a
+name that draws too many images or too few. u_c is 1 if the name describes the class's examples,
+or else 0, and v_c = u_c mean(u)^2. d_j is the discriminant of input j. The weights w, a and b
+maximise a Gaussian prior times the softmax likelihood of out-of-fold scores (stacking).
 
 The constants were chosen on training images of MiniPlaces and SUN397.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from itertools import compress
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import scipy  # its modules load on first use, which takes 0.4 s that tagging does not need
@@ -39,29 +45,23 @@ UNNAMED_PRIOR = (13.0, 5.0)
 MISSED_SHARE = 0.02
 # The prior of the share of usable names: mostly all are, or else none.
 SHARE_PRIOR = {0.995: 0.7, 0.9: 0.05, 0.7: 0.04, 0.5: 0.03, 0.3: 0.02, 0.1: 0.01, 0.005: 0.15}
-# On its own pictures a scene's name scores about 5 logits above this text, and "17" or "misc" 0.
+# On its own images a scene's name scores about 5 logits above this text, and "17" or "misc" 0.
 GENERIC_PROMPT, GENERIC_MARGIN = "a photo", 1.0
 
 
 @register_head("anchored")
 class AnchoredHead(DiscriminantHead):
-    """Zero-shot logits and the inputs' discriminants, summed into one linear layer.
-
-    Args:
-        settings: the first of `inputs` is a SigLIP 2 net's `feature`; any others may follow.
-        widths: the length of each input.
-        n_classes: the number of classes.
-    """
+    """The scores s_c as one linear layer. Its first input is a SigLIP 2 net's `feature`."""
 
     def fit(self, data: FitData) -> None:
         """Learn from `data.train` and the names `data.classes`."""
         text = TextEncoder(data.recipe.nets[self.inputs[0].partition(".")[0]])
         texts = name_classifier(text, data.classes)
         x, labels = data.train.apply(self.vectors, self.inputs), torch.from_numpy(data.train.labels)
-        # The run's folds keep near-duplicates together. Without them, a feature's value orders
-        # the rows, which at least keeps copies together.
+        # The run's folds keep near-duplicates together. Without them, sort by one feature, as a
+        # repeatable shuffle that keeps copies together.
         groups = x[:, 0] if data.folds is None else torch.from_numpy(data.folds)
-        stack = Stack(x, labels, texts, self.widths, even_folds(groups, labels))
+        stack = fit_stack(x, labels, texts, self.widths, even_folds(groups, labels))
         weight, bias = stack.terms.summed(stack.weights)
         self.linear.load_state_dict({"weight": weight, "bias": bias})
         reported = zip(
@@ -72,12 +72,12 @@ class AnchoredHead(DiscriminantHead):
 
     @classmethod
     def cross_fit(cls, settings: Any, data: FitData) -> tuple[Self, Tensor]:
-        """Each fold's head chooses its own weights, so the held-out scores do not flatter it."""
+        """Fit as any head does, and report the class names that were ignored."""
         head, scores = super().cross_fit(settings, data)
         if ignored := head.chosen["ignored_names"]:
             log(
                 f"{len(ignored)} of {len(data.classes)} class names, such as {ignored[0]!r}, do "
-                "not describe their pictures: those classes are learnt from their labels alone."
+                "not describe their images: those classes are learnt from their labels alone."
             )
         return head, scores
 
@@ -100,34 +100,8 @@ def name_classifier(text: TextEncoder, classes: Sequence[str]) -> Tensor:
     return text.logit_scale * (vectors[1:] - vectors[0])
 
 
-class Stack:
-    """The `Terms` of some rows, and their weights.
-
-    `folds` is from `even_folds`. The other arguments are those of `Terms`.
-
-    Attributes:
-        terms: fitted on all rows.
-        without_fold: for each fold, the terms that were fitted on the other rows.
-        weights: [terms].
-    """
-
-    def __init__(
-        self, x: Tensor, labels: Tensor, texts: Tensor, widths: Sequence[int], folds: Tensor
-    ) -> None:
-        self.terms = Terms(x, labels, texts, widths)
-        self.without_fold = {
-            fold: Terms(x[folds != fold], labels[folds != fold], texts, widths)
-            for fold in folds[folds >= 0].unique().tolist()
-        }
-        self.weights = stacking_weights(x, labels, folds, self.without_fold, len(widths))
-
-
 class Terms:
-    """The linear classifiers whose weighted sum is the head, fitted on some rows.
-
-    In order: the zero-shot logits; minus their mean, which corrects a name that draws too many
-    pictures or too few; an offset between named and unnamed classes; then each input's
-    discriminant, once for the named classes and once for the unnamed.
+    """The terms of s_c in the order w_0, w_1, w_2, a_1, b_1, ..., fitted on some rows.
 
     Args:
         x: [rows, sum of widths].
@@ -179,7 +153,7 @@ class Terms:
         return matrix, total_bias
 
     def mean_weights(self, weights: Tensor) -> list[float]:
-        """What the terms' `weights` give the names and then each input, on the average class."""
+        """The weight of the names and then of each input, as means over the classes."""
         by_name = self._by_name.mean()
         streams = by_name * weights[3::2] + (1 - by_name) * weights[4::2]
         return [(weights[0] * self.named.float().mean()).item(), *streams.tolist()]
@@ -213,24 +187,29 @@ def usable_names(logits: Tensor, labels: Tensor) -> Tensor:
     return (posterior > 0.5) | (counts == 0)
 
 
-def stacking_weights(
-    x: Tensor, labels: Tensor, folds: Tensor, without_fold: Mapping[int, Terms], n_inputs: int
-) -> Tensor:
-    """The most probable weight of each of the `Terms`, given the rows' out-of-fold scores.
+class Stack(NamedTuple):
+    """The `terms` of all rows, those fitted without each fold, and their `weights` [terms]."""
 
-    Args:
-        x: [rows, the inputs' summed lengths].
-        labels: int64 [rows].
-        folds: from `even_folds`.
-        without_fold: for each fold, the terms that were fitted on the other rows.
-        n_inputs: the number of inputs in `x`.
-    """
+    terms: Terms
+    without_fold: dict[int, Terms]
+    weights: Tensor
+
+
+def fit_stack(
+    x: Tensor, labels: Tensor, texts: Tensor, widths: Sequence[int], folds: Tensor
+) -> Stack:
+    """Fit the `Terms` of these arguments, and their weights on the `folds` from `even_folds`."""
+    whole, n_inputs = Terms(x, labels, texts, widths), len(widths)
+    without_fold = {
+        fold: Terms(x[folds != fold], labels[folds != fold], texts, widths)
+        for fold in folds[folds >= 0].unique().tolist()
+    }
     # With few labels SigLIP's features are the better ones, so the others start lower.
     starts = [1.0] + [0.5 / max(1, n_inputs - 1)] * (n_inputs - 1)
     streams = [(s * mean, sd) for s in starts for mean, sd in (NAMED_PRIOR, UNNAMED_PRIOR)]
     mean, deviation = torch.tensor([NAMES_PRIOR, CENTRING_PRIOR, OFFSET_PRIOR, *streams]).T
     if not without_fold:
-        return mean
+        return Stack(whole, {}, mean)
     scores, targets = [], []
     for fold, terms in without_fold.items():
         step = 1 + len(labels) * len(terms.named) // STACKING_SCORES
@@ -255,7 +234,7 @@ def stacking_weights(
     found = scipy.optimize.minimize(
         objective, np.zeros(len(mean)), jac=True, bounds=bounds, tol=1e-5
     )
-    return mean + deviation * torch.from_numpy(found.x).float()
+    return Stack(whole, without_fold, mean + deviation * torch.from_numpy(found.x).float())
 
 
 def even_folds(groups: Tensor, labels: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""What every head is: the classifier that sits on a net's stored features."""
+"""The base class of heads, which classify a net's stored features."""
 
 import copy
 import inspect
@@ -95,12 +95,12 @@ class Head(nn.Module):
 
     @classmethod
     def step(cls, settings: Any) -> str:
-        """The command that fits it."""
+        """The name of the command that fits this head."""
         return "fuse"
 
     @classmethod
     def shared_settings(cls, recipe: Recipe) -> dict[str, Any] | None:
-        """What else in `recipe` shapes it. A change there outdates the fitted head."""
+        """Settings outside the head's own table that it depends on. A change refits the head."""
         return None
 
 
@@ -152,12 +152,6 @@ def resolve_head(spec: HeadSpec) -> tuple[type[Head], Any]:
             f"({': '.join(map(str, (*first['loc'], first['msg'])))}): load the plug-in as it "
             "was then, or repeat `pipeline run`, which reads the recipe again."
         ) from None
-
-
-def build_head(spec: HeadSpec, widths: Sequence[int], n_classes: int) -> Head:
-    """The unfitted head that `spec` names, for inputs of these `widths`."""
-    cls, settings = resolve_head(spec)
-    return cls.build(settings, widths, n_classes)
 
 
 def unit_vectors(features: Features, names: Sequence[str]) -> Tensor:

@@ -1,8 +1,7 @@
-"""Turning scores into probabilities that hold, and choosing thresholds on them."""
+"""Temperature scaling, and confidence thresholds that reach a precision."""
 
 import numpy as np
 import scipy  # its modules load on first use, which takes 0.4 s that tagging does not need
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -25,17 +24,20 @@ def fit_temperature(scores: Tensor, labels: Tensor) -> tuple[float, float]:
     return temperature, F.cross_entropy(scores / temperature, labels).item()
 
 
-def precision_bounds(
-    confidence: Tensor, correct: Tensor
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """For each threshold, falling: itself, the rows it keeps, and a lower bound on their precision.
+def precision_bounds(confidence: np.ndarray, correct: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Falling thresholds on `confidence` [rows], and lower bounds on the precision above each.
 
-    The bound is Clopper and Pearson's, one-sided. `confidence` and bool `correct` are [rows].
+    The bounds are Clopper and Pearson's, made to fall too. So to take the last one that reaches a
+    precision is fixed-sequence testing, which errs no more often than a single test. The sequence
+    starts where the confidences predict the highest bound: `correct` must not choose the start.
     """
-    order = torch.argsort(confidence, descending=True, stable=True)
-    thresholds, right = confidence[order].numpy(), correct[order].cumsum(0).numpy()
-    kept = np.arange(1, len(order) + 1)
-    bounds = scipy.special.betaincinv(right, kept - right + 1, 1 - CONFIDENCE_LEVEL)
-    bounds = np.nan_to_num(bounds) * (right > 0)
-    last_of_equals = np.diff(thresholds, append=-np.inf) < 0
-    return thresholds[last_of_equals], kept[last_of_equals], bounds[last_of_equals]
+    order = np.argsort(-confidence, kind="stable")
+    last = np.flatnonzero(np.diff(confidence[order], append=-np.inf) < 0)  # of equal confidences
+
+    def bounds(is_right: np.ndarray) -> np.ndarray:
+        right = is_right[order].cumsum(dtype=float)[last]
+        found = scipy.special.betaincinv(right, last + 2 - right, 1 - CONFIDENCE_LEVEL)
+        return np.nan_to_num(found) * (right > 0)
+
+    start = bounds(confidence).argmax()
+    return confidence[order][last[start:]], np.minimum.accumulate(bounds(correct)[start:])

@@ -1,8 +1,9 @@
-"""A fitted head, with what held-out rows taught about its confidence."""
+"""A fitted head with its temperature, out-of-distribution score and precision thresholds."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -14,13 +15,13 @@ from pipeline.config.schema import HeadSpec
 from pipeline.heads.base import Features, Head, resolve_head
 from pipeline.heads.calibration import FEWEST_RANDOM, fit_temperature, precision_bounds
 from pipeline.heads.ood import OODScore, Rejector, embedding_inputs, fit_ood_score
-from pipeline.heads.precision import Answers, JobModel, describe, lowest_chance
+from pipeline.heads.precision import Guesses, JobModel, describe, lowest_chance
 from pipeline.heads.table import FeatureTable, FitData
 from pipeline.runtime.device import seeded
 from pipeline.runtime.errors import UserError
 from pipeline.store.artefacts import Info, read_tensors, strip_prefix
 
-UNFAMILIAR_SHARE = 0.05  # of held-out pictures of the known classes
+UNFAMILIAR_SHARE = 0.05  # of held-out images of the known classes
 MOST_NAMED = 3  # classes in one message
 # What `rule_for` compares a job with. Release 0.1 stored none of it.
 SAMPLE_BUFFERS = ("sample_rows", "sample_answer", "sample_resemblance", "sample_embedding")
@@ -28,44 +29,25 @@ HELD_OUT_BUFFERS = ("held_out_confidence", "held_out_correct", "embedding_basis"
 SAMPLE_ROWS, EMBEDDING_WIDTH = 3000, 64
 
 
-@dataclass(frozen=True)
-class Threshold:
-    """The confidence that reaches a precision on pictures like the held-out ones.
+class Rule(NamedTuple):
+    """Which answers of one job are kept, and a `message` on its estimates for the user."""
 
-    Attributes:
-        confidence: answers below it become "unknown".
-        coverage: the share of held-out pictures that it keeps.
-    """
-
-    confidence: float
-    coverage: float
-
-
-@dataclass(frozen=True)
-class Rule:
-    """The decision for one job.
-
-    Attributes:
-        accepts: from features to bool [batch], false where the answer becomes "unknown".
-        message: what was estimated for the job, in sentences for the user.
-    """
-
-    accepts: Callable[[Features], Tensor]
+    accepts: Callable[[Features], Tensor]  # bool [batch], false for "unknown"
     message: str
 
 
 class Classifier(nn.Module):
-    """Features to probabilities [batch, classes], and whether each picture looks familiar.
+    """Features to probabilities [batch, classes], and whether each image looks familiar.
 
     Args:
         head: gives the class scores.
-        familiarity: gives [batch, classes]. A picture is familiar if the value of its best class
+        familiarity: gives [batch, classes]. An image is familiar if the value of its best class
             reaches `familiarity_floor`.
 
     Attributes:
         info: the description that is stored beside its tensors.
-        rejects_unfamiliar: whether an unfamiliar picture is "unknown" with no precision asked for.
-        rejector: if set by `reject_with`, it says which pictures are familiar.
+        rejects_unfamiliar: whether an unfamiliar image is "unknown" with no precision asked for.
+        rejector: if set by `reject_with`, it says which images are familiar.
     """
 
     temperature: Tensor
@@ -106,7 +88,7 @@ class Classifier(nn.Module):
 
     @property
     def judges_familiarity(self) -> bool:
-        """Whether the second result of `forward` means anything."""
+        """Whether `forward` can call an image unfamiliar."""
         return self.familiarity is not None or self.rejector is not None
 
     def log_probabilities(self, features: Features) -> Tensor:
@@ -123,7 +105,7 @@ class Classifier(nn.Module):
         return logs.exp(), self._resemblance(features, logs.argmax(1)) >= self.familiarity_floor
 
     def calibrate(self, scores: Tensor, resemblances: Tensor, labels: Tensor) -> Info:
-        """Learn from rows that neither the head nor its nets were trained on.
+        """Fit the temperature and thresholds on rows that no net or head was trained on.
 
         Args:
             scores: the head's, [rows, classes].
@@ -154,28 +136,24 @@ class Classifier(nn.Module):
         embedding = F.normalize(vectors @ self.embedding_basis, p=torch.inf, dim=1)
         self.sample_embedding = (127 * embedding).round().to(torch.int8)
 
-    def check_precision(self, precision: float) -> None:
-        """Raise a UserError unless the held-out rows support `precision`, whatever the job."""
-        self.threshold_for(precision)
-
-    def threshold_for(self, precision: float) -> Threshold:
-        """The lowest confidence at which the held-out rows support `precision`."""
+    def threshold_for(self, precision: float) -> float:
+        """The lowest confidence at which the held-out rows support `precision`, or a UserError."""
         if not self.is_calibrated:
             raise UserError(
                 f"This model is uncalibrated, so it can promise no precision: {self._remedy()}."
             )
         familiar = self.held_out_confidence > 0
-        thresholds, kept, bounds = precision_bounds(
-            self.held_out_confidence[familiar], self.held_out_correct[familiar]
+        thresholds, bounds = precision_bounds(
+            self.held_out_confidence[familiar].numpy(), self.held_out_correct[familiar].numpy()
         )
-        if not (reaching := (bounds >= precision).nonzero()[0]).size:
+        if bounds[0] < precision:
             advice = f"; {self._remedy()}" if self.info.get("small_classes") else ""
             raise UserError(
-                f"{len(familiar)} held-out pictures support a precision of "
-                f"{int(1000 * bounds.max()) / 1000} at most: ask for less, or label more "
-                f"pictures{advice}."
+                f"{len(familiar)} held-out images support a precision of "
+                f"{int(1000 * bounds[0]) / 1000} at most: ask for less, or label more "
+                f"images{advice}."
             )
-        return Threshold(float(thresholds[reaching[-1]]), float(kept[reaching[-1]] / len(familiar)))
+        return float(thresholds[bounds >= precision][-1])
 
     def rule_for(self, precision: float, job: Features) -> Rule:
         """The rule that is estimated to reach `precision` on one job.
@@ -185,13 +163,13 @@ class Classifier(nn.Module):
 
         Args:
             precision: the share of the accepted answers that should be right.
-            job: [pictures, views, dim] by name, for the job or a random sample of it.
+            job: [images, views, dim] by name, for the job or a random sample of it.
         """
-        threshold, sample = self.threshold_for(precision).confidence, self._answers(job)
+        threshold, sample = self.threshold_for(precision), self._answers(job)
         model = JobModel(*self._held_out_answers(), sample, self.info["n_classes"])
         cut = lowest_chance(model.chance_right(sample)[sample.confidence >= threshold], precision)
 
-        def kept(answers: Answers) -> np.ndarray:
+        def kept(answers: Guesses) -> np.ndarray:
             return (answers.confidence >= threshold) & (model.chance_right(answers) >= cut)
 
         message = describe(precision, sample, kept(sample), model)
@@ -206,7 +184,7 @@ class Classifier(nn.Module):
         return self.familiarity(features).gather(1, classes[:, None])[:, 0]
 
     @torch.no_grad()
-    def _answers(self, features: Features) -> Answers:
+    def _answers(self, features: Features) -> Guesses:
         confidence, classes = self.log_probabilities(features).exp().max(1)
         resemblance = self._resemblance(features, classes)
         confidence = confidence * (resemblance >= self.familiarity_floor)
@@ -215,34 +193,34 @@ class Classifier(nn.Module):
             embedding = F.normalize(self.familiarity.directions(features) @ self.embedding_basis)
         else:  # there is nothing to compare these two with
             resemblance, embedding = torch.zeros_like(resemblance), torch.zeros(len(classes), 0)
-        # A picture whose scores are not finite counts as unfamiliar.
+        # An image whose scores are not finite counts as unfamiliar.
         columns = classes, confidence, resemblance, embedding
-        return Answers(*(column.nan_to_num().numpy() for column in columns))
+        return Guesses(*(column.nan_to_num().numpy() for column in columns))
 
-    def _held_out_answers(self) -> tuple[Answers, np.ndarray]:
+    def _held_out_answers(self) -> tuple[Guesses, np.ndarray]:
         """The answers for held-out rows, and whether each is right."""
         confidence, correct = self.held_out_confidence.numpy(), self.held_out_correct.numpy()
         if len(rows := self.sample_rows.numpy()):
             classes, resemblance = self.sample_answer.numpy(), self.sample_resemblance.numpy()
             embedding = F.normalize(self.sample_embedding.float()).numpy()
-            return Answers(classes, confidence[rows], resemblance, embedding), correct[rows]
+            return Guesses(classes, confidence[rows], resemblance, embedding), correct[rows]
         # As one class with one resemblance, the rows still tell what the confidence is worth.
         zeros = np.zeros(len(correct), int)
-        return Answers(zeros, confidence, zeros, np.zeros((len(correct), 0))), correct
+        return Guesses(zeros, confidence, zeros, np.zeros((len(correct), 0))), correct
 
     def _remedy(self) -> str:
-        """What to do for held-out rows of every class."""
+        """Advice on how to get held-out rows of every class."""
         if "spec" not in self.info:
-            return "train one on labelled pictures with `pipeline run`"
+            return "train one on labelled images with `pipeline run`"
         if self.rejector is not None:
             return "spot-check more tags in `pipeline review`, and export the model again"
         if self.info.get("reviewed"):
             return "spot-check more tags in `pipeline review`, and repeat `pipeline run`"
         if small := self.info.get("small_classes"):
-            return f"label more pictures of {_named(small)}, as none could be held out"
-        recipe = "use a recipe that holds pictures out (folds or validation), such as frozen-siglip"
+            return f"label more images of {_named(small)}, as none could be held out"
+        recipe = "use a recipe that holds images out (folds or validation), such as frozen-siglip"
         if small is None:  # release 0.1 did not record the cause
-            return f"label at least five pictures of each class, and {recipe}"
+            return f"label at least five images of each class, and {recipe}"
         return recipe
 
 
@@ -273,11 +251,7 @@ def calibrated(
         picked: bool [held-out rows], true for those that a review showed by their scores. They
             are no random sample, and are left out.
     """
-
-    def fit_ood(rows: FitData) -> OODScore:
-        return fit_ood_score(settings.inputs, rows.train, len(rows.classes))
-
-    classifier = Classifier(head)
+    classifier, fit_ood = Classifier(head), partial(fit_ood_score, settings.inputs)
     held_out: Info = {}
     used = np.arange(len(scores)) if picked is None else np.flatnonzero(~picked)
     is_reviewed = len(used) < len(scores)

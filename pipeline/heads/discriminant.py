@@ -1,4 +1,17 @@
-"""Linear discriminant analysis that works from one example a class upwards."""
+"""Linear discriminant analysis that works from one example a class upwards.
+
+Class c has n_c examples, whose mean less the mean m of all classes' means is m_c. Then
+
+    r_c = n_c / (n_c + VARIANCE_RATIO)            the share of m_c that is signal
+    e_i = x_i - m - r_c m_c                       so one example a class still leaves scatter
+    S   = I + sum_i e_i e_i' / (SHRINKAGE mean|e_i|^2)
+    q_c = m_c' S^-1 m_c,  q = mean_c r_c q_c      squared Mahalanobis lengths
+    l_c = (r_c^2 q_c)^r_c (r_c q)^(1 - r_c)       a noisy length, drawn to the expected one
+    score_c(x) = (r_c m_c' S^-1 (x - m) - l_c / 2) / q
+
+A class with many examples scores about 1/2 on its own rows and -1/2 on the others. With fewer
+examples its scores lie nearer to 0, and with none they are 0.
+"""
 
 from collections.abc import Sequence
 
@@ -16,13 +29,7 @@ SHRINKAGE = 1.5
 
 
 class DiscriminantHead(Head):
-    """The sum of a linear discriminant of each input. It has a closed form, so folds are cheap.
-
-    Args:
-        settings: names the inputs.
-        widths: the length of each input.
-        n_classes: the number of classes.
-    """
+    """The sum of a linear discriminant of each input. Its closed form makes folds cheap."""
 
     def __init__(self, settings: HeadSettings, widths: Sequence[int], n_classes: int) -> None:
         super().__init__(settings.inputs)
@@ -58,32 +65,16 @@ def class_means(x: Tensor, labels: Tensor, n_classes: int) -> tuple[Tensor, Tens
 
 
 def discriminant(x: Tensor, labels: Tensor, n_classes: int) -> tuple[Tensor, Tensor]:
-    """Gaussian classes with one covariance, as log likelihood ratios against the average class.
-
-    The scores are scaled so that a class with many examples gets about 1/2 on its own rows and
-    -1/2 on the others. With fewer examples they lie nearer to 0, and with none they are 0.
-
-    Args:
-        x: [rows, dim].
-        labels: int64 [rows].
-        n_classes: the number of classes.
-
-    Returns:
-        The weights [classes, dim] and the biases [classes].
-    """
+    """The weights [classes, dim] and biases [classes] of score_c, from `x` [rows, dim]."""
     counts = labels.bincount(minlength=n_classes)
     means, centre = class_means(x, labels, n_classes)
     means -= centre
-    # The share of a mean's squared length that is signal. The rest counts as scatter, so that
-    # there is a covariance to estimate even from one example a class.
-    reliability = counts / (counts + VARIANCE_RATIO)
+    reliability = counts / (counts + VARIANCE_RATIO)  # r
     residuals = x - centre - (reliability[:, None] * means)[labels]
     ridge = SHRINKAGE * residuals.square().sum(1).mean().item()
     directions = _solve_scatter(residuals, max(ridge, 1e-12), means)
-    # Each mean is shrunk by its reliability. These are squared Mahalanobis lengths.
-    observed = (directions * means).sum(1).clamp(min=1e-12)
-    spread = (reliability * observed)[counts > 0].mean()
-    # The length of a mean of few examples is mostly noise, so it is drawn to the expected one.
+    observed = (directions * means).sum(1).clamp(min=1e-12)  # q_c
+    spread = (reliability * observed)[counts > 0].mean()  # q
     own, expected = reliability**2 * observed, reliability * spread
     lengths = own**reliability * expected ** (1 - reliability)
     weight = directions * (reliability / spread)[:, None]

@@ -1,4 +1,4 @@
-"""Out-of-distribution scores: whether a picture is of any of the classes."""
+"""Out-of-distribution scores: whether an image is of any of the classes."""
 
 from collections.abc import Mapping, Sequence
 
@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from pipeline.heads.base import Features, Head, unit_vectors
-from pipeline.heads.table import FeatureTable
+from pipeline.heads.table import FitData
 
 
 def embedding_inputs(inputs: Sequence[str]) -> list[str]:
@@ -16,13 +16,7 @@ def embedding_inputs(inputs: Sequence[str]) -> list[str]:
 
 
 class OODScore(Head):
-    """The cosine between a picture and each class's mean, as [batch, classes].
-
-    Args:
-        inputs: the features that it reads.
-        width: the sum of their lengths.
-        classes: the number of classes.
-    """
+    """The cosine [batch, classes] between an image's `inputs` [width] and each class's mean."""
 
     centre: Tensor
     prototypes: Tensor
@@ -32,13 +26,9 @@ class OODScore(Head):
         self.register_buffer("centre", torch.zeros(width))
         self.register_buffer("prototypes", torch.zeros(classes, width))
 
-    def embed(self, features: Features) -> Tensor:
-        """The views' mean of each input at unit length, side by side: [batch, width]."""
-        return unit_vectors(features, self.inputs)
-
     def directions(self, features: Features) -> Tensor:
-        """Unit vectors [batch, width] from the centre of the classes to each picture."""
-        return F.normalize(self.embed(features) - self.centre, dim=1)
+        """Unit vectors [batch, width] from the centre of the classes to each image."""
+        return F.normalize(unit_vectors(features, self.inputs) - self.centre, dim=1)
 
     def forward(self, features: Features) -> Tensor:
         """The cosines [batch, classes] for `features`."""
@@ -46,9 +36,9 @@ class OODScore(Head):
 
 
 class Rejector(Head):
-    """The log odds [batch] that a picture is of one of the classes, and not of none.
+    """The log odds [batch] that an image is of one of the classes, and not of none.
 
-    It is a linear function of the picture's unit vector, and of the margin by which the best class
+    It is a linear function of the image's unit vector, and of the margin by which the best class
     name beats a general vocabulary.
 
     Args:
@@ -93,13 +83,13 @@ class Rejector(Head):
         return self.log_odds(x, self.margins(x))
 
 
-def fit_ood_score(inputs: Sequence[str], table: FeatureTable, classes: int) -> OODScore:
-    """The score for a head that reads `inputs`, from the `classes` class means of `table`."""
-    names = embedding_inputs(inputs)
-    fitted = OODScore(names, sum(table.shape(name)[1] for name in names), classes)
+def fit_ood_score(inputs: Sequence[str], data: FitData) -> OODScore:
+    """The score for a head that reads `inputs`, from the class means of `data.train`."""
+    names, table, classes = embedding_inputs(inputs), data.train, len(data.classes)
+    fitted = OODScore(names, sum(data.widths(names)), classes)
     labels, sums = torch.from_numpy(table.labels), torch.zeros_like(fitted.prototypes)
     for rows in table.chunks():
-        sums.index_add_(0, labels[rows], fitted.embed(table.read(names, rows)))
+        sums.index_add_(0, labels[rows], unit_vectors(table.read(names, rows), names))
     means = sums / labels.bincount(minlength=classes).clamp(min=1)[:, None]
     fitted.centre = means.mean(0)
     fitted.prototypes = F.normalize(means - fitted.centre, dim=1)

@@ -1,17 +1,17 @@
-"""How likely each answer is to be right in one particular job.
+"""The probability that each answer is right, in one particular job.
 
-Calibration holds for pictures like the held-out ones. A real job also has pictures of none of the
+Calibration holds for images like the held-out ones. A real job also has images of none of the
 classes, and more of the classes that are hard to tell apart. Either way a class is given to more
-pictures than it should be, and those excess answers are wrong and score lower than its usual ones.
+images than it should be, and those excess answers are wrong and score lower than its usual ones.
 
 So the job's answers of each class are modelled as a mixture: usual answers, whose scores are
 distributed as the held-out ones, and excess answers, whose scores are shifted down. EM finds the
 shares from the job itself, with no labels. An answer is right if it is a usual one, and right as
 usual ones of its scores are. Wrong answers that score like right ones cannot be seen this way.
 
-The score adds up three things: the confidence, the resemblance to the class's mean, and whether the
-picture's nearest neighbours are held-out pictures or others of the job. The last finds a foreign
-class that lies close to a known one, as its pictures have neighbours in the job alone.
+The score adds up three things: the confidence, the cosine to the class's mean, and whether the
+image's nearest neighbours are held-out images or others of the job. The last finds a foreign
+class that lies close to a known one, as its images have neighbours in the job alone.
 """
 
 import math
@@ -31,30 +31,23 @@ WRONG_SHIFT, PRIOR_WRONG = 1.0, 10  # SHIFTS hold in full if wrong held-out answ
 PRIOR_MEAN, PRIOR_NEIGHBOURS, PRIOR_SHARES = 15, 2, 3
 PRIOR_USUAL = 10  # answers
 NEIGHBOURS, MOST_JOB_NEIGHBOURS = 8, 2000
-COPY = 0.995  # the cosine from which a neighbour is the picture itself, or a copy
+COPY = 0.995  # the cosine from which a neighbour is the image itself, or a copy
 # The neighbour score's weight beside the other two, and the rows a class at which it has half.
 NEIGHBOUR_WEIGHT, HALF_WEIGHT_ROWS = 3.0, 20
 SIGNIFICANCE = 0.02
 EM_STEPS = 200
-FEW = 30  # pictures; a smaller job says too little about its own mix
+FEW = 30  # images; a smaller job says too little about its own mix
 UNFAMILIAR_SCORE = -1e9
 
 
 @dataclass(frozen=True)
-class Answers:
-    """A classifier's best class for some pictures. Arrays are [pictures] unless stated.
-
-    Attributes:
-        classes: the class's position.
-        confidence: its calibrated probability, or 0 where the picture looks unfamiliar.
-        resemblance: the out-of-distribution score; higher is more like the class.
-        embedding: float32 [pictures, dim] at unit length. `dim` may be 0.
-    """
+class Guesses:
+    """A classifier's best class for some images. Arrays are [images] unless stated."""
 
     classes: np.ndarray
-    confidence: np.ndarray
-    resemblance: np.ndarray
-    embedding: np.ndarray
+    confidence: np.ndarray  # calibrated, or 0 where the image looks unfamiliar
+    ood_score: np.ndarray  # higher is more like the class
+    embedding: np.ndarray  # float32 [images, dim] at unit length; dim may be 0
 
     def __len__(self) -> int:
         return len(self.classes)
@@ -65,22 +58,22 @@ class Answers:
 
     @property
     def familiar(self) -> np.ndarray:
-        """bool [pictures]."""
+        """bool [images]."""
         return self.confidence > 0
 
     @property
     def scores(self) -> np.ndarray:
-        """[pictures, 2]: the confidence's log odds, and the resemblance."""
+        """[images, 2]: the confidence's log odds, and the out-of-distribution score."""
         log_odds = scipy.special.logit(self.confidence.astype(float).clip(1e-6, 1 - 1e-6))
-        return np.stack([log_odds, self.resemblance], axis=1)
+        return np.stack([log_odds, self.ood_score], axis=1)
 
 
 class JobModel:
-    """The mixture above, fitted to a job.
+    """The mixture of usual and excess answers, fitted to a job.
 
     Args:
-        held_out: the answers for labelled pictures that the head was not fitted on.
-        correct: bool [held-out pictures].
+        held_out: the answers for labelled images that the head was not fitted on.
+        correct: bool [held-out images].
         job: the answers for the job, or for a random sample of it.
         n_classes: the number of classes.
 
@@ -90,7 +83,7 @@ class JobModel:
     """
 
     def __init__(
-        self, held_out: Answers, correct: np.ndarray, job: Answers, n_classes: int
+        self, held_out: Guesses, correct: np.ndarray, job: Guesses, n_classes: int
     ) -> None:
         self.n_classes = n_classes
         familiar = held_out.take(held_out.familiar)
@@ -112,27 +105,27 @@ class JobModel:
                 usual += held_out.familiar * self._fit_neighbours(held_out, job, usual)
             self._fit_mixture(usual, correct, job)
 
-    def chance_usual(self, answers: Answers) -> np.ndarray:
-        """[pictures]: the probability that each answer is not an excess one."""
+    def chance_usual(self, answers: Guesses) -> np.ndarray:
+        """[images]: the probability that each answer is not an excess one."""
         bins = self._edges.searchsorted(self._relative_scores(answers))
         return self._usual_share[answers.classes, bins]
 
-    def chance_right(self, answers: Answers) -> np.ndarray:
-        """[pictures]: the probability that each answer is right, in this job."""
+    def chance_right(self, answers: Guesses) -> np.ndarray:
+        """[images]: the probability that each answer is right, in this job."""
         as_usual = scipy.special.expit(self._design(answers) @ self._weights + self._bias)
         return self.chance_usual(answers) * as_usual
 
-    def _standardised(self, answers: Answers) -> np.ndarray:
+    def _standardised(self, answers: Guesses) -> np.ndarray:
         return (answers.scores - self._mean) / self._spread
 
-    def _design(self, answers: Answers) -> "scipy.sparse.csr_matrix":
+    def _design(self, answers: Guesses) -> "scipy.sparse.csr_matrix":
         one_hot = scipy.sparse.identity(self.n_classes, format="csr")[answers.classes]
         return scipy.sparse.hstack(
             [scipy.sparse.csr_matrix(self._standardised(answers)), one_hot], "csr"
         )
 
-    def _fit_correctness(self, answers: Answers, correct: np.ndarray) -> None:
-        """Unlike the one temperature, this knows that some classes' answers are less reliable."""
+    def _fit_correctness(self, answers: Guesses, correct: np.ndarray) -> None:
+        """Regress correctness on the scores and the class: some classes are less reliable."""
         from sklearn.linear_model import LogisticRegression
 
         # Each row also counts a little as its opposite, so that there are always both outcomes.
@@ -144,7 +137,7 @@ class JobModel:
         )
         self._weights, self._bias = fitted.coef_[0], fitted.intercept_[0]
 
-    def _fit_mixture(self, usual: np.ndarray, correct: np.ndarray, job: Answers) -> None:
+    def _fit_mixture(self, usual: np.ndarray, correct: np.ndarray, job: Guesses) -> None:
         """Find each class's share of usual answers by bin, given the held-out scores `usual`."""
         self._edges = np.unique(np.quantile(usual, np.arange(1, BINS) / BINS, method="lower"))
         counts = np.zeros((self.n_classes, len(self._edges) + 1))
@@ -158,7 +151,7 @@ class JobModel:
             counts, np.diff(scipy.special.ndtr(scipy.special.ndtri(below) + shifts[:, None]))
         )
 
-    def _fit_neighbours(self, held_out: Answers, job: Answers, usual: np.ndarray) -> np.ndarray:
+    def _fit_neighbours(self, held_out: Guesses, job: Guesses, usual: np.ndarray) -> np.ndarray:
         """Add the neighbour score to `_relative_scores`. Return it for the held-out rows."""
         typical = np.median(usual[held_out.familiar])
         clear = job.take(self._relative_scores(job) >= typical)
@@ -180,8 +173,8 @@ class JobModel:
         self._class_means = self._class_means + weight * (means - offset)
         return weight * scores
 
-    def _closeness(self, answers: Answers) -> np.ndarray:
-        """The mean cosine to the nearest held-out pictures, less that to the job's nearest."""
+    def _closeness(self, answers: Guesses) -> np.ndarray:
+        """The mean cosine to the nearest held-out images, less that to the job's nearest."""
         held_out, job = self._neighbours
         as_many = max(1, round(NEIGHBOURS * len(job) / len(held_out)))  # the same share of each
         return _mean_cosine(answers.embedding, held_out, NEIGHBOURS) - _mean_cosine(
@@ -189,9 +182,9 @@ class JobModel:
         )
 
     def _centred(
-        self, scores: np.ndarray, held_out: Answers, prior: int
+        self, scores: np.ndarray, held_out: Guesses, prior: int
     ) -> tuple[np.ndarray, np.ndarray]:
-        """Each class's mean of `scores` [held-out pictures], and the scores less their mean."""
+        """Each class's mean of `scores` [held-out images], and the scores less their mean."""
         classes, familiar = held_out.classes, held_out.familiar
         sums = np.bincount(classes, scores * familiar, self.n_classes)
         sums += prior * scores[familiar].mean()
@@ -199,8 +192,8 @@ class JobModel:
         # A row is left out of its own mean, as the job's rows are.
         return sums / counts, scores - (sums[classes] - scores) / (counts[classes] - 1)
 
-    def _relative_scores(self, answers: Answers) -> np.ndarray:
-        """One score a picture, measured from its class's mean: a hard class is not suspect."""
+    def _relative_scores(self, answers: Guesses) -> np.ndarray:
+        """One score an image, less its class's mean, so that a hard class is not suspect."""
         scores = self._standardised(answers).sum(1) - self._class_means[answers.classes]
         if self._neighbour_weight:
             scores += self._neighbour_weight * self._closeness(answers)
@@ -248,8 +241,8 @@ def lowest_chance(chances: np.ndarray, precision: float) -> float:
     return min(precision, float(values[kept - 1 : kept + 1].mean())) if kept else precision
 
 
-def describe(precision: float, job: Answers, kept: np.ndarray, model: JobModel) -> str:
-    """What is estimated for `job`, if the answers `kept` (bool [pictures]) are given."""
+def describe(precision: float, job: Guesses, kept: np.ndarray, model: JobModel) -> str:
+    """A message on the share of `job` that is `kept` (bool [images]), and its precision."""
     sentences = [f"Precision {precision:g}:"]
     if kept.any():
         share, right = max(0.01, kept.mean()), min(0.99, model.chance_right(job)[kept].mean())
@@ -259,15 +252,15 @@ def describe(precision: float, job: Answers, kept: np.ndarray, model: JobModel) 
         sentences.append("hardly any answer, or none, is sure enough.")
     if len(job) < FEW:
         sentences.append(
-            f"{len(job)} picture(s) are too few for an estimate: the precision holds only if they "
+            f"{len(job)} image(s) are too few for an estimate: the precision holds only if they "
             "are like the labelled ones."
         )
     elif model.differs:
         sentences.append(
-            "The job scores lower than the labelled pictures, as do pictures of no class, of hard "
-            "classes or from another source; label some of its own to keep more. Pictures that "
+            "The job scores lower than the labelled images, as do images of no class, of hard "
+            "classes or from another source; label some of its own to keep more. Images that "
             "closely resemble a wrong class can make the estimate too high: check a sample."
         )
     else:
-        sentences.append("Its scores show no drop from those of the labelled pictures.")
+        sentences.append("Its scores show no drop from those of the labelled images.")
     return " ".join(sentences)

@@ -61,7 +61,7 @@ def _description(predictor: Predictor) -> dict[str, str]:
     thresholds = {}
     for precision in PRECISIONS:
         try:
-            thresholds[precision] = predictor.classifier.threshold_for(precision).confidence
+            thresholds[precision] = predictor.classifier.threshold_for(precision)
         except UserError:
             break
     facts = {

@@ -198,7 +198,7 @@ class Predictor:
         It cannot see the whole job, so `precision` holds only for `images` like the labelled ones.
         """
         self.check_options(top_k, precision)
-        threshold = self.classifier.threshold_for(precision).confidence if precision else None
+        threshold = self.classifier.threshold_for(precision) if precision else None
 
         def accepts(features: Features) -> Tensor:
             probabilities, familiar = self.classifier(features)
@@ -233,7 +233,7 @@ class Predictor:
         if top_k < 1 or not (precision is None or 0 < precision < 1):
             raise UserError("top_k must be 1 or more, and precision between 0 and 1, such as 0.9.")
         if precision:
-            self.classifier.check_precision(precision)
+            self.classifier.threshold_for(precision)
 
     def _predict_job(
         self, images: list[ImageSource], top_k: int, precision: float

@@ -63,7 +63,7 @@ def outcome(classifier, features, labels):
     """At a precision of 0.9: what the job's rule and the fixed threshold give."""
     probabilities, familiar = classifier(features)
     right = probabilities.argmax(1).numpy() == labels
-    fixed = (familiar & (probabilities.amax(1) >= classifier.threshold_for(0.9).confidence)).numpy()
+    fixed = (familiar & (probabilities.amax(1) >= classifier.threshold_for(0.9))).numpy()
     rule = classifier.rule_for(0.9, features)
     kept = rule.accepts(features).numpy()
     assert not (kept & ~fixed).any()
@@ -154,16 +154,16 @@ def test_the_cut_keeps_as_many_as_the_mean_allows(chances, cut):
 
 def refusal(classifier, precision=0.9):
     with pytest.raises(UserError) as error:
-        classifier.check_precision(precision)
+        classifier.threshold_for(precision)
     return str(error.value)
 
 
 def test_a_refusal_names_its_cause(classifier):
-    assert "600 held-out pictures support a precision of 0.9" in refusal(classifier, 0.999)
+    assert "600 held-out images support a precision of 0.9" in refusal(classifier, 0.999)
     one_picture = fitted([30, 1], folds=False)
     assert "'class1' (1 for training)" in refusal(one_picture)
     assert "recipe" not in refusal(one_picture)
-    assert "five pictures of each class" in refusal(as_released(one_picture))
+    assert "five images of each class" in refusal(as_released(one_picture))
     no_folds = fitted([5, 5], "gms2f", ["validation=0"], folds=False)
     assert "use a recipe that holds pictures out" in refusal(no_folds)
     assert "pipeline run" in refusal(Classifier(classifier.head))

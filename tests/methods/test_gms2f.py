@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from pipeline.config.loading import load_recipe
-from pipeline.heads.base import build_head
+from pipeline.heads.base import resolve_head
 
 
 @pytest.mark.parametrize(
@@ -22,6 +22,11 @@ def test_model_s_multiplies_the_stages_mean_softmax(recipe, head, powers):
         product = product * stage.softmax(2).mean(1) ** power
     scores = build_head(load_recipe(recipe).heads[head], (5, 5, 5), 5)(logits)
     torch.testing.assert_close(scores.softmax(1), product / product.sum(1, keepdim=True))
+
+
+def build_head(spec, widths, n_classes):
+    cls, settings = resolve_head(spec)
+    return cls.build(settings, widths, n_classes)
 
 
 def test_stages_that_are_sure_and_disagree_still_give_an_answer():

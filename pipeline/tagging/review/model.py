@@ -17,7 +17,7 @@ import torch.nn.functional as F
 from scipy.optimize import minimize
 from torch import Tensor
 
-from pipeline.heads.anchored import GENERIC_MARGIN, Stack, even_folds, name_classifier
+from pipeline.heads.anchored import GENERIC_MARGIN, even_folds, fit_stack, name_classifier
 from pipeline.heads.calibration import FEWEST_RANDOM, fit_temperature
 from pipeline.heads.label_errors import LabelCheck, check_scores, limited_rows
 from pipeline.heads.ood import Rejector
@@ -161,7 +161,7 @@ class Model:
         # A feature's value orders the bursts at random.
         folds = even_folds(library.take(library.bursts[numbers])[:, 0], targets)
         folds[len(labelled) :] = -1
-        stack = Stack(x, targets, names.texts, [x.shape[1]], folds)
+        stack = fit_stack(x, targets, names.texts, [x.shape[1]], folds)
         self.weight, self.bias = stack.terms.summed(stack.weights)
         for fold, terms in stack.without_fold.items():
             scores[folds == fold] = F.linear(x[folds == fold], *terms.summed(stack.weights))
