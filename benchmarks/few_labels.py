@@ -16,8 +16,8 @@ from pipeline.experiments.results import Results
 from pipeline.experiments.steps.fit import fit_data
 from pipeline.experiments.workspace import Workspace
 from pipeline.heads.base import resolve_head
+from pipeline.heads.zero_shot import ZeroShotHead
 from pipeline.nets.siglip_text import TextEncoder, prompt
-from pipeline.tagging.zero_shot import ZeroShotHead
 
 SAMPLES = (1, 2, 3)
 

@@ -26,11 +26,12 @@ from pipeline.experiments.dataset import prepare_split
 from pipeline.experiments.steps.svm import score_arrays
 from pipeline.heads.base import resolve_head
 from pipeline.heads.classifier import Classifier
+from pipeline.heads.zero_shot import ZeroShotHead
 from pipeline.nets.factory import load_pretrained
 from pipeline.runtime.device import best_device, best_dtype, channels_last
 from pipeline.runtime.threads import keep_freed_memory
 from pipeline.store.features import write_shard
-from pipeline.tagging.zero_shot import SIGLIP, VIEWS, ZeroShotHead
+from pipeline.tagging.zero_shot import SIGLIP, VIEWS
 from pipeline.training.loader import TrainLoader
 from pipeline.training.loop import Training, train
 from pipeline.training.losses import NetObjective

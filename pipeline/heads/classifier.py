@@ -43,11 +43,11 @@ class Classifier(nn.Module):
         head: gives the class scores.
         familiarity: gives [batch, classes]. An image is familiar if the value of its best class
             reaches `familiarity_floor`.
+        rejector: if given, it says which images are familiar instead.
 
     Attributes:
         info: the description that is stored beside its tensors.
         rejects_unfamiliar: whether an unfamiliar image is "unknown" with no precision asked for.
-        rejector: if set by `reject_with`, it says which images are familiar.
     """
 
     temperature: Tensor
@@ -60,20 +60,17 @@ class Classifier(nn.Module):
     sample_embedding: Tensor  # int8 [rows, EMBEDDING_WIDTH]
     embedding_basis: Tensor  # [the features' width, EMBEDDING_WIDTH]
 
-    def __init__(self, head: Head, familiarity: Head | None = None) -> None:
+    def __init__(
+        self, head: Head, familiarity: OODScore | None = None, rejector: Rejector | None = None
+    ) -> None:
         super().__init__()
-        self.head, self.familiarity = head, familiarity
+        self.head, self.familiarity, self.rejector = head, familiarity, rejector
+        self.rejects_unfamiliar = rejector is not None
         self.info: Info = {}
-        self.rejects_unfamiliar = False
-        self.rejector: Rejector | None = None
         self.register_buffer("temperature", torch.tensor(1.0))
         self.register_buffer("familiarity_floor", torch.tensor(-2.0))
         for name in HELD_OUT_BUFFERS:
             self.register_buffer(name, torch.zeros(0))
-
-    def reject_with(self, rejector: Rejector) -> None:
-        """Answer "unknown" where `rejector`, which reads the head's first input, says so."""
-        self.rejector, self.rejects_unfamiliar = rejector, True
 
     @property
     def inputs(self) -> list[str]:
@@ -127,7 +124,7 @@ class Classifier(nn.Module):
 
     def embed_sample(self, held_out: FeatureTable) -> None:
         """After `calibrate`: keep the leading principal components of some `held_out` rows."""
-        assert isinstance(self.familiarity, OODScore)
+        assert self.familiarity is not None
         sample = held_out.take(self.sample_rows.numpy())
         vectors = sample.apply(self.familiarity.directions, self.familiarity.inputs).nan_to_num()
         width = min(EMBEDDING_WIDTH, *vectors.shape)
@@ -189,7 +186,7 @@ class Classifier(nn.Module):
         resemblance = self._resemblance(features, classes)
         confidence = confidence * (resemblance >= self.familiarity_floor)
         if len(self.sample_rows):
-            assert isinstance(self.familiarity, OODScore)
+            assert self.familiarity is not None
             embedding = F.normalize(self.familiarity.directions(features) @ self.embedding_basis)
         else:  # there is nothing to compare these two with
             resemblance, embedding = torch.zeros_like(resemblance), torch.zeros(len(classes), 0)
@@ -305,9 +302,10 @@ def restore_classifier(state: Mapping[str, Tensor], info: Info) -> Classifier:
     familiarity = None
     if (centre := state.get("familiarity.centre")) is not None:
         familiarity = OODScore(embedding_inputs(settings.inputs), len(centre), info["n_classes"])
-    classifier = Classifier(head, familiarity)
-    if rejector_state := strip_prefix("rejector.", state):
-        classifier.reject_with(Rejector(settings.inputs[0], rejector_state))
+    rejector = strip_prefix("rejector.", state)
+    classifier = Classifier(
+        head, familiarity, Rejector(settings.inputs[0], rejector) if rejector else None
+    )
     held_out = {name: state.get(name, torch.zeros(0)) for name in HELD_OUT_BUFFERS}
     for name, rows in held_out.items():
         classifier.register_buffer(name, rows)

@@ -38,30 +38,17 @@ class OODScore(Head):
 class Rejector(Head):
     """The log odds [batch] that an image is of one of the classes, and not of none.
 
-    It is a linear function of the image's unit vector, and of the margin by which the best class
-    name beats a general vocabulary.
-
-    Args:
-        name: the SigLIP feature that it reads.
-        state: its buffers, by the names below.
-
-    Attributes:
-        texts: [classes, dim], the zero-shot classifier of the class names.
-        entries: [entries, dim], that of the vocabulary.
-        penalties: [entries], taken off their logits. Infinity leaves an entry out.
-        shares: [k], the weights of the k best entries, best first.
-        slope: [], the weight of the margin.
-        weight: [dim].
-        bias: [].
+    It is linear in the image's unit vector, and in the margin by which the best class name beats
+    a general vocabulary. It reads the SigLIP feature `name`, and `state` holds its buffers.
     """
 
-    texts: Tensor
-    entries: Tensor
-    penalties: Tensor
-    shares: Tensor
-    slope: Tensor
-    weight: Tensor
-    bias: Tensor
+    texts: Tensor  # [classes, dim], the zero-shot classifier of the class names
+    entries: Tensor  # [entries, dim], that of the vocabulary
+    penalties: Tensor  # [entries], taken off their logits; infinity leaves an entry out
+    shares: Tensor  # [k], the weights of the k best entries, best first
+    slope: Tensor  # [], the weight of the margin
+    weight: Tensor  # [dim]
+    bias: Tensor  # []
 
     def __init__(self, name: str, state: Mapping[str, Tensor]) -> None:
         super().__init__([name])

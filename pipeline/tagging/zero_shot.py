@@ -1,24 +1,14 @@
-"""Tags with no training: SigLIP compares an image with the labels' words.
+"""Tags with no training: a SigLIP 2 model under the zero-shot head."""
 
-A softmax over the labels always names one of them. To answer "unknown", the best label is also
-compared with a general vocabulary, as negative labels.
-"""
-
-import tomllib
 from collections import Counter
 from collections.abc import Sequence
 from functools import cached_property
-from importlib.resources import files
-
-import torch
-import torch.nn.functional as F
-from torch import Tensor
 
 from pipeline.config.schema import NetSpec, Views
 from pipeline.encoding.extraction import Encoder
 from pipeline.encoding.lazy_net import LazyNet
-from pipeline.heads.base import Features, Head
 from pipeline.heads.classifier import Classifier
+from pipeline.heads.zero_shot import ZeroShotHead, zero_shot_rejector
 from pipeline.nets.siglip import hub_config
 from pipeline.nets.siglip_text import TextEncoder, prompt
 from pipeline.runtime.errors import UserError
@@ -29,13 +19,6 @@ from pipeline.tagging.predictor import Predictor
 SIGLIP = NetSpec(arch="google/siglip2-base-patch16-224")
 VIEWS = Views(resize=224, crop=224, filter="bicubic", colour_profiles=True)
 MOST_LABELS = 5000
-
-# These three were chosen on MiniPlaces' training images. The last two are in logits.
-BEST_ENTRIES = 3  # their mean is steadier than the best one alone
-MARGIN = 3.5  # how far the best label may fall short of them
-FOREGROUND_PENALTY = 2.0  # a kitchen with a child in it is still a kitchen
-# A label means its nearest term, and any term almost as near, unless all are far.
-ALMOST_AS_NEAR, LEAST_COSINE = 0.9, 0.3
 
 
 class DualEncoder:
@@ -70,46 +53,6 @@ class DualEncoder:
         return Predictor({"siglip": self.net}, classifier, self.views, classes, self.float32)
 
 
-class ZeroShotHead(Head):
-    """SigLIP's logits [batch, texts].
-
-    Args:
-        texts: [texts, dim], unit vectors times the model's logit scale.
-    """
-
-    texts: Tensor
-
-    def __init__(self, texts: Tensor) -> None:
-        super().__init__(["siglip.feature"])
-        self.register_buffer("texts", texts)
-
-    def forward(self, features: Features) -> Tensor:
-        """The logits [batch, texts] for `features`."""
-        return F.normalize(features[self.inputs[0]].mean(1), dim=1) @ self.texts.T
-
-
-class VocabularyMargin(Head):
-    """Each label's logit less the mean of the vocabulary's best logits: [batch, labels].
-
-    Args:
-        labels: the labels' logits.
-        entries: the logits of the vocabulary's entries.
-        penalties: [entries], taken off their logits. Infinity leaves an entry out.
-    """
-
-    penalties: Tensor
-
-    def __init__(self, labels: ZeroShotHead, entries: ZeroShotHead, penalties: Tensor) -> None:
-        super().__init__(labels.inputs)
-        self.labels, self.entries = labels, entries
-        self.register_buffer("penalties", penalties)
-
-    def forward(self, features: Features) -> Tensor:
-        """The margins [batch, labels] for `features`."""
-        best = (self.entries(features) - self.penalties).topk(BEST_ENTRIES).values
-        return self.labels(features) - best.mean(1, keepdim=True)
-
-
 def zero_shot_predictor(
     labels: Sequence[str],
     float32: bool = False,
@@ -136,15 +79,9 @@ def zero_shot_classifier(
 ) -> Classifier:
     """A classifier of "siglip.feature" [batch, views, dim], from the vectors of `labels`."""
     _check_labels(labels, closed_set)
-    scale, vectors = text.logit_scale, text([prompt(label) for label in labels])
-    head = ZeroShotHead(scale * vectors)
-    if closed_set:
-        return Classifier(head)
-    entries, penalties = negative_labels(text, vectors)
-    classifier = Classifier(head, VocabularyMargin(head, ZeroShotHead(scale * entries), penalties))
-    classifier.familiarity_floor.fill_(-MARGIN)
-    classifier.rejects_unfamiliar = True
-    return classifier
+    vectors = text([prompt(label) for label in labels])
+    rejector = None if closed_set else zero_shot_rejector(text, vectors)
+    return Classifier(ZeroShotHead(text.logit_scale * vectors), rejector=rejector)
 
 
 def _check_labels(labels: Sequence[str], closed_set: bool) -> None:
@@ -162,28 +99,3 @@ def _check_labels(labels: Sequence[str], closed_set: bool) -> None:
             raise UserError(
                 f"Remove the label {label!r}: images that fit no label get that answer anyway."
             )
-
-
-def negative_labels(text: TextEncoder, labels: Tensor) -> tuple[Tensor, Tensor]:
-    """The vocabulary's vectors [entries, dim] and penalties, given the labels' [labels, dim].
-
-    An entry is left out if a label means the same, or means a broader term for it.
-    """
-    groups = tomllib.loads((files(__package__) / "vocabulary.toml").read_text("utf-8"))["groups"]
-    entries = [(entry, group) for group in groups for entry in group["entries"]]
-    broader = [term for group in groups for term in group["broader"]]
-    terms = list(dict.fromkeys([entry for entry, _ in entries] + broader))
-    vectors = text([prompt(term) for term in terms])
-
-    # Any two prompts have a cosine of about 0.8, so what they share is taken out first.
-    centre = vectors[: len(entries)].mean(0)
-    cosines = F.normalize(labels - centre, dim=1) @ F.normalize(vectors - centre, dim=1).T
-    near = cosines >= (ALMOST_AS_NEAR * cosines.amax(1, keepdim=True)).clamp(min=LEAST_COSINE)
-    meant = {term for term, is_near in zip(terms, near.any(0), strict=True) if is_near}
-
-    def penalty(entry: str, group: dict) -> float:
-        if meant.intersection([entry, *group["broader"]]):
-            return torch.inf
-        return FOREGROUND_PENALTY if group.get("foreground") else 0.0
-
-    return vectors[: len(entries)], torch.tensor([penalty(*pair) for pair in entries])

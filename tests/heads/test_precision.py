@@ -165,7 +165,7 @@ def test_a_refusal_names_its_cause(classifier):
     assert "recipe" not in refusal(one_picture)
     assert "five images of each class" in refusal(as_released(one_picture))
     no_folds = fitted([5, 5], "gms2f", ["validation=0"], folds=False)
-    assert "use a recipe that holds pictures out" in refusal(no_folds)
+    assert "use a recipe that holds images out" in refusal(no_folds)
     assert "pipeline run" in refusal(Classifier(classifier.head))
 
 

@@ -167,8 +167,8 @@ def test_onnx_rejects_the_same_pictures(tiny_siglip, tmp_path):
     files = [draw_picture(tmp_path / f"{n}.png", tint, n) for n, tint in enumerate(TINTS.values())]
     pixels = torch.from_numpy(np.stack([read_resized(file, predictor.views) for file in files]))
     features = {"siglip.feature": predictor.encoders["siglip"].engine(pixels.numpy())["feature"]}
-    margins = predictor.classifier.familiarity(features).amax(1).detach()
-    predictor.classifier.familiarity_floor.fill_(margins.mean())  # so that both answers occur
+    margins = predictor.classifier.rejector(features)
+    predictor.classifier.rejector.bias.sub_(margins.mean())  # so that both answers occur
     level = logging.getLogger("torch.onnx").level
     export_onnx(predictor, tmp_path / "model.onnx")
 

@@ -121,6 +121,6 @@ def _classifier(model: Model) -> Classifier:
     data = FitData(table, table.take(np.arange(0)), examples.folds, model.classes, 0, recipe)
     held_out = data.testable
     classifier = calibrated(settings, head, data, examples.scores[held_out], ~is_random[held_out])
-    classifier.reject_with(model.rejector)
+    classifier.rejector, classifier.rejects_unfamiliar = model.rejector, True
     classifier.info["witnesses"] = train_hashes(rows)
     return classifier

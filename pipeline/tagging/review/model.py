@@ -21,10 +21,10 @@ from pipeline.heads.anchored import GENERIC_MARGIN, even_folds, fit_stack, name_
 from pipeline.heads.calibration import FEWEST_RANDOM, fit_temperature
 from pipeline.heads.label_errors import LabelCheck, check_scores, limited_rows
 from pipeline.heads.ood import Rejector
+from pipeline.heads.zero_shot import MARGIN, zero_shot_rejector
 from pipeline.nets.siglip_text import prompt
 from pipeline.tagging.ranking import FEATURE
 from pipeline.tagging.review.library import Library
-from pipeline.tagging.zero_shot import BEST_ENTRIES, MARGIN, negative_labels
 
 UNDECIDED = -1  # in an array of class numbers, where the number of classes stands for none of them
 PSEUDO_LABELS = 10  # a class
@@ -54,11 +54,7 @@ class ZeroShot:
         text = library.siglip.text
         self.texts = name_classifier(text, classes)
         vectors = text([prompt(name) for name in classes])
-        scale, (entries, penalties) = text.logit_scale, negative_labels(text, vectors)
-        state = {"texts": scale * vectors, "entries": scale * entries, "penalties": penalties}
-        state["shares"] = torch.full((BEST_ENTRIES,), 1 / BEST_ENTRIES)
-        state |= {"slope": torch.tensor(1.0), "bias": torch.tensor(MARGIN)}
-        self.rejector = Rejector(FEATURE, state | {"weight": torch.zeros(vectors.shape[1])})
+        self.rejector = zero_shot_rejector(text, vectors)
         self.best = np.full(len(library), UNDECIDED)
         self.logits, self.margins = torch.zeros(len(library)), torch.zeros(len(library))
 
