@@ -28,7 +28,6 @@ from pipeline.runtime.errors import UserError
 
 SAMPLE = "sample"
 HUB = "hf:"
-FORMER_MIRROR = "tanganke/sun397"  # stood in for SUN397 in version 0.1; not an official partition
 RANDOM_SPLITS = 10  # the splits on offer for a user's data that has none of its own
 
 
@@ -65,14 +64,6 @@ def load_split(
     if dataset == SAMPLE:
         return with_groups(benchmark_split(list_sample(), SAMPLE, number, known), known)
     return user_split(_list_own(dataset), dataset_name(dataset), number, known)
-
-
-def load_former_mirror(known: Samples | None) -> Split:
-    """SUN397 as the runs that were made from FORMER_MIRROR saw it. `known` is `load_split`'s."""
-    check_downloads(hub.hub_downloads(FORMER_MIRROR))
-    protocol = f"the split of the mirror {HUB}{FORMER_MIRROR}, not an official partition"
-    listing = replace(hub.list_hub(FORMER_MIRROR), protocol=protocol)
-    return with_groups(benchmark_split(listing, "sun397", 1, known), known)
 
 
 @_explaining_refusals()

@@ -8,6 +8,7 @@ import numpy as np
 
 from pipeline.config.schema import Recipe
 from pipeline.datasets.split import Samples, Split, read_split, save_split
+from pipeline.experiments.record import Request
 from pipeline.experiments.run import Run
 from pipeline.runtime.console import log
 from pipeline.runtime.errors import UserError
@@ -16,34 +17,21 @@ STAMPED_FILES = 20_000  # `status` must answer at once, so a larger set is sampl
 
 
 def prepare_split(
-    source: str,
-    root: Path | None,
-    number: int,
-    recipe: Recipe,
-    known: Samples | None = None,
-    earlier: Run | None = None,
+    source: str, root: Path | None, number: int, recipe: Recipe, known: Samples | None = None
 ) -> Split:
-    """`load_split(source, root, number, known)`, with the validation rows that `recipe` wants.
-
-    An `earlier` run that `stays_on_mirror` gets that mirror's split.
-    """
-    from pipeline.datasets.sources import load_former_mirror, load_split
+    """`load_split(source, root, number, known)`, with the validation rows that `recipe` wants."""
+    from pipeline.datasets.sources import load_split
     from pipeline.datasets.splitting import hold_out
 
-    if earlier and stays_on_mirror(earlier, source, root):
-        return hold_out(load_former_mirror(known), recipe.validation)
     return hold_out(load_split(source, root, number, known), recipe.validation)
 
 
-def stays_on_mirror(run: Run, source: str, root: Path | None) -> bool:
-    """Whether `source` and `root` ask for SUN397, and `run` has it from version 0.1's mirror."""
-    if not (source == "sun397" and root is None and run.record_path.exists()):
-        return False
-    from pipeline.datasets.readers import hub
-    from pipeline.datasets.sources import FORMER_MIRROR
-
-    is_mirror = Path(run.record.images).name == hub.folder(FORMER_MIRROR).name
-    return is_mirror and run.record.source == source
+def substitute_source(run: Run, request: Request) -> str | None:
+    """The source that `run` began on in place of the download that `request` names, if any."""
+    if request.root or not run.record_path.exists():
+        return None
+    source, asked = run.record.source, run.record.request.dataset
+    return source if asked == request.dataset != source and source.startswith("hf:") else None
 
 
 def unchanged_split(
@@ -55,7 +43,7 @@ def unchanged_split(
     a run that was made without one keeps its split. The other arguments are `prepare_split`'s.
     """
     stored = stored_split(run)
-    split = prepare_split(source, root, number, recipe, stored.all_rows, run)
+    split = prepare_split(source, root, number, recipe, stored.all_rows)
     if any(len(rows) != len(stored.parts[part]) for part, rows in split.parts.items()):
         return None
     split = split.with_parts(
@@ -65,7 +53,7 @@ def unchanged_split(
 
 
 def _in_order_of(stored: Samples, rows: Samples) -> Samples:
-    """Renaming files changes the order in which they are listed, which is no change of data."""
+    """`rows` in the order of `stored`, as renaming files changes the order of a listing."""
     if np.array_equal(stored.hashes, rows.hashes) and np.array_equal(stored.labels, rows.labels):
         return rows
     wanted, found = (np.lexsort((each.labels, each.hashes)) for each in (stored, rows))
@@ -84,7 +72,7 @@ def _local_source(run: Run) -> tuple[str, Path | None]:
 
 
 def _own_copy(run: Run) -> Path | None:
-    """The user's file or folder behind the dataset. Downloads do not change, and have none."""
+    """The user's file or folder behind the dataset, or None for a download."""
     source, root = _local_source(run)
     return Path(source) if Path(source).is_absolute() else root
 
@@ -102,9 +90,9 @@ def current_split(run: Run, needs_images: bool = False) -> Split:
     try:
         split = unchanged_split(run, *_local_source(run), run.record.request.split, run.recipe)
     except UserError:
-        if (split := _version_1_split(run)) is None:
+        if (split := _kept_rows(run)) is None:
             raise
-    split = split or _version_1_split(run)
+    split = split or _kept_rows(run)
     if split is None:
         raise UserError(
             f"The dataset has changed since run {run.name} began. Run: {run.command('finetune')}"
@@ -112,19 +100,15 @@ def current_split(run: Run, needs_images: bool = False) -> Split:
     return split
 
 
-def _version_1_split(run: Run) -> Split | None:
-    """The stored split, if it has no groups and all its files are unchanged.
-
-    Version 1 listed folders by other rules, so a dataset that nobody touched may now give other
-    rows, or be refused.
-    """
+def _kept_rows(run: Run) -> Split | None:
+    """The stored split, if the run `keeps_rows` and all its files are unchanged."""
     from pipeline.store.hashes import hashes_or_errors
 
+    if not run.record.keeps_rows:
+        return None
     split = stored_split(run)
     rows = split.all_rows
-    if split.has_near_groups or hashes_or_errors(rows.paths, split.root) != list(
-        rows.hashes.astype(str)
-    ):
+    if hashes_or_errors(rows.paths, split.root) != list(rows.hashes.astype(str)):
         return None
     log(f"The dataset now gives other rows than run {run.name} has. Its own rows are used.")
     return split
@@ -132,7 +116,7 @@ def _version_1_split(run: Run) -> Split | None:
 
 def restore_split(run: Run) -> None:
     """Write the split of `run` again from its dataset, if that gives the very same rows."""
-    split = prepare_split(*_local_source(run), run.record.request.split, run.recipe, earlier=run)
+    split = prepare_split(*_local_source(run), run.record.request.split, run.recipe)
     if split.fingerprint() != run.record.fingerprint:
         raise UserError(
             f"{run.split_path} is damaged, and the dataset now gives other rows: delete "
@@ -141,20 +125,20 @@ def restore_split(run: Run) -> None:
     save_split(run.split_path, split)
 
 
-def stamp(split: Split, source: str, as_version_1: bool = False) -> str:
-    """Changes when an image of `split`, or the table or folders of `source`, are written to.
+def stamp(split: Split, source: str) -> str:
+    """A hash of the sizes and times of the images of `split`, and of the table or folders `source`.
 
-    New files beside a table's images, such as sidecars, change nothing, unless `as_version_1`.
+    New files beside a table's images, such as sidecars, do not change it.
     """
     names = split.all_rows.paths
-    folders = {Path(folder) for folder in {name.rpartition("/")[0] for name in names}}
-    if Path(source).is_file() and not as_version_1:
-        folders = set()
-    folders |= {above for folder in folders if not folder.is_absolute() for above in folder.parents}
-    watched = [*names[:: 1 + len(names) // STAMPED_FILES], *sorted(map(str, folders - {Path()}))]
+    watched = list(names[:: 1 + len(names) // STAMPED_FILES])
     if Path(source).is_file():
         watched.append(source)
-    else:  # the root itself may hold other work, so only its folders and lists count
+    else:
+        folders = {Path(folder) for folder in {name.rpartition("/")[0] for name in names}}
+        folders |= {above for each in folders if not each.is_absolute() for above in each.parents}
+        watched += sorted(map(str, folders - {Path()}))
+        # The root itself may hold other work, so only its folders and lists count.
         entries = sorted(split.root.glob("[!.]*"))
         watched += [entry.name for entry in entries if entry.is_dir() or entry.suffix == ".txt"]
     digest = hashlib.sha256()
@@ -168,9 +152,8 @@ def stamp(split: Split, source: str, as_version_1: bool = False) -> str:
 
 
 def looks_changed(run: Run) -> bool:
-    """A quick guess for `run`, from sizes and times. The steps compare content."""
+    """Whether the dataset of `run` seems changed, by sizes and times. The steps compare content."""
     own_copy = _own_copy(run)
-    if not (own_copy and own_copy.exists()):
+    if not (run.record.stamp and own_copy and own_copy.exists()):
         return False
-    split, source = stored_split(run), _local_source(run)[0]
-    return run.record.stamp not in (stamp(split, source, old) for old in (False, True))
+    return run.record.stamp != stamp(stored_split(run), _local_source(run)[0])

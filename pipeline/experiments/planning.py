@@ -10,12 +10,12 @@ from pipeline.config.registry import BACKBONES, HEADS, LOSSES
 from pipeline.config.schema import HeadSpec, NetSpec, Recipe
 from pipeline.datasets.duplicates import duplicate_groups, shared_with_test
 from pipeline.datasets.grouping import MAX_SEARCHED
-from pipeline.datasets.sources import FORMER_MIRROR, fetch_dataset, is_local, planned_downloads
+from pipeline.datasets.sources import fetch_dataset, is_local, planned_downloads
 from pipeline.datasets.split import Split, save_split
 from pipeline.downloads.preflight import check_downloads
 from pipeline.encoding.int8 import int8_pays, was_measured
 from pipeline.encoding.lazy_net import LazyNet
-from pipeline.experiments.dataset import prepare_split, stamp, stays_on_mirror, unchanged_split
+from pipeline.experiments.dataset import prepare_split, stamp, substitute_source, unchanged_split
 from pipeline.experiments.preflight import (
     WorkspaceNeeds,
     check_leakage,
@@ -56,12 +56,18 @@ def plan_run(
     source = str(Path(request.dataset).expanduser().absolute()) if local else request.dataset
     root = Path(request.root).expanduser().absolute() if request.root else None
     continued = None if force else run
-    weights = _fetch_sources(request, recipe, source, root, continued)
+    if continued and (mirror := substitute_source(continued, request)):
+        source = mirror
+        log(
+            f"This run began on the mirror {mirror}, and stays on it. For the official "
+            "partition, give another --name, or replace the run with --force."
+        )
+    weights = _fetch_sources(request, recipe, source, root)
     earlier = run.record if run.record_path.exists() else None
     kept = None
     if earlier and run.split_path.exists() and not force:
         kept = unchanged_split(run, source, root, request.split, recipe)
-    split = kept or prepare_split(source, root, request.split, recipe, earlier=continued)
+    split = kept or prepare_split(source, root, request.split, recipe)
     _describe(split)
     for path in filter(None, weights.values()):
         check_leakage(path, split, by_folds=bool(recipe.folds))
@@ -102,17 +108,11 @@ def plan_run(
 
 
 def _fetch_sources(
-    request: Request, recipe: Recipe, source: str, root: Path | None, continued: Run | None
+    request: Request, recipe: Recipe, source: str, root: Path | None
 ) -> dict[str, Path | None]:
     """Check every download, then make them. Returns each net's weights file."""
     check_local_weights(recipe)
-    on_mirror = continued is not None and stays_on_mirror(continued, source, root)
-    if on_mirror:
-        log(
-            f"This run began on the mirror hf:{FORMER_MIRROR}, and stays on it. For the official "
-            "partition, give another --name, or replace the run with --force."
-        )
-    data = [] if on_mirror else planned_downloads(source, root, request.split)
+    data = planned_downloads(source, root, request.split)
     check_downloads([*data, *recipe_downloads(recipe)])
     # Weights first: they are small, and their failure should not wait for the images.
     weights = {name: find_weights(spec, name) for name, spec in recipe.nets.items()}

@@ -5,6 +5,8 @@ import shlex
 from pathlib import Path
 from typing import Any
 
+from pydantic import Field
+
 from pipeline.config.schema import DType, Recipe, Settings
 from pipeline.runtime import FeatureDType
 from pipeline.store.artefacts import digest
@@ -80,11 +82,13 @@ class Record(Settings):
     source_root: str | None  # --root, absolute
     images: str  # the folder that the split's paths start from
     workspace: str  # where the workspace lay when these paths were written
-    stamp: str  # of the image files' sizes and times
+    stamp: str  # of the image files' sizes and times, or empty
     versions: dict[str, str]
     forcing: bool = False  # a command with --force has begun and not yet ended
     ready: bool = False  # every net is finished
     extracted: str = ""  # the key of the last finished extraction
+    # Set on load. The stored rows hold while their files do, whatever the dataset now lists.
+    keeps_rows: bool = Field(False, exclude=True)
 
     def dtype_of(self, net: str) -> FeatureDType:
         """The number format that the features of `net` are computed in."""

@@ -20,10 +20,11 @@ from pipeline.heads.table import FeatureTable, FitData
 from pipeline.runtime.device import seeded
 from pipeline.runtime.errors import UserError
 from pipeline.store.artefacts import Info, read_tensors, strip_prefix
+from pipeline.store.migrations import classifier_from_version_1, head_from_version_1
 
 UNFAMILIAR_SHARE = 0.05  # of held-out images of the known classes
 MOST_NAMED = 3  # classes in one message
-# What `rule_for` compares a job with. Release 0.1 stored none of it.
+# What `rule_for` compares a job with.
 SAMPLE_BUFFERS = ("sample_rows", "sample_answer", "sample_resemblance", "sample_embedding")
 HELD_OUT_BUFFERS = ("held_out_confidence", "held_out_correct", "embedding_basis", *SAMPLE_BUFFERS)
 SAMPLE_ROWS, EMBEDDING_WIDTH = 3000, 64
@@ -172,8 +173,8 @@ class Classifier(nn.Module):
         message = describe(precision, sample, kept(sample), model)
         if small := self.info.get("small_classes"):
             message += f" This does not cover {_named(small)}, of which none was held out."
-        if not len(self.sample_rows):
-            message += " This model is from release 0.1; that of a new run estimates better."
+        if not self.embedding_basis.numel():
+            message += " This model stores only confidences; that of a new run estimates better."
         return Rule(lambda features: torch.from_numpy(kept(self._answers(features))), message)
 
     def _resemblance(self, features: Features, classes: Tensor) -> Tensor:
@@ -185,25 +186,20 @@ class Classifier(nn.Module):
         confidence, classes = self.log_probabilities(features).exp().max(1)
         resemblance = self._resemblance(features, classes)
         confidence = confidence * (resemblance >= self.familiarity_floor)
-        if len(self.sample_rows):
-            assert self.familiarity is not None
-            embedding = F.normalize(self.familiarity.directions(features) @ self.embedding_basis)
-        else:  # there is nothing to compare these two with
-            resemblance, embedding = torch.zeros_like(resemblance), torch.zeros(len(classes), 0)
+        assert self.familiarity is not None
+        embedding = F.normalize(self.familiarity.directions(features) @ self.embedding_basis)
+        resemblance = resemblance * self.sample_resemblance.any()  # only if it can be compared
         # An image whose scores are not finite counts as unfamiliar.
         columns = classes, confidence, resemblance, embedding
         return Guesses(*(column.nan_to_num().numpy() for column in columns))
 
     def _held_out_answers(self) -> tuple[Guesses, np.ndarray]:
         """The answers for held-out rows, and whether each is right."""
-        confidence, correct = self.held_out_confidence.numpy(), self.held_out_correct.numpy()
-        if len(rows := self.sample_rows.numpy()):
-            classes, resemblance = self.sample_answer.numpy(), self.sample_resemblance.numpy()
-            embedding = F.normalize(self.sample_embedding.float()).numpy()
-            return Guesses(classes, confidence[rows], resemblance, embedding), correct[rows]
-        # As one class with one resemblance, the rows still tell what the confidence is worth.
-        zeros = np.zeros(len(correct), int)
-        return Guesses(zeros, confidence, zeros, np.zeros((len(correct), 0))), correct
+        rows = self.sample_rows.long()
+        embedding = F.normalize(self.sample_embedding.float())
+        columns = self.sample_answer, self.held_out_confidence[rows], self.sample_resemblance
+        answers = Guesses(*(column.numpy() for column in (*columns, embedding)))
+        return answers, self.held_out_correct[rows].numpy()
 
     def _remedy(self) -> str:
         """Advice on how to get held-out rows of every class."""
@@ -215,10 +211,10 @@ class Classifier(nn.Module):
             return "spot-check more tags in `pipeline review`, and repeat `pipeline run`"
         if small := self.info.get("small_classes"):
             return f"label more images of {_named(small)}, as none could be held out"
-        recipe = "use a recipe that holds images out (folds or validation), such as frozen-siglip"
-        if small is None:  # release 0.1 did not record the cause
-            return f"label at least five images of each class, and {recipe}"
-        return recipe
+        return (
+            "use a recipe that holds images out (folds or validation), such as frozen-siglip, "
+            "with at least five images of each class"
+        )
 
 
 def _named(counts: Mapping[str, int]) -> str:
@@ -288,6 +284,7 @@ def _small_classes(data: FitData, held_out_labels: Tensor) -> dict[str, int]:
 
 def restore_classifier(state: Mapping[str, Tensor], info: Info) -> Classifier:
     """The classifier whose `state_dict()` and `info` these are."""
+    state, info = classifier_from_version_1(state), head_from_version_1(info)
     HEADS.require_unchanged(info["spec"]["kind"], info.get("plugin", ""), "run `pipeline fuse`")
     cls, settings = resolve_head(HeadSpec(**info["spec"]))
     with seeded(0):  # the layers' random starting values must not advance the caller's generator
@@ -306,10 +303,9 @@ def restore_classifier(state: Mapping[str, Tensor], info: Info) -> Classifier:
     classifier = Classifier(
         head, familiarity, Rejector(settings.inputs[0], rejector) if rejector else None
     )
-    held_out = {name: state.get(name, torch.zeros(0)) for name in HELD_OUT_BUFFERS}
-    for name, rows in held_out.items():
-        classifier.register_buffer(name, rows)
-    classifier.load_state_dict({**state, **held_out})
+    for name in HELD_OUT_BUFFERS:  # their shapes depend on the data
+        classifier.register_buffer(name, state[name])
+    classifier.load_state_dict(state)
     classifier.info = info
     return classifier.eval()
 

@@ -4,14 +4,17 @@ import csv
 import json
 import shutil
 import tarfile
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import onnxruntime
 import pytest
-from support import Project
+from support import Project, draw_picture
 
 from pipeline.config.schema import Views
+from pipeline.datasets.split import save_split
+from pipeline.experiments.dataset import stored_split
 from pipeline.images.transforms import read_resized
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -82,3 +85,14 @@ def test_a_run_of_version_1_outlives_new_rules_for_listing(tmp_path, monkeypatch
     assert project.evaluate("--run", "finished") == expected
     shutil.copy("photos/train/beach/00.jpg", "photos/test/beach/04.jpg")
     project.fails("evaluate", "--run", "finished")
+
+
+def test_a_run_too_large_for_groups_notices_new_images(finished):
+    project = finished("tiny-frozen")
+    run = project.run
+    split = stored_split(run)
+    ungrouped = {name: replace(rows, near_groups=None) for name, rows in split.parts.items()}
+    save_split(run.split_path, split.with_parts(ungrouped))
+    project.evaluate()
+    draw_picture(Path("photos/test/beach/new.jpg"), (1, 2, 3), 0)
+    assert "The dataset has changed" in project.fails("evaluate")

@@ -9,15 +9,15 @@ from pathlib import Path
 from urllib.parse import unquote
 
 from pipeline.datasets.readers.tables import Table
-from pipeline.datasets.spreadsheets import cell_path, cell_text
+from pipeline.datasets.spreadsheets import cell_path
 from pipeline.images.walk import Walker, is_image_name, subfolders
 from pipeline.runtime.errors import UserError, examples
+from pipeline.store.migrations import path_from_version_1
 
 PROBES = 50  # paths that are tried, to tell which folder all of them start from
 # Label Studio gives addresses on its server. It puts eight hex digits before an upload's name.
 LABEL_STUDIO = re.compile(r"(https?://[^/]+)?/data/(local-files/\?d=|upload/\d+/)(?P<path>.+)")
 UPLOAD_PREFIX = re.compile(r"^[0-9a-f]{8}-")
-ESCAPED_BYTE = re.compile(r"\\u(dc[89a-f][0-9a-f])")  # as version 0.1 wrote names not in UTF-8
 
 
 class PathFinder:
@@ -34,7 +34,7 @@ class PathFinder:
         if self.exists(exact):
             is_tidy = os.sep == "/" and not re.search(r"(^|/)\./|//|/\.?$", exact)
             return exact if is_tidy else Path(exact).as_posix()
-        unescaped = ESCAPED_BYTE.sub(lambda match: chr(int(match[1], 16)), cell_text(exact))
+        unescaped = path_from_version_1(exact)
         # Explorer's "Copy as path" adds the quotes.
         path = Path(unescaped.strip('"').replace("\\", "/"))
         # Caffe and the benchmarks' lists begin relative paths with a slash.

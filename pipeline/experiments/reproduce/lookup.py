@@ -6,7 +6,7 @@ from pathlib import Path
 from pipeline.config.schema import NetSpec, Recipe
 from pipeline.datasets.sources import is_local
 from pipeline.datasets.split import NO_SAMPLES, Split
-from pipeline.experiments.dataset import prepare_split, stays_on_mirror, unchanged_split
+from pipeline.experiments.dataset import prepare_split, unchanged_split
 from pipeline.experiments.record import Request
 from pipeline.experiments.run import Run
 from pipeline.experiments.steps.fit import is_fitted_as
@@ -65,7 +65,7 @@ class RunLookup:
             if run.record.source != request.dataset:
                 return False
             if not request.root:  # a download does not change, and need not be fetched to check
-                return not stays_on_mirror(run, request.dataset, None)
+                return True
         return unchanged_split(run, *data_of(request), recipe) is not None
 
 

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator, Sequence
 
-from pipeline.datasets.sources import FORMER_MIRROR, fetch_dataset
+from pipeline.datasets.sources import fetch_dataset
 from pipeline.downloads.preflight import check_downloads
-from pipeline.experiments.dataset import stays_on_mirror
+from pipeline.experiments.dataset import substitute_source
 from pipeline.experiments.preflight import NetSize, WorkspaceNeeds, check_local_weights, try_net
 from pipeline.experiments.record import Request
 from pipeline.experiments.reproduce.aggregate import FilledTable, fill
@@ -67,9 +67,9 @@ def check_runs(requests: Sequence[Request], lookup: RunLookup, force: bool) -> N
     recipes = {request: recipe_of(request) for request in requests}
     for request, run in runs.items():
         check_local_weights(recipes[request])
-        if not force and stays_on_mirror(run, *data_of(request)[:2]):
+        if not force and (mirror := substitute_source(run, request)):
             raise UserError(
-                f"Run {run.name} was made from the mirror hf:{FORMER_MIRROR}, which is not an "
+                f"Run {run.name} was made from the mirror {mirror}, which is not an "
                 "official partition. Add --force to replace it, or set PIPELINE_WORKSPACE to "
                 "another folder to keep it."
             )

@@ -17,8 +17,7 @@ from data_fixtures import (
 
 from pipeline.datasets import sources
 from pipeline.datasets.benchmarks.catalogue import Remote, benchmark
-from pipeline.datasets.sources import load_former_mirror, load_split, planned_downloads
-from pipeline.experiments import dataset
+from pipeline.datasets.sources import load_split, planned_downloads
 from pipeline.runtime import locations
 from pipeline.runtime.errors import UserError
 
@@ -141,14 +140,14 @@ def test_a_run_from_the_former_mirror_stays_on_it_and_is_no_partition(server, pr
     names = ["abbey", "church indoor"]
     files = {f"{part}.parquet": parquet_bytes(part, [0, 1], names) for part in ("train", "test")}
     server.add_hub_dataset("tanganke/sun397", files)
-    with monkeypatch.context() as release:
-        release.setattr(dataset, "stays_on_mirror", lambda *_: True)
+    with monkeypatch.context() as release:  # release 0.1 fell back on it
+        release.setattr(sources, "load_split", lambda *_: load_split("hf:tanganke/sun397"))
         release.setattr("pipeline.experiments.planning.planned_downloads", lambda *_: [])
         project.ok("finetune", *RUN)
     project.ok("extract-features")
     write(project.run.split_path, b"damaged")
     assert "stays on it" in project.ok("run", *RUN).stderr
-    assert project.run.record.fingerprint == load_former_mirror(None).fingerprint()
+    assert project.run.record.fingerprint == load_split("hf:tanganke/sun397").fingerprint()
     assert not project.evaluate()["official"]
     assert "--force" in project.fails("reproduce", "gms2f", *RUN, "--splits", "1")
     assert not any(REPOSITORY in path for path in server.requests)
