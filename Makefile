@@ -9,7 +9,7 @@ READY := $(VENV)/.installed
 given = $(if $(filter command line,$(origin $1)),$(value $1))
 quote = '$(subst ','\'',$1)'
 option = $(if $(call given,$1),--$2 $(call quote,$(call given,$1)))
-unexport DATASET RECIPE SPLIT ROOT WEIGHTS SEED NAME SET RUN DEVICE
+unexport DATASET RECIPE SPLIT ROOT WEIGHTS SEED NAME SET RUN DEVICE TABLE SPLITS SEEDS FORMAT
 
 REQUEST = $(strip $(call option,DATASET,dataset) $(call option,RECIPE,recipe) \
 	$(call option,SPLIT,split) $(call option,SEED,seed) $(call option,NAME,name) \
@@ -23,7 +23,7 @@ TORCHRUN = $(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 
 	-m pipeline $(WHERE)
 TOGETHER = $(if $(filter-out 1,$(call given,NPROC)),$(TORCHRUN),$(PIPELINE))
 
-.PHONY: help install demo test lint docs bench all finetune pretrain extract-features svm fuse evaluate report
+.PHONY: help install demo test lint docs bench all finetune pretrain extract-features svm fuse evaluate report reproduce
 .NOTPARALLEL:
 
 help:
@@ -31,6 +31,7 @@ help:
 	@echo "make finetune DATASET=sun397 [RECIPE= SPLIT= ROOT= WEIGHTS= SET= SEED= NAME= FORCE=1 NPROC=]"
 	@echo "make extract-features | svm | fuse | evaluate | report [RUN=]"
 	@echo "make all DATASET=... | pretrain"
+	@echo "make reproduce TABLE=gms2f [DATASET= RECIPE= ROOT= WEIGHTS= SET= SPLITS= SEEDS= FORMAT= DRY_RUN=1 NPROC=]"
 	@echo "Each step takes DEVICE=cpu, cuda, cuda:N or mps."
 
 $(READY): setup.py
@@ -63,6 +64,11 @@ all: $(READY)
 
 finetune pretrain: $(READY)
 	$(TOGETHER) $@ $(REQUEST)
+
+reproduce: $(READY)
+	$(TOGETHER) $@ $(if $(call given,TABLE),$(call quote,$(call given,TABLE))) $(REQUEST) \
+		$(call option,SPLITS,splits) $(call option,SEEDS,seeds) $(call option,FORMAT,format) \
+		$(if $(filter-out 0,$(call given,DRY_RUN)),--dry-run)
 
 extract-features: $(READY)
 	$(TOGETHER) $@ $(WHICH)

@@ -7,7 +7,7 @@ DATA_FOLDERS = {f"pipeline.{name}": name for name in ("prototxt_equivalents", "d
 EXTRAS = {
     "heic": ["pillow-heif>=0.18"],
     "jxl": ["imagecodecs>=2025.3.30"],  # BSD; pillow-jxl-plugin is GPL
-    "raw": ["rawpy>=0.24"],
+    "raw": ["rawpy>=0.25"],  # older ones unpack a whole file to tell its size
     "tensorboard": ["tensorboard>=2.18"],
 }
 EXTRAS["all"] = [package for packages in EXTRAS.values() for package in packages]
@@ -20,7 +20,7 @@ setup(
     long_description=Path("README.md").read_text(encoding="utf-8"),
     long_description_content_type="text/markdown",
     license="MIT",
-    python_requires=">=3.11.4",
+    python_requires=">=3.11.4,<3.15",  # ONNX Runtime has no wheel for 3.15
     packages=[*find_packages(include=["pipeline", "pipeline.*"]), *DATA_FOLDERS],
     package_dir=DATA_FOLDERS,
     package_data={"": ["*.toml", "*.html", "*.css", "*.js", "*.svg", "py.typed"]},

@@ -13,9 +13,7 @@ from pipeline.cli.printing import (
     comparison_lines,
     evaluation_lines,
     model_lines,
-    status_lines,
 )
-from pipeline.runtime.errors import UserError
 
 TABLE_FORMATS = click.Choice(["text", "markdown", "csv", "latex"])
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
@@ -23,7 +21,7 @@ json_option = click.option("--json", "as_json", is_flag=True, help="Print one JS
 
 @click.command()
 @model_option
-@click.option("--dataset", metavar="D", help="Labelled pictures to score --model on.")
+@click.option("--dataset", metavar="D", help="Labelled images to score --model on.")
 @click.option("--split", type=click.IntRange(1), default=1, help="A benchmark's split, from 1.")
 @click.option("--root", type=click.Path(path_type=Path), help="A local copy of the benchmark.")
 @float32_option
@@ -79,12 +77,7 @@ def compare(names: tuple[str, ...], form: str | None, as_json: bool, run_name: s
 
 
 @click.command()
-@click.option(
-    "--out",
-    type=click.Path(path_type=Path),
-    metavar="FILE.html",
-    help="If not in the run's folder.",
-)
+@click.option("--out", type=click.Path(path_type=Path), help="FILE.html, if not in the run.")
 @run_option
 @repairing
 def report(out: Path | None, run_name: str | None) -> None:
@@ -117,7 +110,7 @@ def _numbers(_: click.Context, option: click.Parameter, text: str | None) -> lis
     "--splits", metavar="1-3", callback=_numbers, help="By default, all of a benchmark's."
 )
 @click.option("--seeds", metavar="0-2", callback=_numbers, help="By default, 0.")
-@click.option("--dry-run", is_flag=True, help="Say what would be downloaded and trained, and stop.")
+@click.option("--dry-run", is_flag=True, help="Check the weights, estimate the work, and stop.")
 @click.option("--no-run", is_flag=True, help="Print what is finished, and run nothing.")
 @click.option("--force", is_flag=True, help="Replace runs whose recipe or dataset has changed.")
 @click.option("--format", "form", type=TABLE_FORMATS, default="text")
@@ -129,61 +122,35 @@ def reproduce(
 
     With no TABLE, list the tables.
     """
-    if table is None:
-        from pipeline.experiments.evaluation.papers import TABLES
+    from pipeline.experiments.evaluation.papers import TABLES
 
+    if table is None:
         click.echo("\n".join(aligned([(name, found.title) for name, found in TABLES.items()])))
         return
     from pipeline.experiments.evaluation.printout import FORMATS
-    from pipeline.experiments.reproduce.layout import Overrides
-    from pipeline.experiments.reproduce.paper_table import paper_table
-    from pipeline.experiments.reproduce.runner import Reproduction
+    from pipeline.experiments.reproduce.layout import Overrides, lay_out
+    from pipeline.experiments.reproduce.runs import Reproduction
+    from pipeline.experiments.reproduce.table import paper_table
+    from pipeline.training.distributed import process_group
 
-    reproduction = Reproduction(table, Overrides(**overrides))
-    if dry_run or not no_run:
-        click.echo("\n".join(reproduction.plan()), err=not dry_run)
-    if dry_run:
-        return
-    if not no_run:
-        reproduction.run(force)
-    click.echo("\n".join(FORMATS[form](paper_table(reproduction.filled()))))
+    with process_group() as dist:
+        runs = dist.run_on_main(lambda: Reproduction(lay_out(table, Overrides(**overrides))))
+        if dry_run or not no_run:
+            dist.run_on_main(lambda: click.echo("\n".join(runs.plan()), err=not dry_run))
+        if not (dry_run or no_run):
+            runs.run(force, dist)
+        if dist.is_main and not dry_run:
+            click.echo("\n".join(FORMATS[form](paper_table(table, runs.blocks, runs.finished))))
 
 
 @click.command()
 @run_option
 def status(run_name: str | None) -> None:
     """List the runs with their progress or accuracy, and the next command."""
-    from pipeline.experiments import status as step
-    from pipeline.experiments.workspace import Workspace
+    from pipeline.experiments.status import status_lines
 
-    workspace = Workspace()
-    chosen, next_command = (
-        (workspace.open(run_name).name, None) if run_name else workspace.current()
-    )
-    is_live = False
-    if chosen and next_command and (is_live := workspace.run(chosen).is_in_use):
-        next_command = None
-    elif next_command:
-        click.echo(f"The last finetune, of run {chosen}, did not finish.")
-        chosen = None
-    for run in workspace.runs():
-        try:
-            found = step.status(run, check_images=run.name == chosen)
-        except UserError as error:
-            if run.name == chosen:
-                raise
-            click.echo(f"  {run.name}\n    {error}")
-            continue
-        click.echo(f"{'*' if run.name == chosen else ' '} {run.name}")
-        click.echo("\n".join(f"    {line}" for line in status_lines(found)))
-        if run.name == chosen:
-            next_command, is_live = found.next_command, is_live or found.is_live
-    if is_live:
-        click.echo(f"Run {chosen} is under way: wait for it.")
-        return
-    if next_command is None:
-        click.echo(f"There is no current run in {workspace.folder}.")
-    click.echo(f"Next: {next_command or 'pipeline run --dataset sample'}")
+    for line in status_lines(run_name):
+        click.echo(line)
 
 
 @click.command()

@@ -1,10 +1,7 @@
 """Results as lines of text."""
 
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
-
-if TYPE_CHECKING:
-    from pipeline.experiments.status import Status
+from typing import Any
 
 
 def aligned(rows: Sequence[Sequence[str]]) -> Iterator[str]:
@@ -39,19 +36,10 @@ def evaluation_lines(summary: dict[str, Any]) -> Iterator[str]:
     rows = [_head_row(name, head, summary["default_head"]) for name, head in heads.items()]
     filled = [column for column in zip(header, *rows, strict=True) if any(column[1:])]
     yield from aligned(list(zip(*filled, strict=True)))
-    if summary["default_head"] in summary["heads"]:
-        yield "* the default head, chosen without test images"
+    yield f"* the default head: {summary['default_head_reason']}"
     if summary["not_fitted"]:
         yield f"Not fitted yet: {', '.join(summary['not_fitted'])}. See: pipeline status"
-    if summary["n_test_also_in_train"]:
-        yield (
-            f"{summary['n_test_also_in_train']} test image(s) are copies or near-copies of a "
-            "training image, which flatters these figures."
-        )
-    if not summary["near_duplicates_checked"]:
-        yield "Near-copies were not looked for when this run's split was made."
-    if summary["unreadable"]:
-        yield f"{len(summary['unreadable'])} file(s) or folder(s) are left out; --json lists them."
+    yield from summary["warnings"]
     if summary["departures"]:
         yield "Differs from the paper:"
         yield from (f"  {departure}" for departure in summary["departures"])
@@ -91,25 +79,6 @@ def _head_row(name: str, head: dict[str, Any], default: str) -> list[str]:
 
 def _interval(ends: Sequence[float], form: str = ".1f") -> str:
     return " to ".join(format(end, form) for end in ends)
-
-
-def status_lines(found: "Status") -> Iterator[str]:
-    """What `status` has `found` for one run."""
-    yield ", ".join(f"{step} {state}" for step, state in found.steps.items())
-    if now := found.progress:
-        left = "" if now["seconds_left"] is None else f", {_duration(now['seconds_left'])} left"
-        yield f"training {now['name']}: step {now['step']:,} of {now['steps']:,}{left}"
-    elif found.is_live:
-        yield "a process is working on it"
-    if found.accuracy:
-        yield "top-1 of {}: {:.2f}".format(*found.accuracy)
-
-
-def _duration(seconds: float) -> str:
-    if seconds < 90:
-        return f"about {max(seconds, 1):.0f} s"
-    hours, minutes = divmod(round(seconds / 60), 60)
-    return f"about {hours} h {minutes} min" if hours else f"about {minutes} min"
 
 
 def comparison_lines(result: dict[str, Any]) -> Iterator[str]:

@@ -8,23 +8,21 @@ import numpy as np
 
 from pipeline.config.registry import BACKBONES, HEADS, LOSSES
 from pipeline.config.schema import HeadSpec, NetSpec, Recipe
-from pipeline.datasets.duplicates import duplicate_groups, shared_with_test
-from pipeline.datasets.grouping import MAX_SEARCHED
-from pipeline.datasets.sources import fetch_dataset, is_local, planned_downloads
+from pipeline.datasets.sources import is_local
 from pipeline.datasets.split import Split, save_split
-from pipeline.downloads.preflight import check_downloads
 from pipeline.encoding.int8 import int8_pays, was_measured
 from pipeline.encoding.lazy_net import LazyNet
 from pipeline.experiments.dataset import prepare_split, stamp, substitute_source, unchanged_split
+from pipeline.experiments.evaluation.caveats import describe_split
 from pipeline.experiments.preflight import (
     WorkspaceNeeds,
     check_leakage,
-    check_local_weights,
-    recipe_downloads,
+    fetch_sources,
     try_net,
 )
 from pipeline.experiments.record import HeadRecord, NetRecord, Record, Request
 from pipeline.experiments.run import DECODING_VERSION, Run
+from pipeline.experiments.workspace import run_holding
 from pipeline.heads.base import resolve_head
 from pipeline.nets.backbone import backbone_name
 from pipeline.nets.siglip_text import TextEncoder
@@ -32,12 +30,11 @@ from pipeline.nets.timm_weights import normalisation_key
 from pipeline.nets.weights import find_weights, has_second_source, is_published, weights_source
 from pipeline.runtime.console import log
 from pipeline.runtime.device import best_device, best_dtype
-from pipeline.runtime.errors import UserError, examples
+from pipeline.runtime.errors import UserError
 from pipeline.store.artefacts import digest
 from pipeline.store.hashes import content_hash, content_hashes
 
 PACKAGES = ("scene-pipeline", "torch", "timm", "transformers", "pillow", "liblinear-official")
-SHOWN_UNREADABLE = 10
 
 
 def plan_run(
@@ -62,13 +59,17 @@ def plan_run(
             f"This run began on the mirror {mirror}, and stays on it. For the official "
             "partition, give another --name, or replace the run with --force."
         )
-    weights = _fetch_sources(request, recipe, source, root)
+    fetch_sources([recipe], [(source, root, request.split)])
+    weights = {name: find_weights(spec, name) for name, spec in recipe.nets.items()}
+    for name, net in recipe.nets.items():
+        if donor := run_holding(net.weights):
+            log(f"Net {name} starts from run {donor}.")
     earlier = run.record if run.record_path.exists() else None
     kept = None
     if earlier and run.split_path.exists() and not force:
         kept = unchanged_split(run, source, root, request.split, recipe)
     split = kept or prepare_split(source, root, request.split, recipe)
-    _describe(split)
+    describe_split(split)
     for path in filter(None, weights.values()):
         check_leakage(path, split, by_folds=bool(recipe.folds))
 
@@ -107,73 +108,8 @@ def plan_run(
     run.save(record)
 
 
-def _fetch_sources(
-    request: Request, recipe: Recipe, source: str, root: Path | None
-) -> dict[str, Path | None]:
-    """Check every download, then make them. Returns each net's weights file."""
-    check_local_weights(recipe)
-    data = planned_downloads(source, root, request.split)
-    check_downloads([*data, *recipe_downloads(recipe)])
-    # Weights first: they are small, and their failure should not wait for the images.
-    weights = {name: find_weights(spec, name) for name, spec in recipe.nets.items()}
-    if data:
-        fetch_dataset(source, root, request.split)
-    return weights
-
-
-def _describe(split: Split) -> None:
-    sizes = ", ".join(f"{len(rows)} {part}" for part, rows in split.parts.items() if len(rows))
-    log(f"{split.dataset}: {len(split.classes)} classes; {sizes} ({split.protocol}).")
-    _describe_classes(split)
-    for note in split.notes:
-        log(note)
-    _describe_copies(split)
-    if not split.has_near_groups and sum(map(len, split.parts.values())) <= MAX_SEARCHED:
-        log("This run's split was made without looking for near-duplicates; --force splits anew.")
-    if split.unreadable:
-        log(f"Left out {len(split.unreadable)} file(s) or folder(s); see `evaluate --json`:")
-        for path, reason in list(split.unreadable.items())[:SHOWN_UNREADABLE]:
-            log(f"  {path}: {reason}")
-
-
-def _describe_classes(split: Split) -> None:
-    counts = {
-        part: np.bincount(rows.labels, minlength=len(split.classes))
-        for part, rows in split.parts.items()
-    }
-    totals = np.sum(list(counts.values()), axis=0)
-    listed = [f"{name} ({total})" for name, total in zip(split.classes, totals, strict=True)]
-    # A user's classes are all shown, as any of them may be a folder that was not meant as one.
-    log(f"Classes: {examples(listed) if split.official else ', '.join(listed)}.")
-    if untested := [split.classes[label] for label in np.flatnonzero(counts["test"] == 0)]:
-        names = ", ".join(untested) if len(split.test) else "any class"
-        log(f"No test image for {names}, so the reported accuracy says nothing about them.")
-
-
-def _describe_copies(split: Split) -> None:
-    groups = duplicate_groups(split)
-    if groups:
-        example = " = ".join(path for _, path, _ in groups[0][:2])
-        log(
-            f"{sum(map(len, groups))} images form {len(groups)} group(s) of identical files or "
-            f"near-duplicates, such as {example}."
-        )
-    if conflicts := [group for group in groups if len({label for *_, label in group}) > 1]:
-        by_label = {label: f"{path} ({label})" for _, path, label in conflicts[0]}
-        example = " = ".join(list(by_label.values())[:2])
-        log(f"{len(conflicts)} image(s) have more than one label, such as {example}.")
-    identical = shared_with_test(split, identical_only=True)
-    near = sorted(set(shared_with_test(split)) - set(identical))
-    for pairs, relation in ((identical, "identical to"), (near, "near-duplicates of")):
-        if pairs:
-            example = " = ".join(pairs[0])
-            log(f"{len(pairs)} test image(s) are {relation} a training image, such as {example}.")
-    if shared := np.isin(split.val.groups, split.train.groups).sum():
-        log(f"{shared} validation image(s) have a copy among the training images.")
-
-
 def _fit_fingerprint(split: Split, recipe: Recipe) -> str:
-    """Of all in the data that shapes a head: the rows, which are picked, and their groups."""
+    """Hash the data that shapes a head: the images, which of them were picked, and their groups."""
     rows = split.fingerprint("train", "val")
     if split.picked:
         rows = digest(rows, [split.is_picked(part).tolist() for part in (split.train, split.val)])

@@ -1,6 +1,7 @@
 """Checks before the first training step of what would otherwise fail after the last."""
 
 from collections import Counter
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,8 +10,9 @@ import numpy as np
 
 from pipeline.config.schema import Recipe
 from pipeline.datasets.duplicates import DIGITS
+from pipeline.datasets.sources import fetch_dataset, planned_downloads
 from pipeline.datasets.split import Split
-from pipeline.downloads.preflight import Download
+from pipeline.downloads.preflight import Download, check_downloads
 from pipeline.encoding.engine import try_views
 from pipeline.experiments.run import Run
 from pipeline.nets.checkpoints import own_info
@@ -26,40 +28,64 @@ COPIES_WHILE_TRAINING = 4
 FEATURE_BYTES = 4
 # Benchmarks hold a few identical files in both parts, which is no reason to refuse weights.
 TOLERATED_SHARE = 0.03
+Data = tuple[str, Path | None, int]  # a dataset, its root and its split
 
 
 @dataclass(frozen=True)
 class NetSize:
-    """The bytes of a net's `weights`, and the `widths` of the outputs that are stored, by name."""
+    """A net's `weights` in bytes, its stored outputs' `widths`, and the `flops` of one pass."""
 
     weights: int
     widths: dict[str, int]
+    flops: int = 0
 
 
-def recipe_downloads(recipe: Recipe) -> list[Download]:
-    """The weights of `recipe` that the cache lacks."""
-    return [each for name, spec in recipe.nets.items() for each in weights_downloads(spec, name)]
-
-
-def check_local_weights(recipe: Recipe) -> None:
-    """Refuse `recipe` if weights that cannot be downloaded are missing."""
-    for name, spec in recipe.nets.items():
+def downloads_of(recipes: Iterable[Recipe], datasets: Iterable[Data]) -> list[Download]:
+    """What the cache lacks of `datasets` and `recipes`. Missing local weights are refused."""
+    nets = [each for recipe in recipes for each in recipe.nets.items()]
+    for name, spec in nets:
         if not is_published(weights_source(spec)):
             find_weights(spec, name)
+    downloads = [each for data in datasets for each in planned_downloads(*data)]
+    return downloads + [each for name, spec in nets for each in weights_downloads(spec, name)]
 
 
-def try_net(recipe: Recipe, name: str, classes: tuple[str, ...]) -> NetSize:
-    """Load the net `name` of `recipe` for `classes`, and check it against the views and heads."""
+def fetch_sources(recipes: Collection[Recipe], datasets: Collection[Data]) -> None:
+    """Check every download that `recipes` and `datasets` need, then make them."""
+    check_downloads(downloads_of(recipes, datasets))
+    for recipe in recipes:  # weights are small, and their failure should not wait for the images
+        for name, spec in recipe.nets.items():
+            find_weights(spec, name)
+    for data in datasets:
+        if planned_downloads(*data):
+            fetch_dataset(*data)
+
+
+def try_net(
+    recipe: Recipe, name: str, classes: tuple[str, ...], count_flops: bool = False
+) -> NetSize:
+    """Load the net `name` of `recipe` for `classes`, and check it against the views and heads.
+
+    Random weights stand in for those that are not downloaded yet.
+    """
     spec, crop = recipe.nets[name], recipe.views.crop
+    weights = None if weights_downloads(spec, name) else find_weights(spec, name)
     with seeded(0):
-        net = load_pretrained(spec, find_weights(spec, name), crop, classes).eval()
+        net = load_pretrained(spec, weights, crop, classes).eval()
         outputs = try_views(net, recipe.views)
     widths = {output: value.shape[1] for output, value in outputs.items() if value.ndim == 2}
     for wanted in (each for head in recipe.heads.values() for each in head.inputs):
         owner, _, output = wanted.partition(".")
         if owner == name and output not in widths:
             raise UserError(f"Net {name} has no output {output}; it has {', '.join(widths)}.")
-    return NetSize(sum(tensor.nbytes for tensor in net.state_dict().values()), widths)
+    flops = 0
+    if count_flops:
+        from torch.utils.flop_counter import FlopCounterMode  # it imports triton
+
+        with FlopCounterMode(display=False) as counter:
+            try_views(net.requires_grad_(False), recipe.views)
+        flops = counter.get_total_flops()
+    return NetSize(sum(tensor.nbytes for tensor in net.state_dict().values()), widths, flops)
 
 
 class WorkspaceNeeds:
@@ -91,7 +117,7 @@ class WorkspaceNeeds:
         self._features[folder] += values * FEATURE_BYTES
 
     def check(self, extracts: bool) -> None:
-        """Refuse if the disk is too small. Features only get a warning unless it `extracts` now."""
+        """Refuse if the nets do not fit the disk, or the features if the command `extracts`."""
         everything = self._remaining(self._nets + self._features)
         if extracts:
             require_space("the nets and their features", everything)

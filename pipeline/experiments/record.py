@@ -2,6 +2,7 @@
 
 import re
 import shlex
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,11 @@ class Request(Settings):
     seed: int = 0
     name: str | None = None
 
+    @property
+    def data(self) -> tuple[str, Path | None, int]:
+        """The dataset, root and split, as `load_split` takes them."""
+        return self.dataset, Path(self.root) if self.root else None, self.split
+
     def command(self, verb: str = "finetune") -> str:
         """The command line that gives this request to the command `verb`."""
         words = ["pipeline", verb]
@@ -34,14 +40,14 @@ class Request(Settings):
         return shlex.join(words)
 
     def run_name(self, dataset_name: str) -> str:
-        """Variants get names of their own, so that they stand side by side."""
+        """The run's name: --name, or else one that tells it apart from other variants."""
         if self.name:
             return self.name
         parts = [dataset_name, f"split{self.split}", Path(self.recipe).name.removesuffix(".toml")]
         if self.seed:
             parts.append(f"seed{self.seed}")
         variant = [Path(self.weights).name.partition(".")[0]] if self.weights else []
-        # Their order matters only among those for one key, and the sort keeps that.
+        # The order of --set matters only within one key, and a stable sort keeps that.
         sets = sorted(self.sets, key=lambda assignment: assignment.partition("=")[0])
         variant += [re.sub(r"^[^=]*\.", "", assignment) for assignment in sets]
         if variant:
@@ -93,3 +99,12 @@ class Record(Settings):
     def dtype_of(self, net: str) -> FeatureDType:
         """The number format that the features of `net` are computed in."""
         return "int8" if self.nets[net].int8 else self.precision
+
+
+def flattened(table: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """The values of the nested `table` that are not None, by the dotted keys that --set takes."""
+    for key, value in table.items():
+        if isinstance(value, dict):
+            yield from flattened(value, f"{prefix}{key}.")
+        elif value is not None:
+            yield prefix + key, value

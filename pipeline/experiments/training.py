@@ -81,7 +81,7 @@ def _train_on_images(
         dtype=dtype,
         dist=dist,
         checkpoints=Checkpoints(run.unfinished_folder, name, run.record.nets[net].key),
-        monitor=Monitor(run, name),
+        monitor=Monitor(run.curves_folder, run.progress_path, name),
         validation=loader.validation if len(split.val) else None,
         has_idle_parameters=jointly,
     )

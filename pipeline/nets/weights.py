@@ -25,6 +25,7 @@ from pipeline.runtime.errors import UserError
 SCRATCH, REQUIRED = "scratch", "required"
 _HUB_WEIGHTS = "model.safetensors"
 _PLACES365 = "http://places2.csail.mit.edu/models_places365"
+_NETDISSECT = "http://netdissect.csail.mit.edu/dissect/zoo"  # CSAIL's second host
 
 
 @dataclass(frozen=True)
@@ -34,16 +35,18 @@ class Release:
     Attributes:
         url: their address.
         checksum: such as "sha256:…", where one is known.
-        copy: a third party's file, for when `url` fails. It must have a checksum.
+        copy: the same weights from another host, for when `url` fails.
+        third_party: whether `url` is not the authors' own. It must then have a checksum.
     """
 
     url: str
     checksum: str | None = None
     copy: "Release | None" = None
+    third_party: bool = False
 
     def __post_init__(self) -> None:
-        if self.copy and not self.copy.checksum:
-            raise ValueError(f"The copy {self.copy.url} needs a checksum.")
+        if self.third_party and not self.checksum:
+            raise ValueError(f"The copy {self.url} needs a checksum.")
 
     @property
     def address(self) -> tuple[list[str], str, str | None]:
@@ -57,14 +60,14 @@ class Release:
         return self.copy.cached_file() if self.copy else None
 
     def from_any_source(self, request: Callable[["Release"], Result]) -> Result:
-        """`request(self)`, or `request(self.copy)` if that raises DownloadError."""
+        """Call `request` on this source, then on each copy, until one raises no DownloadError."""
         try:
             return request(self)
         except DownloadError as first:
             if self.copy is None:
                 raise
             try:
-                return request(self.copy)
+                return self.copy.from_any_source(request)
             except DownloadError as second:
                 raise DownloadError(
                     f"{first.cause}. {second.cause}",
@@ -72,17 +75,23 @@ class Release:
                 ) from second
 
 
+def _on_both_hosts(name: str) -> Release:
+    return Release(f"{_PLACES365}/{name}", copy=Release(f"{_NETDISSECT}/{name}"))
+
+
+_THIRD_PARTY_PLACES205 = Release(
+    "https://s3-us-west-2.amazonaws.com/crowsonkb-deep-dream/"
+    "googlelet_places205_train_iter_2400000.caffemodel",
+    "sha1:d767debf686fa15df1e05fbc9b4598076127134a",  # as another third party reports it
+    third_party=True,
+)
 # docs/recipes.md gives their licences.
 CATALOGUE = {
     "googlenet-places205": Release(
         "http://places.csail.mit.edu/model/googlenet_places205.tar.gz",
-        copy=Release(
-            "https://s3-us-west-2.amazonaws.com/crowsonkb-deep-dream/"
-            "googlelet_places205_train_iter_2400000.caffemodel",
-            "sha1:d767debf686fa15df1e05fbc9b4598076127134a",  # as another third party reports it
-        ),
+        copy=Release(f"{_NETDISSECT}/googlenet_places205.caffemodel", copy=_THIRD_PARTY_PLACES205),
     ),
-    "googlenet-places365": Release(f"{_PLACES365}/googlenet_places365.caffemodel"),
+    "googlenet-places365": _on_both_hosts("googlenet_places365.caffemodel"),
     "googlenet-imagenet": Release(
         "http://dl.caffe.berkeleyvision.org/bvlc_googlenet.caffemodel",
         "sha1:405fc5acd08a3bb12de8ee5e23a96bec22f08204",
@@ -96,7 +105,7 @@ CATALOGUE = {
         "sha256:46529c86902bd0cfb0ea562a30b2850c28d2620d96282b3db9c318e1d774f6c5",
     ),
     "alexnet-places365": Release(f"{_PLACES365}/alexnet_places365.caffemodel"),
-    "vgg16-places365": Release(f"{_PLACES365}/vgg16_places365.caffemodel"),
+    "vgg16-places365": _on_both_hosts("vgg16_places365.caffemodel"),
     "resnet152-places365": Release(f"{_PLACES365}/resnet152_places365.caffemodel"),
 }
 
@@ -116,7 +125,7 @@ def is_published(source: str) -> bool:
 
 
 def has_second_source(source: str) -> bool:
-    """Whether the weights `source` may come as either of two files, whose hashes differ."""
+    """Whether the weights `source` may come from several hosts, as files that may differ."""
     return source in CATALOGUE and CATALOGUE[source].copy is not None
 
 
@@ -145,8 +154,11 @@ def find_weights(spec: NetSpec, name: str | None = None) -> Path | None:
         return None
     if source == REQUIRED:
         raise UserError(
-            f"No public weights exist for this {spec.arch}: run `make pretrain` and pass its "
-            "result as WEIGHTS=FILE (--weights), or use RECIPE=fosnet-resnet50."
+            f"This {spec.arch} needs Places365 weights. None are public, and the workspace has no "
+            "finished pretraining of it. Run `make pretrain RECIPE=placesnet-short` (from "
+            "ImageNet: about a day on one GPU) or `make pretrain` (the paper's 130 epochs: about "
+            "16 hours on eight GPUs); both times are calculated. Or give WEIGHTS=FILE (--weights), "
+            "or use RECIPE=fosnet-resnet50."
         )
     if is_published(source):
         return _download(source, spec, name)
@@ -160,7 +172,7 @@ def find_weights(spec: NetSpec, name: str | None = None) -> Path | None:
 def _download(source: str, spec: NetSpec, name: str | None) -> Path:
     try:
         if release := _release(source):
-            return release.cached_file() or _fetch_release(source, release)
+            return release.cached_file() or release.from_any_source(partial(_fetch, source))
         return model_file(source.removeprefix("hf:"), _HUB_WEIGHTS)
     except DownloadError as error:
         if name is None:
@@ -170,10 +182,10 @@ def _download(source: str, spec: NetSpec, name: str | None) -> Path:
         raise error.with_advice(advice.strip()) from None
 
 
-def _fetch_release(source: str, release: Release) -> Path:
-    file = release.from_any_source(lambda each: fetch(*each.address, read_checkpoint))
-    if release.copy and file == cached_path(*release.copy.address):
-        log(f"{release.url} failed, so {source} is a third party's copy: {release.copy.url}")
+def _fetch(source: str, release: Release) -> Path:
+    file = fetch(*release.address, read_checkpoint)
+    if release.third_party:
+        log(f"The authors' hosts failed, so {source} is a third party's copy: {release.url}")
     return file
 
 

@@ -60,3 +60,13 @@ def quiet_loggers(*names: str) -> Iterator[None]:
             restore.callback(logger.setLevel, logger.level)
             logger.setLevel(logging.ERROR)
         yield
+
+
+def duration(seconds: float) -> str:
+    """Such as "about 40 s", "about 2 h 5 min" or "about 12 days"."""
+    if seconds < 90:
+        return f"about {max(seconds, 1):.0f} s"
+    hours, minutes = divmod(round(seconds / 60), 60)
+    if hours >= 72:
+        return f"about {hours / 24:,.0f} days"
+    return f"about {hours} h {minutes} min" if hours else f"about {minutes} min"

@@ -20,29 +20,21 @@ from pipeline.runtime.errors import UserError
 CPU = torch.device("cpu")
 INSTALL_PAGE = "https://pytorch.org/get-started/locally/"
 
-# The instruction sets that cpu_features reports: torch's name, and that in /proc/cpuinfo.
-CPU_FEATURES = {
-    "avx2": "avx2",
-    "avx_vnni": "avx_vnni",
-    "avx512_f": "avx512f",
-    "avx512_vnni": "avx512_vnni",
-    "avx512_bf16": "avx512_bf16",
-    "amx_tile": "amx_tile",
-    "dot": "asimddp",  # Arm's int8 dot product
-}
+# The instruction sets that bear on speed, as /proc/cpuinfo names them.
+CPU_FEATURES = {"avx2", "avx_vnni", "avx512f", "avx512_vnni", "avx512_bf16", "amx_tile"}
 CPUINFO = Path("/proc/cpuinfo")
 _gpu_lock = threading.RLock()
 
 # What each value of ONEDNN_MAX_CPU_ISA leaves on x86. Any other value leaves everything.
-_AVX512_BF16 = {"avx2", "avx512_f", "avx512_vnni", "avx512_bf16"}
+_AVX512_BF16 = {"avx2", "avx512f", "avx512_vnni", "avx512_bf16"}
 ISA_LIMITS: dict[str, set[str]] = {
     "SSE41": set(),
     "AVX": set(),
     "AVX2": {"avx2"},
     "AVX2_VNNI": {"avx2", "avx_vnni"},
     "AVX2_VNNI_2": {"avx2", "avx_vnni"},
-    "AVX512_CORE": {"avx2", "avx512_f"},
-    "AVX512_CORE_VNNI": {"avx2", "avx512_f", "avx512_vnni"},
+    "AVX512_CORE": {"avx2", "avx512f"},
+    "AVX512_CORE_VNNI": {"avx2", "avx512f", "avx512_vnni"},
     "AVX512_CORE_BF16": _AVX512_BF16,
     "AVX512_CORE_FP16": _AVX512_BF16 | {"avx_vnni"},
     "AVX10_1_512": _AVX512_BF16 | {"avx_vnni"},
@@ -62,18 +54,12 @@ def describe_processor(cpuinfo: Path = CPUINFO) -> dict[str, str]:
 def cpu_features() -> frozenset[str]:
     """The names in CPU_FEATURES that the processor has and ONEDNN_MAX_CPU_ISA allows."""
     limit = os.environ.get("ONEDNN_MAX_CPU_ISA") or os.environ.get("DNNL_MAX_CPU_ISA", "")
-    allowed = ISA_LIMITS.get(limit.upper(), set(CPU_FEATURES))
-    return _detected_features() & (allowed | {"dot"})
+    return _detected_features() & ISA_LIMITS.get(limit.upper(), CPU_FEATURES)
 
 
 @cache
 def _detected_features() -> frozenset[str]:
-    if hasattr(torch.cpu, "get_capabilities"):
-        capabilities = torch.cpu.get_capabilities()
-        return frozenset(name for name in CPU_FEATURES if capabilities.get(name))
-    # Older releases of torch have no public way to ask. Off Linux they get the plain float32 path.
-    flags = " ".join(describe_processor(CPUINFO).values()).split()
-    return frozenset(name for name, flag in CPU_FEATURES.items() if flag in flags)
+    return frozenset(describe_processor(CPUINFO).get("flags", "").split())
 
 
 def best_device() -> torch.device:

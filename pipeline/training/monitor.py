@@ -7,7 +7,6 @@ from contextlib import ExitStack, contextmanager
 from importlib.util import find_spec
 from pathlib import Path
 
-from pipeline.experiments.run import Run
 from pipeline.store.artefacts import Info, save_json
 
 SECONDS_BETWEEN_REPORTS = 2.0
@@ -17,12 +16,13 @@ class Monitor:
     """Writes `curves/NAME.csv`, TensorBoard's `curves/NAME/` and `progress.json` in a run.
 
     Args:
-        run: the run, whose lock the caller holds.
+        folder: the run's `curves`. The caller holds the run's lock.
+        progress_path: its `progress.json`.
         name: what is trained.
     """
 
-    def __init__(self, run: Run, name: str) -> None:
-        self._name, self._folder, self._progress_path = name, run.curves_folder, run.progress_path
+    def __init__(self, folder: Path, progress_path: Path, name: str) -> None:
+        self._name, self._folder, self._progress_path = name, folder, progress_path
 
     @contextmanager
     def watching(

@@ -2,12 +2,14 @@
 
 import shutil
 import time
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 from data_fixtures import disconnect, serving, sha256, tar_bytes, write
 from huggingface_hub import constants
 from safetensors.torch import load_file, save
+from support import draw_picture
 
 from pipeline.config.loading import load_recipe
 from pipeline.config.schema import NetSpec
@@ -69,7 +71,7 @@ def test_weights_that_cannot_be_had_name_the_ways_out(project, server, monkeypat
     assert "HTTP 404" in message and "WEIGHTS=" in message and "gms2f-resnet18" in message
     assert "no network" not in message and not any("parquet" in path for path in server.requests)
     message = project.fails("finetune", "--dataset", "photos", "--recipe", "fosnet")
-    assert "WEIGHTS=" in message and "fosnet-resnet50" in message and "make pretrain" in message
+    assert all(way in message for way in ("WEIGHTS=", "placesnet-short", "a day", "130 epochs"))
 
 
 def test_downloads_that_do_not_fit_the_disk_are_not_begun(project, server, monkeypatch):
@@ -120,8 +122,14 @@ def test_a_second_source_needs_its_checksum_and_a_run_keeps_its_hash(project, se
     state = load_file(project.run.net_path("scene"))
     state = {k.removeprefix("trunk."): v for k, v in state.items() if k.startswith("trunk.")}
     first, second = (save(state, {"from": source}) for source in ("first", "second"))
-    copy = Release(server.add("/copy.safetensors", first), sha256(second))
-    monkeypatch.setitem(CATALOGUE, "some", Release(server.url + "/a.safetensors", copy=copy))
+    copy = Release(server.add("/copy.safetensors", first), sha256(second), third_party=True)
+    monkeypatch.setitem(
+        CATALOGUE,
+        "some",
+        Release(
+            server.url + "/a.safetensors", copy=Release(server.url + "/b.safetensors", copy=copy)
+        ),
+    )
     words = ("finetune", *STAGES, "--weights", "some")
     assert "wrong checksum" in project.fails(*words)
 
@@ -129,13 +137,13 @@ def test_a_second_source_needs_its_checksum_and_a_run_keeps_its_hash(project, se
     assert "a third party's copy" in project.ok(*words).stderr
     assert project.run.record.nets["scene"].weights_hash == sha256(second)[7:39]
     shutil.rmtree(locations.cache())
-    server.add("/a.safetensors", first)
+    server.add("/b.safetensors", first)
     assert "already fine-tuned" in project.ok(*words).stderr
     assert project.run.record.nets["scene"].weights_hash == sha256(second)[7:39]
     project.ok(*words, "--force")
     assert project.run.record.nets["scene"].weights_hash == sha256(first)[7:39]
     with pytest.raises(ValueError, match="needs a checksum"):
-        Release(server.url, copy=Release(server.url))
+        Release(server.url, third_party=True)
 
 
 def test_a_built_in_model_comes_at_its_pinned_revision_with_its_other_files(server):
@@ -175,3 +183,21 @@ def test_dense_views_that_fit_give_the_widths_of_crops(recipe):
         return try_net(load_recipe(recipe, "", sets, "scratch"), "scene", ("a", "b")).widths
 
     assert widths("true") == widths("false")
+
+
+def test_fosnet_finds_the_one_finished_pretraining_of_its_net(project):
+    tiny = ["nets.scene.arch=test_resnet", "views={resize=72, crop=64}", "solver.max_iter=1"]
+    tiny = [f"--set={each}" for each in (*tiny, "solver.batch_size=4", "solver.iter_size=1")]
+    for number, name in enumerate("ab"):
+        for index in range(3):
+            draw_picture(Path(f"places/train/{name}/{index}.jpg"), (90, 90, 90), [9, number, index])
+    pretrain = ("pretrain", "--dataset", "places", *tiny, "--name")
+    words = ("--dataset", "photos", "--recipe", "tiny-fosnet.toml", "--set=solver.max_iter=1")
+    words += ("--set=nets.scene.weights=required",)
+    assert "make pretrain" in project.fails("reproduce", "fosnet-3", *words, "--dry-run")
+    project.ok(*pretrain, "first")
+    assert "Net scene starts from run first." in project.ok("finetune", *words).stderr
+    project.ok(*pretrain, "second", "--seed", 1)
+    assert "already fine-tuned" in project.ok("finetune", *words).stderr
+    assert "Several runs" in project.fails("finetune", *words, "--seed", 1)
+    assert "make pretrain" in project.fails("finetune", "--dataset", "photos", "--recipe", "fosnet")

@@ -13,8 +13,7 @@ from pipeline.datasets.duplicates import duplicate_groups, shared_with_test
 from pipeline.datasets.sources import load_split
 from pipeline.datasets.splitting import fold_numbers, hold_out
 from pipeline.experiments.dataset import stored_split
-from pipeline.experiments.reproduce.lookup import RunLookup
-from pipeline.experiments.workspace import Workspace
+from pipeline.experiments.reproduce.runs import find_finished
 from pipeline.images import near_duplicates, verify
 from pipeline.images.decode import open_image
 from pipeline.images.near_duplicates import connected_groups, near_duplicate_pairs
@@ -225,7 +224,7 @@ def test_a_run_from_before_the_search_keeps_its_split(project, monkeypatch):
     assert "stale" not in project.ok("status").stdout
     assert len(project.predict(root / "a")) == 12
     request = project.run.record.request
-    assert RunLookup(Workspace()).finished(request, ["both"]).name == project.run.name
+    assert find_finished(request, ["both"]).name == project.run.name
     log = project.ok(*RUN).stderr
     assert "Fitting" not in log and "--force splits anew" in log
     assert separated(stored_split(project.run)) == leaked

@@ -16,11 +16,12 @@ from pipeline.runtime import device
 from pipeline.runtime.device import CPU, best_device, best_dtype, cpu_features, fused_attention_pays
 from pipeline.runtime.errors import UserError
 
-SAPPHIRE_RAPIDS = {"avx2", "avx_vnni", "avx512_f", "avx512_vnni", "avx512_bf16", "amx_tile"}
+SAPPHIRE_RAPIDS = {"avx2", "avx_vnni", "avx512f", "avx512_vnni", "avx512_bf16", "amx_tile"}
 
 
 @pytest.fixture
-def any_processor(monkeypatch):
+def any_processor(monkeypatch, tmp_path):
+    monkeypatch.setattr(device, "CPUINFO", tmp_path / "cpuinfo")
     monkeypatch.setattr(device, "_detected_features", device._detected_features.__wrapped__)
     for name in ("ONEDNN_MAX_CPU_ISA", "DNNL_MAX_CPU_ISA"):
         monkeypatch.delenv(name, raising=False)
@@ -31,28 +32,17 @@ def any_processor(monkeypatch):
     [
         ("DEFAULT", SAPPHIRE_RAPIDS, "bfloat16"),
         ("AVX512_CORE_BF16", SAPPHIRE_RAPIDS - {"amx_tile", "avx_vnni"}, "bfloat16"),
-        ("AVX512_CORE_VNNI", {"avx2", "avx512_f", "avx512_vnni"}, "float32"),
+        ("AVX512_CORE_VNNI", {"avx2", "avx512f", "avx512_vnni"}, "float32"),
         ("AVX2_VNNI", {"avx2", "avx_vnni"}, "float32"),
         ("avx2", {"avx2"}, "float32"),
     ],
 )
 def test_onednns_limit_hides_instruction_sets(any_processor, monkeypatch, limit, expected, dtype):
-    capabilities = dict.fromkeys(SAPPHIRE_RAPIDS, True) | {"dot": False, "architecture": "x86_64"}
-    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: capabilities, raising=False)
+    device.CPUINFO.write_text(f"flags\t: fpu avx {' '.join(SAPPHIRE_RAPIDS)}\n")
     monkeypatch.setenv("ONEDNN_MAX_CPU_ISA", limit)
     assert cpu_features() == expected
     assert best_dtype(CPU) == dtype
     assert fused_attention_pays(CPU, "bfloat16") == ("amx_tile" in expected)
-
-
-def test_an_older_torch_reads_the_kernels_flags(any_processor, monkeypatch, tmp_path):
-    monkeypatch.delattr(torch.cpu, "get_capabilities", raising=False)
-    monkeypatch.setattr(device, "CPUINFO", tmp_path / "cpuinfo")
-    assert cpu_features() == set()
-    device.CPUINFO.write_text("flags\t: avx avx2 avx512f avx512_vbmi\n")
-    assert cpu_features() == {"avx2", "avx512_f"}
-    device.CPUINFO.write_text("Features\t: fp asimd asimddp\n")
-    assert cpu_features() == {"dot"}
 
 
 @pytest.fixture
@@ -221,7 +211,9 @@ def test_a_full_gpu_ends_the_command_in_one_line(project, monkeypatch):
 
 
 @pytest.mark.skipif(not shutil.which("make"), reason="needs make")
-@pytest.mark.parametrize("words", [["fuse"], ["finetune"], ["finetune", "NPROC=2"]])
+@pytest.mark.parametrize(
+    "words", [["fuse"], ["finetune"], ["finetune", "NPROC=2"], ["reproduce", "NPROC=2"]]
+)
 def test_make_puts_the_device_before_the_command(words):
     command = ["make", "--dry-run", "-C", Path(__file__).parents[2], *words, "DEVICE=cuda:1"]
     assert f"pipeline --device 'cuda:1' {words[0]}" in subprocess.check_output(command, text=True)

@@ -5,8 +5,8 @@ import csv
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from pipeline.cli.printing import _duration
 from pipeline.experiments.workspace import Workspace
+from pipeline.runtime.console import duration
 from pipeline.store.artefacts import read_info
 from pipeline.training import checkpoints, loop, monitor
 
@@ -64,5 +64,5 @@ def test_a_run_is_live_before_it_has_a_record(project):
 
 
 def test_time_left_is_rounded():
-    shown = [_duration(seconds) for seconds in (0.2, 100, 3590, 7500)]
+    shown = [duration(seconds) for seconds in (0.2, 100, 3590, 7500)]
     assert shown == ["about 1 s", "about 2 min", "about 1 h 0 min", "about 2 h 5 min"]

@@ -1,13 +1,13 @@
 """Whether one head or run is better than others, judged image by image."""
 
-import statistics
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from typing import Any
 
 from pipeline.experiments.dataset import current_split
 from pipeline.experiments.evaluation.paired import Outcome, paired_test
+from pipeline.experiments.evaluation.printout import mean_and_sd
+from pipeline.experiments.record import flattened
 from pipeline.experiments.results import Results
 from pipeline.experiments.run import Run
 from pipeline.experiments.workspace import Workspace
@@ -35,7 +35,7 @@ class _Scored:
         }
 
     def repeats(self, other: "_Scored") -> bool:
-        """Whether it is the experiment `other` with another split, or only another seed."""
+        """Whether this repeats `other`: equal settings, and another split or only another seed."""
         ours, theirs = self.run.record, other.run.record
         if self.settings != other.settings:
             return False
@@ -100,13 +100,13 @@ def compare_many(texts: Sequence[str], run_name: str | None = None) -> Info:
 
 def _row(variant: list[_Scored], first: list[_Scored], keys: list[str]) -> Info:
     runs = [scored.summary() for scored in variant]
-    top1 = [run["top1"] for run in runs]
+    top1, sd = mean_and_sd([run["top1"] for run in runs])
     outcomes = ([scored.outcome for scored in side] for side in (first, variant))
     return {
         "settings": {key: variant[0].settings.get(key) for key in keys},
         "runs": runs,
-        "top1": statistics.fmean(top1),
-        "top1_sd": statistics.stdev(top1) if len(runs) > 1 else None,
+        "top1": top1,
+        "top1_sd": sd,
         "against_first": None if variant is first else paired_test(*outcomes),
     }
 
@@ -149,27 +149,24 @@ def _score(run: Run, named: str | None) -> _Scored:
     return _Scored(run, head, {"dataset": split.dataset} | settings_of(run, heads), outcome)
 
 
-_OF_WHOLE_RUN = {"views", "validation", "folds", "end_to_end"}
-
-
 def settings_of(run: Run, heads: Sequence[str]) -> Info:
-    """What the fitted `heads` of `run` depend on, but for seed and split, by --set's keys."""
+    """The settings that shape the `heads` of `run`, by --set's keys, without seed and split."""
     recipe, record = run.recipe, run.record
     table = recipe.model_dump(mode="json")
-    used = {key: table[key] for key in sorted(_OF_WHOLE_RUN)} | {"precision": record.precision}
-    infos = {head: run.head_info(head) for head in heads}
+    used = {key: table[key] for key in ("end_to_end", "folds", "validation", "views")}
+    used["precision"] = record.precision
     used["nets"] = {
         net: _net_settings(run, net)
         for head in heads
         for net in (*run.head_spec(head).nets, *recipe.joint_nets)
     }
     # As fitted, which `svm --cost` can make other than the recipe says.
-    used["heads"] = {head: info["spec"] for head, info in infos.items()}
+    used["heads"] = {head: run.head_info(head)["spec"] for head in heads}
     if recipe.end_to_end:
         used["joint_solver"] = table["joint_solver"]
     if recipe.end_to_end or any(run.head_record(head).shared_settings for head in heads):
         used["fusion"] = table["fusion"]
-    return dict(_flat(used))
+    return dict(flattened(used))
 
 
 def differing(rows: Sequence[Info]) -> list[str]:
@@ -213,11 +210,3 @@ def _weights(run: Run, net: str) -> str:
     if record.published or not record.weights_hash:
         return record.weights
     return f"{record.weights} ({record.weights_hash[:6]})"  # files of one name may differ
-
-
-def _flat(table: Info, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in table.items():
-        if isinstance(value, dict):
-            yield from _flat(value, f"{prefix}{key}.")
-        elif value is not None:
-            yield prefix + key, value

@@ -4,14 +4,14 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from pipeline.experiments.evaluation.paired import SMALLEST_P
-from pipeline.experiments.evaluation.printout import Printout, grid_of, mean_and_spread
+from pipeline.experiments.evaluation.printout import Printout, grid_of, plus_minus
 from pipeline.store.artefacts import Info
 
 MOST_SETTING_COLUMNS = 4  # more would not fit a page, so they get a line each
 
 
 def comparison_table(result: Info) -> Printout:
-    """The `result` of `steps.compare.compare_many`. Its rows are numbered from 1."""
+    """The `result` of `compare_many` as a table, with rows numbered from 1."""
     rows, keys = result["rows"], result["settings"]
     names = {key: _short_name(key, keys) for key in keys}
     columns = names if len(keys) <= MOST_SETTING_COLUMNS else {}
@@ -26,8 +26,7 @@ def comparison_table(result: Info) -> Printout:
     if len(set(members)) == 1:
         runs = members[:1]
     records = [_record(number, row) for number, row in enumerate(rows, 1)]
-    csv_rows = [list(records[0]), *(list(record.values()) for record in records)]
-    return Printout("Comparison", grids, list(_notes(rows)), "Runs:", runs, csv_rows)
+    return Printout("Comparison", grids, list(_notes(rows)), "Runs:", runs, records)
 
 
 def _short_name(key: str, keys: Sequence[str]) -> str:
@@ -65,7 +64,7 @@ def _cells(number: int, row: Info, columns: dict[str, str]) -> dict[str, str]:
         "head": f"{number}: {_heads(row)}",
         **{name: _text(row["settings"][key]) for key, name in columns.items()},
         "runs": str(len(row["runs"])),
-        "top-1": mean_and_spread(row["top1"], row["top1_sd"]),
+        "top-1": plus_minus(row["top1"], row["top1_sd"]),
         "difference": f"{test['difference']:+.2f}" if test else "",
         "95% interval": " to ".join(f"{end:+.2f}" for end in interval),
         "p (images)": _p(test.get("p_value")),
@@ -91,23 +90,15 @@ def _notes(rows: list[Info]) -> Iterator[str]:
 
 def _record(number: int, row: Info) -> Info:
     test = row["against_first"] or {}
-    low, high = test.get("difference_interval", (None, None))
-    figures = {key: row[key] for key in ("top1", "top1_sd")}
-    figures |= {
-        "difference": test.get("difference"),
-        "difference_low": low,
-        "difference_high": high,
-    }
-    settings = {
-        key: _text(value) if isinstance(value, list) else value
-        for key, value in row["settings"].items()
-    }
+    figures = {key: (row | test).get(key) for key in ("top1", "top1_sd", "difference")}
+    interval = test.get("difference_interval", (None, None))
+    figures["difference_low"], figures["difference_high"] = interval
     return {
         "row": number,
         "head": _heads(row),
-        **settings,
+        **{key: _text(x) if isinstance(x, list) else x for key, x in row["settings"].items()},
         "runs": len(row["runs"]),
-        **{key: None if value is None else round(value, 3) for key, value in figures.items()},
+        **{key: value and round(value, 3) for key, value in figures.items()},
         **{key: test.get(key) for key in ("p_value", "p_value_runs")},
         "run_names": " ".join(run["run"] for run in row["runs"]),
     }

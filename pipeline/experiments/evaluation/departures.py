@@ -4,14 +4,16 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from pipeline.config.registry import HEADS
-from pipeline.config.schema import HeadSpec, NetSpec, Recipe, Solver, Views
+from pipeline.config.schema import HeadSpec, NetSpec, Recipe, Solver, Views, is_prototxt
 from pipeline.datasets.benchmarks.catalogue import BENCHMARKS, benchmark
 from pipeline.datasets.split import Split
 from pipeline.experiments.evaluation.papers import headline_recipe
 from pipeline.experiments.record import Record
+from pipeline.experiments.workspace import family, run_holding
 from pipeline.heads.base import resolve_head
 from pipeline.heads.trained import TrainedHead
 from pipeline.methods.fosnet import MIXED_SCALE, MIXED_SHIFT
+from pipeline.runtime.errors import UserError
 from pipeline.store.artefacts import Info
 
 
@@ -59,9 +61,9 @@ def recipe_departures(ours: Recipe, paper: Recipe, heads: Collection[str]) -> It
 
 
 def outcome_departures(record: Record, heads: dict[str, Info]) -> Iterator[str]:
-    """What only a finished run can tell, from its `record` and its fitted `heads`."""
-    if record.precision != "float32":
-        yield f"precision: {record.precision}, not float32"
+    """The departures that only a run's `record` and its fitted `heads` show."""
+    if others := {record.dtype_of(net) for net in record.nets} - {"float32"}:
+        yield f"precision: {' and '.join(sorted(others))}, not float32"
     for name, info in heads.items():
         if info["spec"]["kind"] == "sum" and len(set(info["widths"])) > 1:
             yield f"heads: {name} projects the object vector with a fixed orthogonal matrix"
@@ -75,9 +77,12 @@ def _net(name: str, ours: NetSpec, theirs: NetSpec | None) -> Iterator[str]:
     if theirs is None:
         yield f"net: {name} is not in the paper"
         return
-    family, their_family = (spec.arch_name.partition(".")[0] for spec in (ours, theirs))
-    if family != their_family:
-        yield f"net: {name} is {family}, not {their_family}"
+    if family(ours) != family(theirs):
+        yield f"net: {name} is {family(ours)}, not {family(theirs)}"
+    if theirs.scl_gamma and not (ours.kind == "places" and ours.loss_terms(0)["scl"].weight):
+        yield f"method: {name} has no scene coherence loss"
+    if theirs.partial_conv and not ours.partial_conv:
+        yield f"method: {name} has no partial convolution"
     # Where the paper's recipe names no weights, a published net stands in for the authors' own.
     if ours.weights != theirs.weights or theirs.weights is None:
         yield f"weights: {name} starts from {_origin(ours)}"
@@ -93,6 +98,8 @@ def _origin(net: NetSpec) -> str:
         return f"the published {net.arch_name}"
     if net.weights == "scratch":
         return "random weights"
+    if run := run_holding(net.weights):
+        return f"run {run}"
     return net.weights if net.weights.startswith("hf:") else Path(net.weights).name
 
 
@@ -101,7 +108,10 @@ def _training(name: str, ours: NetSpec, theirs: NetSpec) -> Iterator[str]:
         yield f"schedule: {name} has {_solvers(ours.solver, theirs.solver)}"
     listed_apart = {"kind", "arch", "files_hash", "weights", "param", "solver"}
     keys = NetSpec.model_fields.keys() - listed_apart
-    changed = [_changes(*(net.model_dump(mode="json", include=keys) for net in (ours, theirs)))]
+    own, papers = (net.model_dump(mode="json", include=keys) for net in (ours, theirs))
+    own["dropout"] = own["dropout"] or _defined_dropout(ours)
+    absent = [key for key in ("scl_gamma", "partial_conv") if not own[key]]  # said under "method"
+    changed = [_changes({key: own[key] for key in own if key not in absent}, papers)]
     frozen = [layer for layer, rates in ours.param.items() if rates.lr_mult == 0]
     if ours.param != theirs.param:
         changed.append("other rate multipliers")
@@ -109,6 +119,22 @@ def _training(name: str, ours: NetSpec, theirs: NetSpec) -> Iterator[str]:
         changed.append(f"frozen {' + '.join(frozen)}")
     if any(changed):
         yield f"training: {name} has {', '.join(filter(None, changed))}"
+
+
+def _defined_dropout(net: NetSpec) -> list[float] | str:
+    """The ratios of the Dropout layers that `net` trains with, if it keeps a prototxt's own."""
+    if not is_prototxt(net.arch) or net.kind in ("frozen", "places"):
+        return []
+    from pipeline.nets.caffe.definition import TRAIN, read_definition
+
+    try:
+        definition = read_definition(Path(net.arch))
+    except (OSError, UserError):
+        return f"as in {net.arch_name}, which cannot be read now"
+    if net.kind == "stages" and len(definition.loss_weights) != 3:  # it gets new classifiers
+        return []
+    layers = definition.in_phase(TRAIN)
+    return [round(x.dropout_param.dropout_ratio, 6) for x in layers if x.type == "Dropout"]
 
 
 def _solvers(ours: Solver | None, theirs: Solver | None) -> str:

@@ -1,6 +1,7 @@
 """A table of results as text, Markdown, CSV or LaTeX."""
 
 import re
+import statistics
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -30,7 +31,7 @@ class Printout:
         grids: each block's title and cells.
         notes: sentences below the blocks.
         list_title, items: a list below the notes.
-        csv_rows: a header and rows for the CSV, with numbers as numbers.
+        records: the CSV's rows, each by column, with numbers as numbers.
     """
 
     title: str
@@ -38,7 +39,7 @@ class Printout:
     notes: Sequence[str]
     list_title: str
     items: Sequence[str]
-    csv_rows: Sequence[Sequence[object]]
+    records: Sequence[dict[str, object]]
 
 
 def grid_of(rows: Sequence[dict[str, str]]) -> Grid:
@@ -47,9 +48,14 @@ def grid_of(rows: Sequence[dict[str, str]]) -> Grid:
     return [header, *([row[name] for name in header] for row in rows)]
 
 
-def mean_and_spread(mean: float, spread: float | None) -> str:
-    """Such as "91.20 ± 0.31", or the `mean` alone if there is no `spread`."""
-    return f"{mean:.2f}" if spread is None else f"{mean:.2f} ± {spread:.2f}"
+def mean_and_sd(values: Sequence[float]) -> tuple[float, float | None]:
+    """The mean of `values`, and their standard deviation if there are several."""
+    return statistics.fmean(values), statistics.stdev(values) if len(values) > 1 else None
+
+
+def plus_minus(mean: float, sd: float | None) -> str:
+    """Such as "91.20 ± 0.31", or the `mean` alone if there is no `sd`."""
+    return f"{mean:.2f}" if sd is None else f"{mean:.2f} ± {sd:.2f}"
 
 
 def text(table: Printout) -> Iterator[str]:
@@ -106,7 +112,8 @@ def latex(table: Printout) -> Iterator[str]:
 
 def csv(table: Printout) -> Iterator[str]:
     """The lines of `table` as CSV."""
-    return (csv_line(row).removesuffix("\n") for row in table.csv_rows)
+    rows = [table.records[0], *(record.values() for record in table.records)]
+    return (csv_line(list(row)).removesuffix("\n") for row in rows)
 
 
 FORMATS = {"text": text, "markdown": markdown, "csv": csv, "latex": latex}

@@ -14,6 +14,7 @@ from pipeline.experiments.evaluation.papers import (
     variant_sets,
 )
 from pipeline.experiments.record import Request
+from pipeline.experiments.workspace import family
 from pipeline.runtime.errors import UserError
 
 _BACKBONE_NAMES = {"resnet18": "ResNet-18", "resnet50": "ResNet-50"}
@@ -65,7 +66,7 @@ def lay_out(table: str, overrides: Overrides) -> list[Block]:
         _place(blocks, table, entry, entry.backbone, overrides).paper[entry.dataset] = entry
     if entries[0].backbone and not runs_needed(list(blocks.values())):
         # A backbone that the paper did not try gets blocks of its own, with no value of theirs.
-        backbone = _backbone(_base(table, entries[0], overrides)[1])
+        backbone = family(_base(table, entries[0], overrides)[1].nets["scene"])
         for entry in entries:
             _place(blocks, table, entry, backbone, overrides)
     if not runs_needed(list(blocks.values())):
@@ -98,21 +99,13 @@ def _place(
     return rows[entry.label]
 
 
-def _backbone(recipe: Recipe) -> str:
-    return recipe.nets["scene"].arch.partition(".")[0]
-
-
 def _base(table: str, entry: Entry, overrides: Overrides) -> tuple[Request, Recipe]:
-    """The request before variant, split and seed are filled in."""
+    """The request for `entry` before its variant, split and seed are filled in, and its recipe."""
     dataset = overrides.dataset or entry.dataset
     name, sets = (overrides.recipe, ()) if overrides.recipe else protocol(table, entry)
-    # One assignment a key, and none that changes nothing: they are part of the name of a run.
+    # One assignment a key, as they are part of a run's name.
     chosen = {text.partition("=")[0].strip(): text for text in (*sets, *overrides.sets)}
     recipe = load_recipe(name, dataset, list(chosen.values()), overrides.weights)
-    for key, text in list(chosen.items()):
-        others = [other for other in chosen.values() if other != text]
-        if text in overrides.sets and _gives(recipe, name, dataset, others, overrides.weights):
-            del chosen[key]
     if entry.variant:
         _check_variable(recipe, name, [key for key in chosen if key.startswith("nets.scene.")])
     request = Request(
@@ -125,18 +118,11 @@ def _base(table: str, entry: Entry, overrides: Overrides) -> tuple[Request, Reci
     return request, recipe
 
 
-def _gives(recipe: Recipe, name: str, dataset: str, sets: list[str], weights: str | None) -> bool:
-    try:
-        return load_recipe(name, dataset, sets, weights) == recipe
-    except UserError:  # the settings are valid only together
-        return False
-
-
 def _check_variable(recipe: Recipe, name: str, keys: list[str]) -> None:
     if "scene" not in recipe.nets or recipe.nets["scene"].kind != "places":
         raise UserError(
             f'FOSNet\'s tables need a net named scene of kind "places", which recipe {name} '
-            "lacks: use one such as fosnet-cpu."
+            "lacks: give it that kind, or use a recipe such as fosnet-cpu."
         )
     if clashes := [key for key in keys if key.endswith((".scl_gamma", ".partial_conv"))]:
         raise UserError(f"The table itself sets {clashes[0]}: leave that --set out.")
@@ -144,7 +130,7 @@ def _check_variable(recipe: Recipe, name: str, keys: list[str]) -> None:
 
 def _requests(table: str, entry: Entry, backbone: str, overrides: Overrides) -> list[Request]:
     request, recipe = _base(table, entry, overrides)
-    if entry.head not in recipe.heads or (backbone and backbone != _backbone(recipe)):
+    if entry.head not in recipe.heads or (backbone and backbone != family(recipe.nets["scene"])):
         return []
     sets = (*request.sets, *variant_sets(entry, recipe))
     return [

@@ -2,6 +2,7 @@
 
 from pipeline.datasets.duplicates import shared_with_test
 from pipeline.experiments.dataset import current_split
+from pipeline.experiments.evaluation.caveats import caveats
 from pipeline.experiments.evaluation.departures import departures
 from pipeline.experiments.evaluation.papers import paper_figures
 from pipeline.experiments.results import Results
@@ -37,6 +38,18 @@ def _figures(results: Results, head: str, info: Info, paper_top1: float | None =
     return scores | facts | info["chosen"]
 
 
+def _why_default(run: Run, infos: dict[str, Info]) -> str:
+    """Why the default head of `run` is that, given the fitted heads' `infos`."""
+    head, candidates = run.default_head(), run.recipe.candidates
+    if head not in candidates:
+        return f"it stands in until {candidates[0]} is fitted"
+    if len(fitted := infos.keys() & candidates) == 1:
+        return "the recipe names it" if len(candidates) == 1 else "no other candidate is fitted"
+    if all(infos[name]["held_out"] for name in fitted):
+        return "chosen by its log loss on held-out training images"
+    return "the first listed, as no images were held out to compare the heads on"
+
+
 def summarise(results: Results) -> Info:
     """The figures of every fitted head in `results`, and the facts of its split."""
     run, split = results.run, results.split
@@ -63,6 +76,8 @@ def summarise(results: Results) -> Info:
         "near_duplicates_checked": split.has_near_groups,
         "unreadable": dict(split.unreadable),
         "default_head": run.default_head(),
+        "default_head_reason": _why_default(run, infos),
+        "warnings": list(caveats(split)),
         "heads": heads,
         "not_fitted": [name for name in run.recipe.heads if name not in heads],
         "departures": departures(run.record, split, infos),

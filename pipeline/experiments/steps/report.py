@@ -1,7 +1,6 @@
 """`pipeline report`: gather what a run has to show, and write it as one HTML file."""
 
 import json
-from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path, PurePosixPath
 
@@ -16,14 +15,15 @@ from pipeline.experiments.evaluation.report.content import (
     SHOWN_GROUPS,
     SHOWN_LABELS,
     SHOWN_MEMBERS,
-    Answers,
     Audit,
     Content,
     Example,
     Fusion,
+    HeadScores,
     ListedImage,
 )
 from pipeline.experiments.evaluation.report.page import MARK, render
+from pipeline.experiments.record import flattened
 from pipeline.experiments.results import Results
 from pipeline.experiments.run import MissingFeatures, Run
 from pipeline.experiments.steps.evaluate import summarise
@@ -79,7 +79,7 @@ def _content(run: Run) -> Content:
         audit=_audit(results),
         unreadable=[(_shareable(path), reason) for path, reason in split.unreadable.items()],
         provenance=_provenance(run, split),
-        recipe=dict(_settings(run.recipe.stated())),
+        recipe={key: _setting(key, value) for key, value in flattened(run.recipe.stated())},
         warnings=warnings,
     )
     if not split.test:
@@ -91,28 +91,33 @@ def _content(run: Run) -> Content:
 
 
 def _shareable(path: str) -> str:
-    """A path that leaves the dataset's folder may name the user, so only its last part is shown."""
+    """Shorten a path that leaves the dataset's folder to its last part: it may name the user."""
     pure = PurePosixPath(path)
     return pure.name if pure.is_absolute() or ".." in pure.parts else path
 
 
-def _answers(results: Results, head: str) -> Answers:
+def _setting(key: str, value: object) -> str:
+    is_file = isinstance(value, str) and key.endswith((".weights", ".arch", ".mean"))
+    return json.dumps(_shareable(str(value)) if is_file else value, ensure_ascii=False)
+
+
+def _answers(results: Results, head: str) -> HeadScores:
     test, probabilities = results.split.test, np.exp(results.log_probabilities(head))
     paths = list(map(_shareable, test.paths))
-    return Answers(head, results.split.classes, paths, test.labels, probabilities)
+    return HeadScores(head, results.split.classes, paths, test.labels, probabilities)
 
 
 def _thumbnail(root: Path, rows: Samples, row: int, side: int) -> Image.Image | None:
-    """A file that now holds another picture is not shown under the old one's scores."""
+    """The thumbnail of `row`, or None if its file is gone or now holds another image."""
     path = rows.paths[row]
     if hashes_or_errors([path], root)[0] != rows.hashes[row].decode():
         return None
     try:
-        picture = open_image(root / path, at_least=side)
+        thumbnail = open_image(root / path, at_least=side)
     except UnreadableImage:
         return None
-    picture.thumbnail((side, side), Image.Resampling.LANCZOS)
-    return picture
+    thumbnail.thumbnail((side, side), Image.Resampling.LANCZOS)
+    return thumbnail
 
 
 def _example(split: Split, row: int) -> Example:
@@ -126,9 +131,9 @@ def _audit(results: Results) -> Audit:
     findings = find_problems(rows, check)
 
     def listed(row: int, is_shown: bool) -> ListedImage:
-        picture = _thumbnail(split.root, rows, row, AUDIT_THUMBNAIL_SIDE) if is_shown else None
+        thumbnail = _thumbnail(split.root, rows, row, AUDIT_THUMBNAIL_SIDE) if is_shown else None
         label = split.classes[rows.labels[row]]
-        return ListedImage(_shareable(rows.paths[row]), str(parts[row]), label, picture)
+        return ListedImage(_shareable(rows.paths[row]), str(parts[row]), label, thumbnail)
 
     def listed_groups(groups: list[list[int]]) -> list[list[ListedImage]]:
         return [
@@ -153,13 +158,13 @@ def _audit(results: Results) -> Audit:
 
 
 def _labels_first(group: list[int], labels: np.ndarray) -> list[int]:
-    """One row of each label leads, so that the few that are shown include the conflict."""
+    """Put one row of each label first, so that the few that are shown include the conflict."""
     firsts = np.sort(np.unique(labels[group], return_index=True)[1])
     return list(dict.fromkeys([*(group[place] for place in firsts), *group]))
 
 
 def _check_labels(results: Results, rows: Samples, parts: np.ndarray) -> tuple[LabelCheck, str]:
-    """The check of all `rows`, which are of the `parts` [rows], and sentences on its method."""
+    """Check the labels of `rows`, whose parts are `parts` [rows]. Also returns how, in words."""
     run, classes = results.run, results.split.classes
     head = audit_head(run.recipe)
     if head is None:
@@ -184,7 +189,7 @@ def _check_labels(results: Results, rows: Samples, parts: np.ndarray) -> tuple[L
 def _check_held_out(
     results: Results, rows: Samples, parts: np.ndarray, reason: str
 ) -> tuple[LabelCheck, str]:
-    """The default head judges the rows that it was not trained on, and `reason` says why."""
+    """Check the validation and test labels by the default head. `reason` says why only those."""
     head, check = results.run.default_head(), LabelCheck.unchecked(len(rows))
     held_out = [p for p in ("val", "test") if 0 < len(results.split.parts[p]) <= MAX_AUDITED]
     if held_out:
@@ -198,9 +203,9 @@ def _check_held_out(
     )
 
 
-def _mistakes(results: Results, answers: Answers) -> list[Example]:
+def _mistakes(results: Results, answers: HeadScores) -> list[Example]:
     examples = [_example(results.split, row) for row in answers.mistakes[:SHOWN_MISTAKES]]
-    if not any(example.picture for example in examples):
+    if not any(example.thumbnail for example in examples):
         return examples
     from pipeline.tagging.activation_maps import activation_map, overlay
     from pipeline.tagging.predictor import Predictor
@@ -208,10 +213,10 @@ def _mistakes(results: Results, answers: Answers) -> list[Example]:
     predictor = Predictor.from_run(results.run, answers.head)
 
     def with_map(example: Example) -> Example:
-        if example.picture is None:
+        if example.thumbnail is None:
             return example
-        heat = activation_map(predictor, example.picture, int(answers.guesses[example.row]))
-        return replace(example, activation=overlay(example.picture, heat))
+        heat = activation_map(predictor, example.thumbnail, int(answers.guesses[example.row]))
+        return replace(example, activation=overlay(example.thumbnail, heat))
 
     try:
         return list(map(with_map, examples))
@@ -220,7 +225,7 @@ def _mistakes(results: Results, answers: Answers) -> list[Example]:
 
 
 def _parts(run: Run, fused: str, heads: list[str]) -> list[str]:
-    """The first head that reads each of a fusion's nets, or each stage of its one net, alone."""
+    """The `heads` that each read just one of the nets, or else stages, that `fused` joins."""
     specs = run.recipe.heads
     by = "nets" if len(specs[fused].nets) > 1 else "inputs"
     alone = {tuple(getattr(specs[head], by)): head for head in reversed(specs) if head in heads}
@@ -247,8 +252,7 @@ def _histories(run: Run) -> dict[str, list[Info]]:
 def _describe_net(run: Run, name: str) -> str:
     net, state = run.record.nets[name], "fine-tuned" if run.recipe.is_tuned(name) else "frozen"
     checksum = f" (SHA-256 {net.weights_hash[:16]}…)" if net.weights_hash else ""
-    if net.int8:
-        state += ", in int8"
+    state += f", in {run.record.dtype_of(name)}"
     return f"{run.recipe.nets[name].arch_name}, {state}, from {net.weights}{checksum}"
 
 
@@ -262,16 +266,5 @@ def _provenance(run: Run, split: Split) -> dict[str, str]:
         **weights,
         "Split": f"{split.protocol}; {sizes}; fingerprint {record.fingerprint}",
         "Seed": str(record.request.seed),
-        "Precision": record.precision,
         "Versions": ", ".join(f"{name} {version}" for name, version in record.versions.items()),
     }
-
-
-def _settings(table: Info, prefix: str = "") -> Iterator[tuple[str, str]]:
-    """Keys as --set takes them."""
-    for key, value in table.items():
-        if isinstance(value, dict):
-            yield from _settings(value, f"{prefix}{key}.")
-        else:
-            shown = _shareable(value) if key == "weights" else value
-            yield prefix + key, json.dumps(shown, ensure_ascii=False)

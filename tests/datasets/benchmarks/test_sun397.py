@@ -142,7 +142,7 @@ def test_a_run_from_the_former_mirror_stays_on_it_and_is_no_partition(server, pr
     server.add_hub_dataset("tanganke/sun397", files)
     with monkeypatch.context() as release:  # release 0.1 fell back on it
         release.setattr(sources, "load_split", lambda *_: load_split("hf:tanganke/sun397"))
-        release.setattr("pipeline.experiments.planning.planned_downloads", lambda *_: [])
+        release.setattr("pipeline.experiments.preflight.planned_downloads", lambda *_: [])
         project.ok("finetune", *RUN)
     project.ok("extract-features")
     write(project.run.split_path, b"damaged")

@@ -11,14 +11,17 @@ import pytest
 from PIL import Image
 from support import TINTS, draw_picture
 
-from pipeline.experiments.evaluation.report.charts import precision_by_coverage, reliability
-from pipeline.experiments.evaluation.report.confusion import Confusion
+from pipeline.experiments.evaluation.report.charts import (
+    Confusion,
+    precision_by_coverage,
+    reliability,
+)
 from pipeline.experiments.evaluation.report.content import (
-    Answers,
     Audit,
     Content,
     Example,
     Fusion,
+    HeadScores,
     ListedImage,
 )
 from pipeline.experiments.evaluation.report.page import render
@@ -60,7 +63,7 @@ def synthetic(classes, each, families):
     scores = {f"s{n}": signal + rng.normal(0, 1.4, signal.shape) for n in (1, 2, 3)}
     scores["model-s"] = sum(scores.values())
     logs = {name: s - np.log(np.exp(s).sum(1, keepdims=True)) for name, s in scores.items()}
-    *parts, fused = (Answers(name, names, paths, labels, np.exp(logs[name])) for name in logs)
+    *parts, fused = (HeadScores(name, names, paths, labels, np.exp(logs[name])) for name in logs)
     facts = {"paper_top1": 64.06, "calibrated": False, "held_out": {}, "trained": "with its net"}
     summary = {
         "run": "synthetic",
@@ -71,6 +74,8 @@ def synthetic(classes, each, families):
         "n_classes": classes,
         "near_duplicates_checked": True,
         "not_fitted": [],
+        "warnings": [],
+        "default_head_reason": "the recipe names it",
         "departures": [],
     }
     noise = Image.fromarray(rng.integers(0, 256, (240, 320, 3), "u1"))
@@ -155,6 +160,11 @@ def test_wrong_labels_and_copies_of_every_part_have_thumbnails(project, monkeypa
     assert labels.count("<img") == labels.count("<figure") and copies.count("<img") == 4
     assert "1 test image(s) are identical" in copies and "1 more are near-duplicates" in copies
 
+    warnings = project.evaluate()["warnings"]
+    assert sum("flatters" in warning for warning in warnings) == 2
+    top = html.unescape(page_of(project).partition("<main>")[0])
+    assert all(warning in top and warning in project.ok("evaluate").stdout for warning in warnings)
+
     stored = {path: path.read_bytes() for path in project.run.folder.rglob("*.safetensors")}
     monkeypatch.setattr("pipeline.experiments.steps.report.MAX_AUDITED", 30)
     project.ok("report")
@@ -183,16 +193,26 @@ def test_a_run_without_test_images_says_so(project):
     assert "no test images" in project.fails("compare", "vit", "both")
 
 
+def test_a_default_head_is_called_chosen_only_if_images_were_held_out(finished):
+    project = finished("tiny-frozen")
+    assert "chosen by its log loss" in section(page_of(project), "heads")
+    recipe = Path("tiny-frozen.toml")
+    recipe.write_text(recipe.read_text().replace("folds = 3", "").replace("[1, 10]", "1"))
+    printed = project.ok("run", "--dataset", "photos", *FROZEN).stdout
+    for text in (printed, section(page_of(project), "heads")):
+        assert "the first listed" in text and "chosen" not in text
+
+
 def test_no_mistakes_and_no_calibration_are_said():
     summary, labels = synthetic(3, 2, 1).summary, np.arange(3)
-    perfect = Answers("model-s", ("a", "b", "c"), ["x"] * 3, labels, np.eye(3))
+    perfect = HeadScores("model-s", ("a", "b", "c"), ["x"] * 3, labels, np.eye(3))
     page = render(Content(summary, perfect, provenance={"Recipe": "r"})).decode()
     assert "made no mistakes" in page and "is uncalibrated" in section(page, "confidence")
 
 
 def test_confusions_and_curves_count_right():
     scores = np.array([[0.9, 0.1], [0.9, 0.1], [0.3, 0.7], [0.4, 0.6]])
-    answers = Answers("h", ("a", "b"), list("wxyz"), np.array([0, 1, 1, 1]), scores)
+    answers = HeadScores("h", ("a", "b"), list("wxyz"), np.array([0, 1, 1, 1]), scores)
     confusion = Confusion(answers)
     assert confusion.counts.tolist() == [[1, 0], [1, 2]] and confusion.pairs() == [(1, 0)]
     assert [(row["name"], row["precision"]) for row in confusion.class_rows()] == [

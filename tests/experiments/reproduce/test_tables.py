@@ -7,10 +7,13 @@ from pathlib import Path
 import pytest
 from support import TINTS, draw_picture
 
+from pipeline.config.loading import load_recipe
+from pipeline.experiments.evaluation.departures import recipe_departures
 from pipeline.experiments.evaluation.papers import TABLES, paper_figures
-from pipeline.experiments.reproduce.aggregate import Cell
 from pipeline.experiments.reproduce.layout import Overrides, lay_out, runs_needed
+from pipeline.experiments.reproduce.table import our_figures as figures_of
 from pipeline.experiments.workspace import Workspace, recipe_of
+from pipeline.nets.caffe.published import published_definition
 
 STAGES = ("gms2f", "--dataset", "photos", "--recipe", "tiny-stages.toml")
 FUSIONS = ("fosnet-6", "--dataset", "photos", "--recipe", "tiny-fosnet.toml")
@@ -36,6 +39,44 @@ def test_tables_are_listed_and_a_dry_run_only_plans(project):
     assert "needs 21 run(s)" in plan and "hf:1aurent/SUN397, 39.5 GB" in plan
     assert "googlenet-places205" in plan and "70,000 steps of 20" in plan
     assert not Workspace().folder.exists()
+    # 920,000 steps of 20 and 449,000 images of ten views, at 3.4 GFLOP a pass (0.25 for LRN).
+    tflop = float(re.search(r"([\d,.]+) TFLOP", plan)[1].replace(",", ""))
+    assert tflop == pytest.approx((3 * 920_000 * 20 + 449_000 * 10) * 3.4e-3, rel=0.05)
+
+
+@pytest.mark.parametrize(
+    ("weights", "cause"), [("gone.pth", "No weights gone.pth"), ("object.safetensors", "not fit")]
+)
+def test_a_dry_run_refuses_weights_that_are_missing_or_of_another_net(project, weights, cause):
+    assert cause in project.fails("reproduce", *STAGES, "--weights", weights, "--dry-run")
+
+
+def test_departures_name_what_a_scene_net_lacks_and_a_prototxts_dropout(tmp_path):
+    sets = ["nets.scene.scl_gamma=0", "nets.scene.partial_conv=false"]
+    paper = load_recipe("fosnet")
+    assert list(recipe_departures(load_recipe("fosnet", sets=sets), paper, ["scene"]))[:2] == [
+        "method: scene has no scene coherence loss",
+        "method: scene has no partial convolution",
+    ]
+    assert not any("method" in line for line in recipe_departures(paper, paper, ["scene"]))
+    for ratio, expected in ((0.5, []), (0.7, ["dropout [0.7, 0.7, 0.7]"])):
+        definition = published_definition("googlenet")
+        text = re.sub(r"dropout_ratio: [\d.]+", f"dropout_ratio: {ratio}", definition.text)
+        (file := tmp_path / f"{ratio}.prototxt").write_text(text)
+        ours = load_recipe("gms2f", sets=[f"nets.scene.arch={file}"])
+        lines = " ".join(recipe_departures(ours, load_recipe("gms2f"), ["s1"]))
+        assert re.findall(r"dropout \[.*?\]", lines) == expected
+
+
+def test_two_processes_make_a_tables_runs_together(project):
+    launcher = "-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2"
+    words = ("reproduce", *STAGES, "--seeds", "0-1", "--set=solver.max_iter=1", "--format", "csv")
+    job = project.start(*words, "--set=heads.model-f.solver=gram", launcher=launcher.split())
+    table, errors = job.communicate()
+    assert job.returncode == 0, errors
+    rows = list(csv.DictReader(io.StringIO(table)))
+    assert len(rows) == 15 and {(row["status"], row["runs"]) for row in rows} == {("done", "2")}
+    assert errors.count("The table needs") == 1
 
 
 def printed_rows(shared, number):
@@ -118,7 +159,7 @@ def test_the_ablations_follow_the_paper_and_share_their_nets():
 
 
 def test_a_swapped_recipe_changes_only_in_the_tables_variables():
-    overrides = Overrides("sample", recipe="fosnet-cpu", sets=("views.count=2",))
+    overrides = Overrides("sample", recipe="fosnet-cpu")
     blocks = lay_out("fosnet-6", overrides)
     assert [request.sets for request in runs_needed(blocks)] == [
         ("nets.scene.scl_gamma=0",),
@@ -142,10 +183,10 @@ def test_departures_are_from_each_tables_own_protocol(project):
 
 def test_a_gap_needs_the_papers_dataset_and_every_run():
     row = lay_out("gms2f", Overrides("scene15", splits=[1, 2]))[0].rows["Model-S"]
-    scores = [{"top1": 91.0}, {"top1": 92.0}]
-    assert Cell(row, scores).gap("scene15") == pytest.approx(-1.4)
-    assert Cell(row, scores).gap("photos") is None
-    assert Cell(row, scores[:1]).gap("scene15") is None
+    scores = [{"top1": 91.0, "top5": 99.0}, {"top1": 92.0, "top5": 99.0}]
+    assert figures_of(row, scores, "scene15")["gap"] == pytest.approx(-1.4)
+    assert "gap" not in figures_of(row, scores, "photos")
+    assert figures_of(row, scores[:1], "scene15") == {}
 
 
 def test_missing_runs_are_made_and_finished_ones_are_left_alone(finished):

@@ -1,13 +1,15 @@
-"""The geometry of the report's charts. Templates draw it as SVG."""
+"""The geometry of the report's charts and its confusion matrix. Templates draw them."""
 
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
+import scipy  # its modules load on first use, which few classes do not need
 
-from pipeline.experiments.evaluation.report.content import Answers
+from pipeline.experiments.evaluation.report.content import HeadScores
 from pipeline.heads.metrics import confidence_bins, wilson_interval
 
 CURVE_POINTS = 200
@@ -91,7 +93,7 @@ def learning_curves(history: list[dict[str, float]]) -> Iterator[Chart]:
             yield Chart(title, "step", series)
 
 
-def reliability(answers: Answers) -> Chart:
+def reliability(answers: HeadScores) -> Chart:
     """The accuracy of `answers` in each bin of confidence, with its 95% interval."""
     bins = confidence_bins(answers.confidence)
     groups = [bins == number for number in np.unique(bins)]
@@ -102,7 +104,7 @@ def reliability(answers: Answers) -> Chart:
     return Chart("Accuracy, %", "confidence, %", [ideal, observed])
 
 
-def precision_by_coverage(answers: Answers) -> Chart:
+def precision_by_coverage(answers: HeadScores) -> Chart:
     """The precision of the most confident `answers`, against their share of all."""
     order = np.argsort(-answers.confidence, kind="stable")
     right = answers.correct[order].cumsum()
@@ -112,3 +114,88 @@ def precision_by_coverage(answers: Answers) -> Chart:
     points = [(100 * count / len(order), 100 * right[count - 1] / count) for count in kept]
     curve = Series("the most confident answers", points)
     return Chart("Precision, %", "coverage: images answered, %", [curve])
+
+
+NAMED_CLASSES = 24  # a matrix of this many still has room for names and counts
+SHOWN_PAIRS = 12
+
+
+@dataclass(frozen=True)
+class Confusion:
+    """The confusion matrix of `answers`, and the views of it that the report shows."""
+
+    answers: HeadScores
+
+    @cached_property
+    def counts(self) -> np.ndarray:
+        """int [true class, answer]: the confusion matrix."""
+        n = len(self.answers.classes)
+        cells = n * self.answers.labels + self.answers.guesses
+        return np.bincount(cells, minlength=n * n).reshape(n, n)
+
+    @cached_property
+    def errors(self) -> np.ndarray:
+        """`counts` with a diagonal of zeros."""
+        return self.counts - np.diag(self.counts.diagonal())
+
+    @cached_property
+    def shades(self) -> np.ndarray:
+        """Each cell's colour strength, 0 to 1. Mistakes get their own scale, to stay visible."""
+        shares = self.counts / self.counts.sum(1, keepdims=True).clip(min=1)
+        wrong = shares * (self.errors > 0)
+        return np.where(self.errors > 0, np.sqrt(wrong / max(wrong.max(), 1e-9)), shares)
+
+    @cached_property
+    def order(self) -> list[int]:
+        """The classes in display order: those that are taken for each other are neighbours."""
+        if len(self.counts) <= NAMED_CLASSES:
+            return list(range(len(self.counts)))
+        distances = scipy.spatial.distance.squareform(
+            1 / (1 + self.errors + self.errors.T), checks=False
+        )
+        hierarchy = scipy.cluster.hierarchy
+        return hierarchy.leaves_list(hierarchy.linkage(distances, "average")).tolist()
+
+    @cached_property
+    def _worst_pairs(self) -> list[tuple[int, int]]:
+        both_ways = np.triu(self.errors + self.errors.T)
+        first, second = both_ways.nonzero()
+        order = np.argsort(-both_ways[first, second], kind="stable")
+        return list(zip(first[order].tolist(), second[order].tolist(), strict=True))
+
+    @cached_property
+    def named(self) -> list[int]:
+        """Every class if they are few, or else those of the most confused pairs."""
+        if len(self.counts) <= NAMED_CLASSES:
+            return self.order
+        ranked = dict.fromkeys(label for pair in self._worst_pairs for label in pair)
+        chosen = set(list(ranked)[:NAMED_CLASSES])
+        return [label for label in self.order if label in chosen]
+
+    def cells(self) -> list[tuple[int, int, int, int]]:
+        """Row, column, true class and answer of each cell that is not empty."""
+        places = np.argwhere(self.counts[np.ix_(self.order, self.order)]).tolist()
+        return [(y, x, self.order[y], self.order[x]) for y, x in places]
+
+    def pairs(self) -> list[tuple[int, int]]:
+        """The most confused (true class, answer) pairs, each in its commoner direction."""
+        worst = self._worst_pairs[:SHOWN_PAIRS]
+        return [(a, b) if self.errors[a, b] >= self.errors[b, a] else (b, a) for a, b in worst]
+
+    def class_rows(self) -> list[dict[str, Any]]:
+        """Each class's figures: the lowest recall first, and classes without test rows last."""
+        rows = map(self._class_row, range(len(self.counts)))
+        return sorted(rows, key=lambda row: (row["recall"] is None, row["recall"] or 0))
+
+    def _class_row(self, label: int) -> dict[str, Any]:
+        right, size = int(self.counts[label, label]), int(self.counts[label].sum())
+        answered, rival = int(self.counts[:, label].sum()), int(self.errors[label].argmax())
+        return {
+            "name": self.answers.classes[label],
+            "size": size,
+            "recall": 100 * right / size if size else None,
+            "interval": wilson_interval(right, size) if size else None,
+            "precision": 100 * right / answered if answered else None,
+            "rival": self.answers.classes[rival],
+            "to_rival": int(self.errors[label, rival]),
+        }

@@ -13,7 +13,7 @@ SHOWN_LABELS, SHOWN_GROUPS, SHOWN_MEMBERS = 16, 8, 3
 
 
 @dataclass(frozen=True)
-class Answers:
+class HeadScores:
     """One head's answers on the test rows.
 
     Attributes:
@@ -70,12 +70,12 @@ class Example:
 
     Attributes:
         row: its position among the test rows.
-        picture: its thumbnail, or None if the file is gone or has changed.
+        thumbnail: its thumbnail, or None if the file is gone or has changed.
         activation: the thumbnail under its class activation map.
     """
 
     row: int
-    picture: Image.Image | None
+    thumbnail: Image.Image | None
     activation: Image.Image | None = None
 
 
@@ -89,12 +89,12 @@ class Fusion:
         examples: the first few rows of `put_right`.
     """
 
-    fused: Answers
-    parts: list[Answers]
+    fused: HeadScores
+    parts: list[HeadScores]
     examples: list[Example] = field(default_factory=list)
 
     @property
-    def best_part(self) -> Answers:
+    def best_part(self) -> HeadScores:
         """The most accurate of `parts`; of equals, the last."""
         return max(reversed(self.parts), key=lambda part: part.correct.sum())
 
@@ -119,7 +119,7 @@ class ListedImage:
         path: its file, as the report may show it.
         part: "train", "val" or "test".
         label: its class in the dataset.
-        picture: its thumbnail, or None if it is not shown or the file is gone.
+        thumbnail: its thumbnail, or None if it is not shown or the file is gone.
         suggestion: for a likely wrong label, the best-scoring class.
         score: for a likely wrong label, the probability that it is wrong.
     """
@@ -127,7 +127,7 @@ class ListedImage:
     path: str
     part: str
     label: str
-    picture: Image.Image | None = None
+    thumbnail: Image.Image | None = None
     suggestion: str = ""
     score: float = 0
 
@@ -169,7 +169,7 @@ class Content:
     """
 
     summary: dict[str, Any]
-    answers: Answers | None = None
+    answers: HeadScores | None = None
     mistakes: list[Example] = field(default_factory=list)
     fusion: Fusion | None = None
     histories: dict[str, list[dict[str, float]]] = field(default_factory=dict)

@@ -8,13 +8,13 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from PIL import Image
 
 from pipeline.experiments.evaluation.report import charts
-from pipeline.experiments.evaluation.report.confusion import Confusion
+from pipeline.experiments.evaluation.report.charts import Confusion
 from pipeline.experiments.evaluation.report.content import (
     SHOWN_GROUPS,
     SHOWN_LABELS,
     SHOWN_MEMBERS,
-    Answers,
     Content,
+    HeadScores,
 )
 
 MARK = "scene-pipeline report"  # near the top of every report, so that --out can recognise one
@@ -44,7 +44,7 @@ def render(content: Content) -> bytes:
     return page.encode(errors="replace")  # a file's name need not be UTF-8
 
 
-def _test_views(content: Content, answers: Answers) -> dict[str, Any]:
+def _test_views(content: Content, answers: HeadScores) -> dict[str, Any]:
     heads = content.summary["heads"].values()
     figures = [end for head in heads for end in head["top1_interval"]]
     figures += [head["paper_top1"] for head in heads if head["paper_top1"]]
@@ -55,8 +55,8 @@ def _test_views(content: Content, answers: Answers) -> dict[str, Any]:
     }
 
 
-def _data_url(picture: Image.Image) -> str:
-    bare = picture.copy()
+def _data_url(thumbnail: Image.Image) -> str:
+    bare = thumbnail.copy()
     bare.info.clear()  # a photo's metadata may name its owner or place
     bare.save(encoded := io.BytesIO(), "JPEG", quality=82)
     return f"data:image/jpeg;base64,{base64.b64encode(encoded.getvalue()).decode()}"
