@@ -172,8 +172,8 @@ def run_all(**options: Any) -> None:
         if dist.is_main:
             dist.use_all_cores()
             fit_remaining(run)
-            click.echo("\n".join(evaluation_lines(evaluate(run))))
-            click.echo(f"Report: {click.format_filename(report(run))}", err=True)
+            click.echo("\n".join(evaluation_lines(summary := evaluate(run))))
+            log(f"Report: {click.format_filename(report(run, summary=summary))}")
 
 
 COMMANDS = [run_all, finetune, pretrain, extract_features, svm, fuse]

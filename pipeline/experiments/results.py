@@ -30,8 +30,9 @@ class Results:
         return {net: FeatureStore(self.run.features_folder(net)) for net in self.run.recipe.nets}
 
     def table(self, part: str) -> FeatureTable:
-        """The features of the `part` "train", "val" or "test"."""
-        table = FeatureTable(self.stores, self.split.parts[part])
+        """The features of the `part` "train", "val" or "test", or of "all"."""
+        rows = self.split.all_rows if part == "all" else self.split.parts[part]
+        table = FeatureTable(self.stores, rows)
         if not table.is_complete:
             raise MissingFeatures(self.run)
         return table

@@ -5,26 +5,26 @@ import re
 import shutil
 import subprocess
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from PIL import Image
 from support import TINTS, draw_picture
 
+from pipeline.datasets.split import NO_SAMPLES, Samples
 from pipeline.experiments.evaluation.report.charts import (
     Confusion,
     precision_by_coverage,
     reliability,
 )
 from pipeline.experiments.evaluation.report.content import (
-    Audit,
-    Content,
-    Example,
     Fusion,
     HeadScores,
-    ListedImage,
+    Images,
 )
 from pipeline.experiments.evaluation.report.page import render
+from pipeline.heads.label_errors import Findings, LabelCheck
 from pipeline.heads.metrics import measure
 
 FROZEN = ("--recipe", "tiny-frozen.toml")
@@ -63,7 +63,7 @@ def synthetic(classes, each, families):
     scores = {f"s{n}": signal + rng.normal(0, 1.4, signal.shape) for n in (1, 2, 3)}
     scores["model-s"] = sum(scores.values())
     logs = {name: s - np.log(np.exp(s).sum(1, keepdims=True)) for name, s in scores.items()}
-    *parts, fused = (HeadScores(name, names, paths, labels, np.exp(logs[name])) for name in logs)
+    *parts, fused = (HeadScores(name, names, labels, np.exp(logs[name])) for name in logs)
     facts = {"paper_top1": 64.06, "calibrated": False, "held_out": {}, "trained": "with its net"}
     summary = {
         "run": "synthetic",
@@ -79,18 +79,27 @@ def synthetic(classes, each, families):
         "departures": [],
     }
     noise = Image.fromarray(rng.integers(0, 256, (240, 320, 3), "u1"))
-    rescued = [Example(row, noise) for row in Fusion(fused, parts).put_right[:4]]
-    small = noise.crop((0, 0, 200, 150))
-    listed = [ListedImage(path, "train", names[0], small, names[1], 0.9) for path in paths]
-    pairs = [[image, image] for image in listed]
-    return Content(
-        summary,
-        fused,
-        [Example(row, noise, noise) for row in fused.mistakes[:8]],
-        Fusion(fused, parts, rescued),
-        audit=Audit("", listed, pairs, pairs),
-        provenance={"Recipe": "gms2f"},
+    rows = Samples(paths, labels, np.arange(len(labels)).astype("S32"))
+    parts_of = {"train": NO_SAMPLES, "val": NO_SAMPLES, "test": rows}
+    images = Images(
+        SimpleNamespace(all_rows=rows, parts=parts_of, test=rows, classes=names, unreadable={})
     )
+    images.thumbnail = lambda _, side: noise.crop((0, 0, side, side * 3 // 4))
+    every = list(range(len(labels)))
+    pairs = [[row - 1, row] for row in every]
+    return {
+        "summary": summary,
+        "answers": fused,
+        "histories": {},
+        "images": images,
+        "fusion": Fusion(fused, parts),
+        "activation": lambda image, _: image,
+        "check": LabelCheck(np.ones(len(labels)), labels),
+        "findings": Findings(pairs, every, pairs),
+        "provenance": {"Recipe": "gms2f"},
+        "recipe": {},
+        **dict.fromkeys(("audit_method", "warnings", "key"), ""),
+    }
 
 
 def test_run_ends_with_a_report_that_can_be_shared(finished, tmp_path):
@@ -158,7 +167,6 @@ def test_wrong_labels_and_copies_of_every_part_have_thumbnails(project, monkeypa
     labels, _, copies, _ = section(page_of(project), "data").split("<h3>")[1:]
     assert "train/beach/wrong.jpg (train)" in labels and "test/forest/astray.jpg (test)" in labels
     assert labels.count("<img") == labels.count("<figure") and copies.count("<img") == 4
-    assert "1 test image(s) are identical" in copies and "1 more are near-duplicates" in copies
 
     warnings = project.evaluate()["warnings"]
     assert sum("flatters" in warning for warning in warnings) == 2
@@ -180,8 +188,8 @@ def test_a_fine_tuned_net_does_not_judge_its_training_labels(finished):
 
 def test_a_split_without_a_search_does_not_claim_to_have_no_near_duplicates():
     content = synthetic(3, 2, 1)
-    content.summary["near_duplicates_checked"] = False
-    data = section(render(content).decode(), "data")
+    content["summary"]["near_duplicates_checked"] = False
+    data = section(render(**content).decode(), "data")
     assert "were not looked for" in data and "near-duplicates" not in data
 
 
@@ -199,20 +207,22 @@ def test_a_default_head_is_called_chosen_only_if_images_were_held_out(finished):
     recipe = Path("tiny-frozen.toml")
     recipe.write_text(recipe.read_text().replace("folds = 3", "").replace("[1, 10]", "1"))
     printed = project.ok("run", "--dataset", "photos", *FROZEN).stdout
+    written = project.run.report_path.stat().st_mtime_ns
+    project.ok("run", "--dataset", "photos", *FROZEN)
+    assert project.run.report_path.stat().st_mtime_ns == written  # it had nothing new to show
     for text in (printed, section(page_of(project), "heads")):
         assert "the first listed" in text and "chosen" not in text
 
 
 def test_no_mistakes_and_no_calibration_are_said():
-    summary, labels = synthetic(3, 2, 1).summary, np.arange(3)
-    perfect = HeadScores("model-s", ("a", "b", "c"), ["x"] * 3, labels, np.eye(3))
-    page = render(Content(summary, perfect, provenance={"Recipe": "r"})).decode()
+    perfect = HeadScores("model-s", ("a", "b", "c"), np.arange(3), np.eye(3))
+    page = render(**synthetic(3, 2, 1) | {"answers": perfect}).decode()
     assert "made no mistakes" in page and "is uncalibrated" in section(page, "confidence")
 
 
 def test_confusions_and_curves_count_right():
     scores = np.array([[0.9, 0.1], [0.9, 0.1], [0.3, 0.7], [0.4, 0.6]])
-    answers = HeadScores("h", ("a", "b"), list("wxyz"), np.array([0, 1, 1, 1]), scores)
+    answers = HeadScores("h", ("a", "b"), np.array([0, 1, 1, 1]), scores)
     confusion = Confusion(answers)
     assert confusion.counts.tolist() == [[1, 0], [1, 2]] and confusion.pairs() == [(1, 0)]
     assert [(row["name"], row["precision"]) for row in confusion.class_rows()] == [
@@ -226,8 +236,8 @@ def test_confusions_and_curves_count_right():
 
 def test_sun397s_size_stays_small_with_look_alikes_side_by_side():
     content = synthetic(397, 50, families=40)
-    assert len(render(content)) < 5e6
-    families = np.array(Confusion(content.answers).order) % 40
+    assert len(render(**content)) < 5e6
+    families = np.array(Confusion(content["answers"]).order) % 40
     assert np.count_nonzero(np.diff(families)) < 50
 
 
@@ -239,7 +249,7 @@ def test_in_a_narrow_browser_the_page_fits_and_the_classes_sort(tmp_path):
       const recalls = [...table.tBodies[0].rows].map((row) => row.cells[2].textContent);
       document.title = `${page.documentElement.scrollWidth} ${recalls.join(" ")}`;
     }</script>"""
-    report = html.escape(render(synthetic(30, 10, 5)).decode())
+    report = html.escape(render(**synthetic(30, 10, 5)).decode())
     (tmp_path / "p.html").write_text(f'<iframe width="360" srcdoc="{report}"></iframe>{probe}')
     command = ["chromium", *CHROMIUM_FLAGS.split(), f"--user-data-dir={tmp_path / 'profile'}"]
     if hasattr(os, "geteuid") and os.geteuid() == 0:

@@ -1,32 +1,31 @@
-"""What a report is made from."""
+"""What the report's templates read: the heads' scores, and the images."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
+from pathlib import PurePosixPath
 from typing import Any
 
 import numpy as np
 from PIL import Image
 
-# How many of the audit's findings get thumbnails: wrong labels, groups of each kind, and the
-# images of a group.
-SHOWN_LABELS, SHOWN_GROUPS, SHOWN_MEMBERS = 16, 8, 3
+from pipeline.datasets.split import Split
+from pipeline.images.decode import UnreadableImage, open_image
+from pipeline.store.hashes import hashes_or_errors
 
 
 @dataclass(frozen=True)
 class HeadScores:
-    """One head's answers on the test rows.
+    """One head's scores on the test images.
 
     Attributes:
         head: its name.
         classes: the class names.
-        paths: each row's file, as the report may show it.
         labels: int [rows].
         probabilities: [rows, classes].
     """
 
     head: str
     classes: tuple[str, ...]
-    paths: list[str]
     labels: np.ndarray
     probabilities: np.ndarray
 
@@ -42,12 +41,12 @@ class HeadScores:
 
     @cached_property
     def correct(self) -> np.ndarray:
-        """bool [rows]."""
+        """bool [rows]: whether that class is the label."""
         return self.guesses == self.labels
 
     @cached_property
     def mistakes(self) -> np.ndarray:
-        """Rows, the most confident first."""
+        """The rows that are wrong, the most confident first."""
         rows = np.flatnonzero(~self.correct)
         return rows[np.argsort(-self.confidence[rows], kind="stable")]
 
@@ -55,7 +54,6 @@ class HeadScores:
         """What the templates show of `row`."""
         return {
             "head": self.head,
-            "path": self.paths[row],
             "label": self.classes[self.labels[row]],
             "guess": self.classes[self.guesses[row]],
             "confidence": float(self.confidence[row]),
@@ -65,33 +63,16 @@ class HeadScores:
 
 
 @dataclass(frozen=True)
-class Example:
-    """A test image to show.
-
-    Attributes:
-        row: its position among the test rows.
-        thumbnail: its thumbnail, or None if the file is gone or has changed.
-        activation: the thumbnail under its class activation map.
-    """
-
-    row: int
-    thumbnail: Image.Image | None
-    activation: Image.Image | None = None
-
-
-@dataclass(frozen=True)
 class Fusion:
     """A fused head beside the heads of its single stages or streams.
 
     Attributes:
-        fused: the fused head's answers.
+        fused: the fused head's scores.
         parts: those of each single stage or stream.
-        examples: the first few rows of `put_right`.
     """
 
     fused: HeadScores
     parts: list[HeadScores]
-    examples: list[Example] = field(default_factory=list)
 
     @property
     def best_part(self) -> HeadScores:
@@ -100,7 +81,7 @@ class Fusion:
 
     @property
     def put_right(self) -> np.ndarray:
-        """Rows that the best part gets wrong, those that most parts get wrong first."""
+        """The rows that fusion gets right and the best part wrong, the hardest first."""
         rows = np.flatnonzero(self.fused.correct & ~self.best_part.correct)
         parts_right = np.sum([part.correct[rows] for part in self.parts], axis=0)
         return rows[np.lexsort((-self.fused.confidence[rows], parts_right))]
@@ -111,70 +92,38 @@ class Fusion:
         return int((~self.fused.correct & self.best_part.correct).sum())
 
 
-@dataclass(frozen=True)
-class ListedImage:
-    """An image that the audit found.
+class Images:
+    """The images of `split`, by their position in its `all_rows`. Test images come last."""
 
-    Attributes:
-        path: its file, as the report may show it.
-        part: "train", "val" or "test".
-        label: its class in the dataset.
-        thumbnail: its thumbnail, or None if it is not shown or the file is gone.
-        suggestion: for a likely wrong label, the best-scoring class.
-        score: for a likely wrong label, the probability that it is wrong.
-    """
+    def __init__(self, split: Split) -> None:
+        self.split, self.rows = split, split.all_rows
+        self.parts = np.repeat(list(split.parts), [len(each) for each in split.parts.values()])
+        self.first_test = len(self.rows) - len(split.test)
 
-    path: str
-    part: str
-    label: str
-    thumbnail: Image.Image | None = None
-    suggestion: str = ""
-    score: float = 0
+    def describe(self, row: int) -> dict[str, str]:
+        """The `path`, `part` and `label` of `row`."""
+        path, label = self.rows.paths[row], self.split.classes[self.rows.labels[row]]
+        return {"path": shareable(path), "part": str(self.parts[row]), "label": label}
 
+    def labels_first(self, group: list[int]) -> list[int]:
+        """Put one row of each label first, so that the few that are shown include a conflict."""
+        firsts = np.sort(np.unique(self.rows.labels[group], return_index=True)[1])
+        return list(dict.fromkeys([*(group[place] for place in firsts), *group]))
 
-@dataclass(frozen=True)
-class Audit:
-    """What is wrong with the dataset.
-
-    Attributes:
-        method: sentences on which labels were checked, and how.
-        wrong_labels: the likeliest first.
-        conflicts: the groups of copies that have several labels.
-        copies: the groups of copies that have one.
-        n_identical_to_train: the test images whose very bytes are also a training image's.
-    """
-
-    method: str = ""
-    wrong_labels: list[ListedImage] = field(default_factory=list)
-    conflicts: list[list[ListedImage]] = field(default_factory=list)
-    copies: list[list[ListedImage]] = field(default_factory=list)
-    n_identical_to_train: int = 0
+    def thumbnail(self, row: int, side: int) -> Image.Image | None:
+        """The image of `row` within `side` pixels, or None if its file is gone or has changed."""
+        path = self.rows.paths[row]
+        if hashes_or_errors([path], self.split.root)[0] != self.rows.hashes[row].decode():
+            return None
+        try:
+            image = open_image(self.split.root / path, at_least=side)
+        except UnreadableImage:
+            return None
+        image.thumbnail((side, side), Image.Resampling.LANCZOS)
+        return image
 
 
-@dataclass(frozen=True)
-class Content:
-    """Everything on the page.
-
-    Attributes:
-        summary: what `evaluate --json` prints.
-        answers: the default head's, or None if there are no test rows.
-        mistakes: its most confident ones.
-        fusion: None unless a fused head is fitted along with its parts.
-        histories: the training log of each fine-tuned net, by title.
-        audit: wrong labels and copies.
-        unreadable: the path and reason of each file that was left out.
-        provenance: what produced the run, by title.
-        recipe: the settings, by the keys that --set takes.
-        warnings: sentences for the top of the page.
-    """
-
-    summary: dict[str, Any]
-    answers: HeadScores | None = None
-    mistakes: list[Example] = field(default_factory=list)
-    fusion: Fusion | None = None
-    histories: dict[str, list[dict[str, float]]] = field(default_factory=dict)
-    audit: Audit = field(default_factory=Audit)
-    unreadable: list[tuple[str, str]] = field(default_factory=list)
-    provenance: dict[str, str] = field(default_factory=dict)
-    recipe: dict[str, str] = field(default_factory=dict)
-    warnings: list[str] = field(default_factory=list)
+def shareable(path: str) -> str:
+    """Shorten a path that leaves the dataset's folder to its last part, as it may name the user."""
+    pure = PurePosixPath(path)
+    return pure.name if pure.is_absolute() or ".." in pure.parts else path

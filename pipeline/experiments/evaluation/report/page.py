@@ -8,21 +8,24 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from PIL import Image
 
 from pipeline.experiments.evaluation.report import charts
-from pipeline.experiments.evaluation.report.charts import Confusion
 from pipeline.experiments.evaluation.report.content import (
-    SHOWN_GROUPS,
-    SHOWN_LABELS,
-    SHOWN_MEMBERS,
-    Content,
     HeadScores,
+    shareable,
 )
+from pipeline.store.artefacts import Info
 
 MARK = "scene-pipeline report"  # near the top of every report, so that --out can recognise one
-LISTED_FILES = 100  # of each kind, so that a dataset full of copies cannot swell the file
 
 
-def render(content: Content) -> bytes:
-    """The page for `content`, as UTF-8."""
+def render(summary: Info, answers: HeadScores | None, histories: Info, **sections: Any) -> bytes:
+    """The page, as UTF-8.
+
+    Args:
+        summary: what `evaluate --json` prints.
+        answers: the default head's scores, or None if there are no test images.
+        histories: the training log of each fine-tuned net, by title.
+        sections: the other values that page.html lists at its top.
+    """
     environment = Environment(
         loader=PackageLoader("pipeline.experiments.evaluation.report", "."),
         autoescape=True,
@@ -30,29 +33,19 @@ def render(content: Content) -> bytes:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters["data_url"] = _data_url
-    page = environment.get_template("page.html").render(
-        **vars(content),
-        **(_test_views(content, content.answers) if content.answers else {}),
-        mark=MARK,
-        limit=LISTED_FILES,
-        curves={name: list(charts.learning_curves(h)) for name, h in content.histories.items()},
-        shown_labels=SHOWN_LABELS,
-        shown_groups=SHOWN_GROUPS,
-        shown_members=SHOWN_MEMBERS,
-    )
+    environment.filters.update(data_url=_data_url, shareable=shareable)
+    if answers:
+        heads = summary["heads"].values()
+        figures = [end for head in heads for end in (*head["top1_interval"], head["paper_top1"])]
+        sections |= {
+            "accuracy_axis": charts.Axis.around([x for x in figures if x is not None]),
+            "confusion": charts.Confusion(answers),
+            "confidence": [charts.reliability(answers), charts.precision_by_coverage(answers)],
+        }
+    curves = {name: list(charts.learning_curves(history)) for name, history in histories.items()}
+    template = environment.get_template("page.html")
+    page = template.render(sections, summary=summary, answers=answers, curves=curves, mark=MARK)
     return page.encode(errors="replace")  # a file's name need not be UTF-8
-
-
-def _test_views(content: Content, answers: HeadScores) -> dict[str, Any]:
-    heads = content.summary["heads"].values()
-    figures = [end for head in heads for end in head["top1_interval"]]
-    figures += [head["paper_top1"] for head in heads if head["paper_top1"]]
-    return {
-        "accuracy_axis": charts.Axis.around(figures),
-        "confusion": Confusion(answers),
-        "confidence_charts": [charts.reliability(answers), charts.precision_by_coverage(answers)],
-    }
 
 
 def _data_url(thumbnail: Image.Image) -> str:
