@@ -26,7 +26,7 @@ COMMANDS = {
 
 
 def write_photos(first: int, last: int) -> list[Path]:
-    """Files that all differ in their bytes. The labelled ones differ in their pixels too."""
+    """Files that all differ in their quantisation tables. The labelled ones differ throughout."""
     files = [Path(f"photos/{n // FOLDER_FILES:04}/IMG_{n:06}.jpg") for n in range(first, last)]
     encoded = b""
     for n, file in enumerate(files, first):
@@ -35,7 +35,9 @@ def write_photos(first: int, last: int) -> list[Path]:
             Image.fromarray(pixels).save(buffer := io.BytesIO(), "JPEG")
             encoded = buffer.getvalue()
         file.parent.mkdir(parents=True, exist_ok=True)
-        file.write_bytes(encoded + str(n).encode())
+        file.write_bytes(
+            encoded[:85] + bytes(1 + (n >> at & 127) for at in (0, 7, 14)) + encoded[88:]
+        )
     return files
 
 

@@ -25,12 +25,13 @@ def store(context: click.Context) -> None:
 @net_option
 def prune(paths: tuple[Path, ...], keys: tuple[str, ...]) -> None:
     """Keep the features of the pictures under PATHS, and delete the others."""
-    from pipeline.store.hashes import content_hashes
+    from pipeline.images.identity import hash_images
+    from pipeline.store.hashes import all_read
     from pipeline.tagging.inputs import expand
 
-    # Each must hold pictures and all must be readable: an unmounted disk would lose its features.
-    files = [Path(file) for path in paths for file in expand([path])]
-    _keep_only(keys, content_hashes(files))
+    # Each must hold images and all must be readable: an unmounted disk would lose its features.
+    files = [file for path in paths for file in expand([path])]
+    _keep_only(keys, [hashes.image for hashes in all_read(files, hash_images(files))])
 
 
 @store.command()

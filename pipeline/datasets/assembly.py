@@ -10,9 +10,10 @@ from pipeline.datasets.readers.listing import UNDIVIDED, Entry, Listing
 from pipeline.datasets.split import HASH_DTYPE, Samples, Split
 from pipeline.datasets.splitting import TEST_SHARE, draw_test
 from pipeline.images.decode import failure_reason
+from pipeline.images.identity import hash_images
 from pipeline.images.verify import undecodable, unusable
 from pipeline.runtime.errors import UserError, examples
-from pipeline.store.hashes import hashes_or_errors
+from pipeline.store.hashes import Hashes, as_image_hashes
 
 MAX_UNDECODABLE = 0.01  # of a benchmark's images; more means that the copy is damaged
 
@@ -29,7 +30,7 @@ def benchmark_split(listing: Listing, dataset: str, number: int, known: Samples 
         number: which of its splits this is.
         known: as for `load_split`.
     """
-    hashes, failures = _hash_files(listing)
+    hashes, failures = _hash_files(listing, known, by_file_hash=True)
     if failures:
         raise UserError(
             f"{len(failures):,} of the {len(hashes) + len(failures):,} images of {dataset} are "
@@ -66,7 +67,7 @@ def user_split(listing: Listing, dataset: str, number: int, known: Samples | Non
         number: which random split to make.
         known: as for `load_split`.
     """
-    hashes, failures = _hash_files(listing)
+    hashes, failures = _hash_files(listing, known)
     failures |= _damaged(listing, hashes, known)
     usable = {path: content for path, content in hashes.items() if path not in failures}
     split = _assemble(listing, dataset, number, usable, {**failures, **listing.left_out})
@@ -87,17 +88,34 @@ def _damaged(listing: Listing, hashes: Mapping[str, str], known: Samples | None)
     return {path: reasons[content] for path, content in hashes.items() if content in reasons}
 
 
-def _hash_files(listing: Listing) -> tuple[dict[str, str], dict[str, str]]:
-    """The hash of each path that can be read, and the reason for each of the others."""
+def _hash_files(
+    listing: Listing, known: Samples | None, by_file_hash: bool = False
+) -> tuple[dict[str, str], dict[str, str]]:
+    """The hash of each path that can be read, and the reason for each of the others.
+
+    It is the one in `known`, or else the image hash. Benchmarks go `by_file_hash`, from which their
+    published splits and folds were drawn.
+    """
     paths = [path for entries in listing.parts.values() for path, _ in entries]
-    results = hashes_or_errors(paths, listing.root)
-    hashes, failures = {}, {}
-    for path, result in zip(paths, results, strict=True):
-        if isinstance(result, OSError):
-            failures[path] = failure_reason(result)
-        else:
-            hashes[path] = result
-    return hashes, failures
+    results = list(zip(paths, hash_images(paths, listing.root), strict=True))
+    found = {path: each for path, each in results if isinstance(each, Hashes)}
+    hashes = {path: each.file if by_file_hash else each.image for path, each in found.items()}
+    failures = {path: failure_reason(each) for path, each in results if isinstance(each, OSError)}
+    return hashes | (_known_hashes(found, known) if known else {}), failures
+
+
+def _known_hashes(found: Mapping[str, Hashes], known: Samples) -> dict[str, str]:
+    """The hash under which `known` has each path's image, also after a rename or a new keyword."""
+    stored = dict(zip(known.paths, known.hashes.astype(str).tolist(), strict=True))
+    kept = {path: stored[path] for path, each in found.items() if stored.get(path) in each}
+    left = [content for path, content in stored.items() if path not in kept]
+    image_of = dict(zip(left, as_image_hashes(np.array(left, HASH_DTYPE)).astype(str), strict=True))
+    any_of = {image: content for content, image in image_of.items()}
+    for path, (image, file) in found.items():
+        if path not in kept and image in any_of:
+            own = [each for each in (stored.get(path, ""), file) if image_of.get(each) == image]
+            kept[path] = own[0] if own else any_of[image]
+    return kept
 
 
 def _assemble(

@@ -4,6 +4,7 @@ import numpy as np
 
 from pipeline.datasets.split import Samples, Split
 from pipeline.store.artefacts import Info
+from pipeline.store.hashes import aliases, as_image_hashes
 
 SAMPLED_HASHES, DIGITS = 1000, 12  # of the training images that a model remembers
 
@@ -58,10 +59,14 @@ def _keys(rows: Samples, identical_only: bool) -> np.ndarray:
 
 def train_hashes(rows: Samples) -> list[str]:
     """A random sample of the hashes of a net's training `rows`, small enough to save with it."""
-    return [key[:DIGITS].decode() for key in np.unique(rows.hashes)[:SAMPLED_HASHES]]
+    sample = as_image_hashes(np.unique(rows.hashes)[:SAMPLED_HASHES])
+    return [key[:DIGITS].decode() for key in sample]
 
 
 def count_trained_on(info: Info, hashes: np.ndarray) -> int:
     """How many of the images `hashes` are in the sample of training images that `info` holds."""
     seen = np.array(info.get("witnesses", []), f"S{DIGITS}")
-    return int(np.isin(hashes.astype(seen.dtype), seen).sum())
+    positions, others = aliases(hashes)
+    is_seen = np.isin(hashes.astype(seen.dtype), seen)
+    is_seen[positions[np.isin(others.astype(seen.dtype), seen)]] = True
+    return int(is_seen.sum())

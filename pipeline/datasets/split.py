@@ -22,7 +22,7 @@ class Samples:
     Args:
         paths: with "/", relative to the split's root unless absolute.
         labels: int64 [rows], positions in the split's classes.
-        hashes: HASH_DTYPE [rows], the hexadecimal hashes of the files' bytes.
+        hashes: HASH_DTYPE [rows], image hashes or file hashes (see `store.hashes`).
         near_groups: HASH_DTYPE [rows], the least hash among each image and its near-duplicates,
             or None if they were not looked for.
     """

@@ -1,4 +1,4 @@
-"""Random choices of rows that depend on the files' bytes alone.
+"""Random choices of rows that depend on the images' hashes alone.
 
 Rows are ranked by a hash of a seed and their content. No random generator, file name or row order
 takes part, so a split is the same everywhere, and a new picture leaves the others' ranks alone.

@@ -10,7 +10,7 @@ from pathlib import Path, PureWindowsPath
 from pipeline.runtime import locations
 from pipeline.runtime.console import progress
 from pipeline.runtime.errors import UserError
-from pipeline.store.cache import build_once
+from pipeline.store.cache import build_once, private_folder
 from pipeline.store.hashes import content_hash
 from pipeline.store.space import Space, require_space
 
@@ -34,7 +34,7 @@ def is_archive(path: Path) -> bool:
 
 def unpack(archive: Path) -> Path:
     """The folder in the cache that holds the contents of `archive`. Copies of it share one."""
-    folder = locations.cache() / "unpacked" / content_hash(archive)
+    folder = private_folder("unpacked") / content_hash(archive)
     return build_once(folder, lambda scratch: _extract(archive, scratch))
 
 

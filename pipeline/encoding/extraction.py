@@ -20,6 +20,7 @@ from pipeline.encoding.streams import streamed
 from pipeline.experiments.run import DECODING_VERSION, features_key
 from pipeline.heads.table import FeatureTable
 from pipeline.images.decode import UnreadableImage, failure_reason
+from pipeline.images.identity import image_hashes
 from pipeline.images.signatures import SIGNATURE_SIZE, signature
 from pipeline.images.transforms import decode_for, resize
 from pipeline.images.verify import remember_signatures
@@ -30,7 +31,7 @@ from pipeline.runtime.device import best_device, best_dtype
 from pipeline.runtime.errors import UserError
 from pipeline.store.artefacts import Info
 from pipeline.store.features import SHARD_BYTES, Arrays
-from pipeline.store.hashes import hashes_or_errors
+from pipeline.store.hashes import as_image_hashes
 from pipeline.store.shared import SharedStore
 
 # The most work that a kill can cost. The wait starts short and doubles up to a minute.
@@ -191,8 +192,11 @@ class _Pending:
         """Rows are filed for good, so each must be finite and its file must still be that image."""
         rows, failures = np.array(self._rows, dtype=int), self._failures
         arrays = {name: np.concatenate(batches) for name, batches in self._arrays.items()}
-        for row, now in zip(self._rows, hashes_or_errors([files[r] for r in rows]), strict=True):
-            if now != hashes[row].decode():
+        hashes_now = image_hashes([files[row] for row in rows])
+        for row, then, now in zip(
+            self._rows, as_image_hashes(hashes[rows]), hashes_now, strict=True
+        ):
+            if now != then.decode():
                 failures[row] = "it changed during extraction; run the command again"
         for (net, output), values in arrays.items():
             reason = f"{net}.{output} is not finite; check the weights, or use float32"
@@ -243,12 +247,13 @@ def store_images(
         earlier: each file's hash from before, or "". It stands in if the file cannot be read now.
     """
     stores = {name: SharedStore(each.key, *each.run_folders) for name, each in encoders.items()}
-    found = hashes_or_errors(files)
+    found = image_hashes(files)
     errors = {
         n: failure_reason(error) for n, error in enumerate(found) if not isinstance(error, str)
     }
     earlier = earlier or [""] * len(files)
     hashes = np.array([earlier[n] if n in errors else h for n, h in enumerate(found)], HASH_DTYPE)
+    hashes[list(errors)] = as_image_hashes(hashes[list(errors)])
     readable = np.delete(np.arange(len(files)), list(errors))
     firsts = readable[np.sort(np.unique(hashes[readable], return_index=True)[1])]
     lacking = np.stack([store.locate(hashes[firsts]) < 0 for store in stores.values()], axis=1)

@@ -14,7 +14,7 @@ from pipeline.nets.weights import find_weights
 from pipeline.runtime.device import seeded
 from pipeline.runtime.errors import UserError
 from pipeline.store.artefacts import Info, digest
-from pipeline.store.cache import cache_table, remember
+from pipeline.store.cache import Table
 from pipeline.store.hashes import content_hash
 
 
@@ -92,9 +92,7 @@ def _file_source(path: Path, name: str) -> str:
 def _remembered_id(source: str, compute: Callable[[], str]) -> str:
     # The libraries decide the names and order of the tensors, and so the id.
     key = digest(source, [version(name) for name in ("scene-pipeline", "timm", "transformers")])
-    with cache_table("nets", "key TEXT PRIMARY KEY, id TEXT") as database:
-        found = database.execute("SELECT id FROM nets WHERE key = ?", [key]).fetchone()
-        if not found:
-            found = [compute()]
-            remember(database, "nets", [(key, *found)])
-    return found[0]
+    table = Table("nets")
+    if not (found := table.get([key])):
+        table.put(found := {key: compute().encode()})
+    return found[key].decode()

@@ -102,13 +102,14 @@ def current_split(run: Run, needs_images: bool = False) -> Split:
 
 def _kept_rows(run: Run) -> Split | None:
     """The stored split, if the run `keeps_rows` and all its files are unchanged."""
-    from pipeline.store.hashes import hashes_or_errors
+    from pipeline.images.identity import image_hashes
+    from pipeline.store.hashes import as_image_hashes
 
     if not run.record.keeps_rows:
         return None
     split = stored_split(run)
     rows = split.all_rows
-    if hashes_or_errors(rows.paths, split.root) != list(rows.hashes.astype(str)):
+    if image_hashes(rows.paths, split.root) != list(as_image_hashes(rows.hashes).astype(str)):
         return None
     log(f"The dataset now gives other rows than run {run.name} has. Its own rows are used.")
     return split

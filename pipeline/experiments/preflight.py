@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from pipeline.config.schema import Recipe
-from pipeline.datasets.duplicates import DIGITS
+from pipeline.datasets.duplicates import count_trained_on
 from pipeline.datasets.sources import fetch_dataset, planned_downloads
 from pipeline.datasets.split import Split
 from pipeline.downloads.preflight import Download, check_downloads
@@ -141,7 +141,8 @@ def _bytes_in(folder: Path) -> int:
 
 def check_leakage(weights: Path, split: Split, by_folds: bool) -> None:
     """Refuse `weights` that were trained on held-out images of `split`, or `by_folds` on any."""
-    seen = np.array((own_info(weights) or {}).get("witnesses", []), f"S{DIGITS}")
+    info = own_info(weights) or {}
+    tolerated = TOLERATED_SHARE * len(info.get("witnesses", []))
     held_out = [
         (split.test, "test images", "take weights from the same split, or from other data"),
         (split.val, "validation images", "add --set validation=0, or take other weights"),
@@ -149,5 +150,5 @@ def check_leakage(weights: Path, split: Split, by_folds: bool) -> None:
     if by_folds and not split.val:
         held_out.append((split.train, "cross-validation folds", "take weights from other data"))
     for rows, role, way_out in held_out:
-        if np.isin(seen, rows.hashes.astype(seen.dtype)).sum() > TOLERATED_SHARE * len(seen):
+        if tolerated and count_trained_on(info, np.unique(rows.hashes)) > tolerated:
             raise UserError(f"{weights} was trained on this run's {role}: {way_out}.")

@@ -7,9 +7,6 @@ so files go straight to the reader of their format, and the limit is checked her
 import io
 import os
 import stat
-import struct
-import zlib
-from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
@@ -18,8 +15,8 @@ import numpy as np
 from PIL import ExifTags, Image, ImageOps
 from PIL.JpegImagePlugin import JpegImageFile
 
-from pipeline.images import formats
-from pipeline.images.colour import to_srgb
+from pipeline.images import containers, formats
+from pipeline.images.colour import from_hdr, to_srgb
 from pipeline.images.jpeg import decode_jpeg
 from pipeline.runtime.errors import UserError
 
@@ -29,11 +26,10 @@ MAX_PIXELS = 250_000_000
 PILLOW_FORMATS = ("PNG", "GIF", "BMP", "TIFF", "WEBP", "AVIF", "PPM", "JPEG2000")
 SMALLEST_PREVIEW = 512  # pixels on the long side; below that, a RAW file is developed
 EXIF_OF_LIBRAW_FLIP = {3: 3, 5: 8, 6: 6}
-JXL_ASPECTS = {1: (1, 1), 2: (12, 10), 3: (4, 3), 4: (3, 2), 5: (16, 9), 6: (5, 4), 7: (2, 1)}
 Tag = ExifTags.Base
 
 
-class _JpegOptions(NamedTuple):
+class _Options(NamedTuple):
     at_least: int | None
     strict: bool
 
@@ -63,8 +59,8 @@ def open_image(
         source: a path, a file's bytes, an open binary file, a Pillow image, or a uint8 array of
             [height, width], [height, width, 3] (RGB) or [height, width, 4] (RGBA). It is not
             changed, and a file is left open.
-        at_least: a JPEG file may come at 1/2, 1/4 or 1/8 of its size, which is much faster, as
-            long as both sides keep this many pixels.
+        at_least: the image may come smaller, which is much faster, as long as both sides keep this
+            many pixels: a JPEG at 1/2, 1/4 or 1/8 of its size, and a HEIC as its thumbnail.
         colour_profiles: whether to convert from an embedded ICC profile to sRGB.
         strict: whether corrupt JPEG data is an error. If not, the damaged part comes as it may.
 
@@ -72,7 +68,7 @@ def open_image(
         UnreadableImage: with the reason.
     """
     try:
-        image = _load(source, _JpegOptions(at_least, strict))
+        image = _load(source, _Options(at_least, strict))
         with suppress(Exception):  # damaged metadata is no reason to lose the pixels
             ImageOps.exif_transpose(image, in_place=True)
         return to_srgb(image, colour_profiles)
@@ -98,7 +94,7 @@ def _name(source: ImageSource) -> str:
     return os.fspath(name) if isinstance(name, str | os.PathLike) else ""
 
 
-def _load(source: ImageSource, jpeg: _JpegOptions) -> Image.Image:
+def _load(source: ImageSource, options: _Options) -> Image.Image:
     if isinstance(source, Image.Image):
         return source.copy()
     if isinstance(source, np.ndarray):
@@ -107,9 +103,9 @@ def _load(source: ImageSource, jpeg: _JpegOptions) -> Image.Image:
     if isinstance(source, str | os.PathLike):
         _require_regular_file(Path(source))
         with Path(source).open("rb") as file:
-            return _decode(file, suffix, jpeg)
+            return _decode(file, suffix, options)
     if isinstance(source, bytes | bytearray | memoryview):
-        return _decode(io.BytesIO(source), suffix, jpeg)
+        return _decode(io.BytesIO(source), suffix, options)
     if isinstance(source, io.TextIOBase):
         raise ValueError("the file is open as text; open it with 'rb'")
     if not hasattr(source, "read"):
@@ -119,7 +115,7 @@ def _load(source: ImageSource, jpeg: _JpegOptions) -> Image.Image:
         )
     with suppress(AttributeError, OSError):  # a stream is read from where it stands
         source.seek(0)
-    return _decode(io.BytesIO(source.read()), suffix, jpeg)
+    return _decode(io.BytesIO(source.read()), suffix, options)
 
 
 def _from_array(array: np.ndarray) -> Image.Image:
@@ -136,7 +132,7 @@ def _from_array(array: np.ndarray) -> Image.Image:
 
 
 def _require_regular_file(path: Path) -> None:
-    """Checked before opening, because opening a pipe would wait for ever."""
+    """Refuse a folder, and a pipe, which would block for ever when opened."""
     status = path.stat()
     if stat.S_ISDIR(status.st_mode):
         listable = os.access(path, os.R_OK | os.X_OK)
@@ -150,7 +146,7 @@ def _require_within_limit(width: int, height: int) -> None:
         raise ValueError(f"more than the limit of {MAX_PIXELS // 10**6} megapixels; scale it down")
 
 
-def _decode(file: BinaryIO, suffix: str, jpeg: _JpegOptions) -> Image.Image:
+def _decode(file: BinaryIO, suffix: str, options: _Options) -> Image.Image:
     head = file.read(formats.SIGNATURE_BYTES)
     if not head:
         raise ValueError("empty file")
@@ -159,19 +155,26 @@ def _decode(file: BinaryIO, suffix: str, jpeg: _JpegOptions) -> Image.Image:
     size = file.seek(0, os.SEEK_END)  # reading with no size copies the data twice
     file.seek(0)
     if head.startswith(b"\xff\xd8\xff"):
-        return _decode_jpeg(file.read(size), jpeg)
+        return _decode_jpeg(file.read(size), options)
     if head.startswith(b"\x89PNG"):
-        return _decode_png(file)
+        parts = containers.png_parts(file.read(size))  # Pillow refuses long or damaged metadata
+        image = _decode_with_pillow(io.BytesIO(b"".join(parts.pixels)))
+        image.info |= parts.info
+        return image
+    if formats.is_heif(head):
+        return _decode_heif(file.read(size), options)
     if family is formats.RAW or family is formats.JXL:
         if not family.is_installed():
             raise ValueError(family.advice())
-        return (_decode_raw if family is formats.RAW else _decode_jxl)(file, jpeg)
+        return (_decode_raw if family is formats.RAW else _decode_jxl)(file, options)
     return _decode_with_pillow(file)
 
 
-def _decode_with_pillow(file: BinaryIO) -> Image.Image:
+def _decode_with_pillow(file: BinaryIO, at_least: int | None = None) -> Image.Image:
     image = read_header(file)
     _require_within_limit(*image.size)
+    if at_least:  # pillow-heif takes only a thumbnail that decodes and is a scaled copy
+        image.draft(None, (at_least, at_least))
     if image.format == "TIFF":  # its reader applies Pillow's limit unless the memory is there
         tags = image.getexif()
         image.im = Image.new(image.mode, (tags[Tag.ImageWidth], tags[Tag.ImageLength])).im
@@ -200,38 +203,27 @@ def read_header(file: BinaryIO) -> Image.Image:
     raise ValueError("not an image in a supported format")
 
 
-def _decode_jpeg(data: bytes, jpeg: _JpegOptions) -> Image.Image:
+def _decode_jpeg(data: bytes, options: _Options) -> Image.Image:
     try:
         header = JpegImageFile(io.BytesIO(data))
     except SyntaxError:
         raise ValueError("a JPEG whose header is damaged or truncated") from None
     _require_within_limit(*header.size)
-    return decode_jpeg(header, data, jpeg.at_least, jpeg.strict)
+    return decode_jpeg(header, data, *options)
 
 
-def _decode_png(file: BinaryIO) -> Image.Image:
-    """Pillow refuses a whole picture for long or damaged metadata, so try again without it."""
-    try:
-        return _decode_with_pillow(file)
-    except (OSError, SyntaxError, ValueError):
-        file.seek(0)
-        return _decode_with_pillow(io.BytesIO(b"".join(_png_without_text(file.read()))))
-
-
-def _png_without_text(data: bytes) -> Iterator[bytes]:
-    yield data[:8]
-    position = 8
-    while position + 8 <= len(data):
-        length, kind = struct.unpack_from(">I4s", data, position)
-        chunk = data[position : (position := position + 12 + length)]
-        is_sound = zlib.crc32(chunk[4:-4]).to_bytes(4) == chunk[-4:]
-        is_useful = kind == b"eXIf" or (kind == b"iCCP" and length < 1 << 16)
-        if kind in (b"IHDR", b"PLTE", b"tRNS", b"IDAT", b"IEND") or (is_useful and is_sound):
-            yield chunk
+def _decode_heif(data: bytes, options: _Options) -> Image.Image:
+    hdr = None
+    with suppress(Exception):  # the decoder says what is wrong with a damaged file
+        hdr = containers.heif_parts(data).info.get("hdr")
+    # The thumbnail of an HDR image may be either kind, and need not say which.
+    image = _decode_with_pillow(io.BytesIO(data), None if hdr else options.at_least)
+    image.info.pop("xmp", None)  # the container states the orientation, whatever XMP says
+    return from_hdr(image, *hdr) if hdr else image
 
 
 def _is_raw_tiff(file: BinaryIO, suffix: str) -> bool:
-    """Read as an ordinary TIFF, a RAW file would give its tiny thumbnail."""
+    """Whether a TIFF file is a RAW file, of which Pillow would read only the tiny thumbnail."""
     if suffix in formats.FORMAT_OF_SUFFIX:
         return suffix in formats.RAW.suffixes
     file.seek(0)
@@ -240,74 +232,48 @@ def _is_raw_tiff(file: BinaryIO, suffix: str) -> bool:
     return is_mosaic or Tag.DNGVersion in tags or (Tag.SubIFDs in tags and Tag.Make in tags)
 
 
-def _decode_raw(file: BinaryIO, jpeg: _JpegOptions) -> Image.Image:
-    """The camera's own rendering, which is embedded in the file and quick to read."""
+def _decode_raw(file: BinaryIO, options: _Options) -> Image.Image:
+    """The embedded preview, which is quick to read, or else the developed sensor data."""
     import rawpy
 
     try:
+        # LibRaw closes a file after an error, such as for a preview that is H.265 or corrupt.
+        with suppress(rawpy.LibRawError, ValueError, OSError), rawpy.imread(file) as raw:
+            sizes, data = raw.sizes, raw.extract_thumb().data
+            if isinstance(data, bytes):
+                image = _decode_jpeg(data, options._replace(strict=True))
+                size = JpegImageFile(io.BytesIO(data)).size  # before any reduction
+            else:
+                size = (image := Image.fromarray(data)).size
+            if max(size) >= min(SMALLEST_PREVIEW, max(sizes.width, sizes.height) // 2):
+                image.getexif().setdefault(Tag.Orientation, EXIF_OF_LIBRAW_FLIP.get(sizes.flip, 1))
+                return image
+        file.seek(0)
         with rawpy.imread(file) as raw:
-            sizes = raw.sizes
-            _require_within_limit(sizes.raw_width, sizes.raw_height)
-            enough = min(SMALLEST_PREVIEW, max(sizes.width, sizes.height) // 2)
-            with suppress(rawpy.LibRawNoThumbnailError, rawpy.LibRawUnsupportedThumbnailError):
-                data = raw.extract_thumb().data
-                if isinstance(data, bytes):
-                    image = _decode_jpeg(data, jpeg)
-                    size = JpegImageFile(io.BytesIO(data)).size  # before any reduction
-                else:
-                    image = Image.fromarray(data)
-                    size = image.size
-                if max(size) >= enough:
-                    turn = EXIF_OF_LIBRAW_FLIP.get(sizes.flip, 1)
-                    image.getexif().setdefault(Tag.Orientation, turn)
-                    return image
+            _require_within_limit(raw.sizes.raw_width, raw.sizes.raw_height)
             return Image.fromarray(raw.postprocess(half_size=True, use_camera_wb=True))
     except rawpy.LibRawError:
         raise ValueError("a RAW file that is damaged, or of a camera unknown to rawpy") from None
 
 
-def _decode_jxl(file: BinaryIO, jpeg: _JpegOptions) -> Image.Image:
+def _decode_jxl(file: BinaryIO, options: _Options) -> Image.Image:
     import imagecodecs
 
     data = file.read()
-    boxes = dict(reversed(list(_jxl_boxes(data))))  # the first of each kind
-    _require_within_limit(*_jxl_size(boxes.get(b"jxlc") or boxes.get(b"jxlp", b"")[4:] or data))
+    width, height, bits = containers.jxl_header(containers.jxl_parts(data))
+    _require_within_limit(width, height)
+    if data[0] == 0 and b"jbrd" in dict(containers.boxes(data)):
+        # A repacked JPEG comes back whole, with its colour profile, unless its metadata was edited.
+        with suppress(RuntimeError, ValueError):
+            return _decode_jpeg(bytes(imagecodecs.jpegxl_decode_jpeg(data, numthreads=1)), options)
     try:
-        if b"jbrd" in boxes:  # a repacked JPEG, which comes back whole, with its colour profile
-            return _decode_jpeg(bytes(imagecodecs.jpegxl_decode_jpeg(data, numthreads=1)), jpeg)
         pixels = imagecodecs.jpegxl_decode(data, index=0, numthreads=1)
     except RuntimeError:
         raise ValueError("a JPEG XL file that is damaged or truncated") from None
     if pixels.dtype.kind == "f":  # in JPEG XL, 1 is white
         pixels = (pixels.clip(0, 1) * 255).round()
-    elif pixels.dtype == np.uint16:
-        pixels = pixels >> 8
+    elif bits >= 8:
+        pixels = pixels >> (bits - 8)
+    else:
+        pixels = (pixels * np.float32(255 / (2**bits - 1))).round()
     return Image.fromarray(pixels.astype(np.uint8, copy=False))
-
-
-def _jxl_boxes(data: bytes) -> Iterator[tuple[bytes, bytes]]:
-    """The kind and first bytes of each box of the container. A bare codestream has none."""
-    position = 0
-    while data[0] == 0 and position + 8 <= len(data):
-        length, kind = struct.unpack_from(">I4s", data, position)
-        start = position + (16 if length == 1 else 8)
-        yield kind, data[start : start + formats.SIGNATURE_BYTES]
-        length = int.from_bytes(data[position + 8 : start]) if length == 1 else length
-        position += length or len(data)
-
-
-def _jxl_size(codestream: bytes) -> tuple[int, int]:
-    """From the SizeHeader, as imagecodecs cannot give the size without decoding."""
-    bits = int.from_bytes(codestream[2:16], "little")
-
-    def take(count: int) -> int:
-        nonlocal bits
-        bits, value = divmod(bits, 1 << count)
-        return value
-
-    def side() -> int:
-        return 8 * (take(5) + 1) if is_small else take((9, 13, 18, 30)[take(2)]) + 1
-
-    is_small = take(1)
-    height, aspect = side(), JXL_ASPECTS.get(take(3))
-    return height * aspect[0] // aspect[1] if aspect else side(), height

@@ -79,6 +79,11 @@ def format_of(head: bytes) -> Format | None:
     return next((family for family in reversed(FORMATS) if family.matches(head)), None)
 
 
+def is_heif(head: bytes) -> bool:
+    """Whether a file that begins with `head` is HEIC or AVIF."""
+    return HEIC.matches(head) or head.startswith(b"ftypavi", 4)
+
+
 def is_tiff(head: bytes) -> bool:
     """Whether a file that begins with `head` is a TIFF, as most RAW files are too."""
     return re.match(TIFF_SIGNATURE, head) is not None

@@ -1,6 +1,6 @@
 """Decoding JPEG so that damage is an error.
 
-Pillow hides libjpeg's warnings and returns a picture that is half grey. simplejpeg wraps the same
+Pillow hides libjpeg's warnings and returns an image that is half grey. simplejpeg wraps the same
 library and reports them, so it decodes, and Pillow only reads the header and the rare kinds.
 """
 
@@ -11,10 +11,9 @@ import simplejpeg
 from PIL import Image
 from PIL.JpegImagePlugin import JpegImageFile
 
-END_MARKER = b"\xff\xd9"
-START_OF_SCAN = 0xDA
+from pipeline.images.containers import JPEG_END, JPEG_SEGMENT, START_OF_SCAN
+
 SEQUENTIAL_FRAMES = (0xC0, 0xC1)
-SEGMENT = re.compile(rb"\xff([\xc0-\xcf\xda-\xfe])(..)", re.DOTALL)
 LOST_PIXELS = re.compile(
     r"(?i)premature end|bad \w+ code|instead of RST|inconsistent progression|unsupported marker"
 )
@@ -26,7 +25,7 @@ HARMLESS_BYTES = 64
 def decode_jpeg(
     header: JpegImageFile, data: bytes, at_least: int | None, strict: bool
 ) -> Image.Image:
-    """The loaded picture with its metadata, in the pixels that Pillow would give.
+    """The loaded image with its metadata, in the pixels that Pillow would give.
 
     Args:
         header: the file, opened and not yet loaded.
@@ -53,7 +52,7 @@ def decode_jpeg(
             return image
     if strict:
         _require_every_pixel(data, "CMYK" if header.mode == "CMYK" else "GRAY")
-    whole = JpegImageFile(io.BytesIO(data + END_MARKER))
+    whole = JpegImageFile(io.BytesIO(data + JPEG_END))
     if at_least:
         whole.draft("RGB", (at_least, at_least))
     whole.load()
@@ -61,18 +60,18 @@ def decode_jpeg(
 
 
 def _require_every_pixel(data: bytes, space: str) -> None:
-    """libjpeg stops at its first warning, so the causes of harmless ones are removed first."""
+    """Raise if pixels are lost. libjpeg reports one warning, so harmless causes go first."""
     bare = _without_metadata(data)
-    warning = _first_warning(bare + END_MARKER, space)
+    warning = _first_warning(bare + JPEG_END, space)
     if left_over := LEFT_OVER.search(warning):
-        # Padding is harmless if the picture is whole without it. An interrupted copy is padded too.
-        body = bare[:end] if (end := bare.rfind(END_MARKER)) > 0 else bare
+        # Padding is harmless if the image is whole without it. An interrupted copy is padded too.
+        body = bare[:end] if (end := bare.rfind(JPEG_END)) > 0 else bare
         unpadded = body.rstrip(body[-1:])
         if len(body) - len(unpadded) >= int(left_over[1]):
-            warning = _first_warning(body[: len(unpadded) + 2] + END_MARKER, space)
+            warning = _first_warning(body[: len(unpadded) + 2] + JPEG_END, space)
             left_over = LEFT_OVER.search(warning)
     if LOST_PIXELS.search(warning) or (left_over and int(left_over[1]) > HARMLESS_BYTES):
-        if END_MARKER not in bare:
+        if JPEG_END not in bare:
             raise ValueError("the file is truncated")
         raise ValueError(f"corrupt JPEG data ({warning.rpartition(': ')[2]})")
 
@@ -86,9 +85,9 @@ def _first_warning(data: bytes, space: str) -> str:
 
 
 def _without_metadata(data: bytes) -> bytes:
-    """Also without stray bytes in the header, and with the scan fields that some phones zero."""
+    """`data` without metadata and stray bytes, and with scan fields mended that phones zero."""
     kept, position, is_sequential = [data[:2]], 2, False
-    while match := SEGMENT.search(data, position):
+    while match := JPEG_SEGMENT.search(data, position):
         marker, position = match[1][0], match.start(2) + max(2, int.from_bytes(match[2]))
         segment = data[match.start() : position]
         is_sequential = is_sequential or marker in SEQUENTIAL_FRAMES

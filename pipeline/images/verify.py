@@ -11,17 +11,15 @@ import numpy as np
 from pipeline.images.decode import UnreadableImage, open_image
 from pipeline.images.signatures import SIGNATURE_BYTES, SIGNATURE_SIZE, signature
 from pipeline.runtime.console import progress
-from pipeline.store.cache import cache_table, remember
+from pipeline.store.cache import Table
 
 BATCH = 200
 THREADS = min(8, os.cpu_count() or 1)
-TABLE, COLUMNS = "signatures", "hash TEXT PRIMARY KEY, signature BLOB"
 
 
 def remember_signatures(signatures: Mapping[str, bytes]) -> None:
     """Keep `signatures`, by content hash, so that no dataset check decodes those images again."""
-    with cache_table(TABLE, COLUMNS) as database:
-        remember(database, TABLE, list(signatures.items()))
+    Table("signatures").put(signatures)
 
 
 def undecodable(root: Path, path_by_hash: Mapping[str, str], sign: bool) -> dict[str, str]:
@@ -69,25 +67,19 @@ def _check(
 
     Only successes are remembered: a failure may end when the HEIC extra is installed.
     """
-    with cache_table(TABLE, COLUMNS) as database:
-        new = []
-        for key in path_by_hash:
-            rows = database.execute(f"SELECT signature FROM {TABLE} WHERE hash = ?", [key])
-            if (stored := rows.fetchall()) and (stored[0][0] or not sign):
-                yield key, stored[0][0]
-            else:
-                new.append(key)
-        with (
-            ThreadPoolExecutor(THREADS) as pool,
-            progress("Checking images", len(new), "image", leave=False) as bar,
-        ):
-            for start in range(0, len(new), BATCH):
-                batch = new[start : start + BATCH]
-                files = [root / path_by_hash[key] for key in batch]
-                results = list(zip(batch, pool.map(_decode, files, repeat(sign)), strict=True))
-                remember(database, TABLE, [row for row in results if isinstance(row[1], bytes)])
-                yield from results
-                bar.update(len(batch))
+    table, keys = Table("signatures"), list(path_by_hash)
+    with (
+        ThreadPoolExecutor(THREADS) as pool,
+        progress("Checking images", len(keys), "image", leave=False) as bar,
+    ):
+        for start in range(0, len(keys), BATCH):
+            batch = keys[start : start + BATCH]
+            stored = {key: value for key, value in table.get(batch).items() if value or not sign}
+            files = {key: root / path_by_hash[key] for key in batch if key not in stored}
+            new = dict(zip(files, pool.map(_decode, files.values(), repeat(sign)), strict=True))
+            table.put({key: value for key, value in new.items() if isinstance(value, bytes)})
+            yield from (stored | new).items()
+            bar.update(len(batch))
 
 
 def _decode(file: Path, sign: bool) -> bytes | str:

@@ -22,7 +22,7 @@ from pipeline.nets.weights import find_weights
 from pipeline.runtime.console import progress
 from pipeline.runtime.errors import UserError
 from pipeline.store.artefacts import digest, strip_prefix
-from pipeline.store.cache import cache_table, remember
+from pipeline.store.cache import Table
 from pipeline.store.hashes import content_hash
 
 BATCH = 16
@@ -61,15 +61,14 @@ class TextEncoder:
         """The unit vectors [len(texts), dim] of `texts`."""
         weights = content_hash(self._weights)
         keys = {text: digest(weights, text) for text in texts}
-        with cache_table("texts", "key TEXT PRIMARY KEY, vector BLOB") as database:
-            query = "SELECT vector FROM texts WHERE key = ?"
-            found = {text: database.execute(query, [key]).fetchone() for text, key in keys.items()}
-            vectors = {text: np.frombuffer(row[0], "<f4") for text, row in found.items() if row}
-            if missing := [text for text in keys if text not in vectors]:
-                encoded = _encode(self.spec.arch, self.state(), missing)
-                vectors |= zip(missing, encoded.numpy(), strict=True)
-                remember(database, "texts", [(keys[t], vectors[t].tobytes()) for t in missing])
-        return torch.from_numpy(np.stack([vectors[text] for text in texts]))
+        table = Table("texts")
+        found = table.get(keys.values())
+        if missing := [text for text, key in keys.items() if key not in found]:
+            encoded = _encode(self.spec.arch, self.state(), missing).numpy()
+            new = {keys[t]: vector.tobytes() for t, vector in zip(missing, encoded, strict=True)}
+            table.put(new)
+            found |= new
+        return torch.from_numpy(np.stack([np.frombuffer(found[keys[t]], "<f4") for t in texts]))
 
     @cached_property
     def _weights(self) -> Path:

@@ -1,8 +1,10 @@
 """The cache's tables, and its folders that are built once and appear whole or not at all."""
 
+import os
 import shutil
 import sqlite3
-from collections.abc import Callable, Iterator, Sequence
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
 from contextvars import ContextVar
 from pathlib import Path
@@ -12,6 +14,9 @@ from pipeline.runtime.console import log
 from pipeline.runtime.errors import UserError
 from pipeline.store.locks import wait_lock
 
+KEYS_A_QUERY = 500
+_DAMAGE = (sqlite3.SQLITE_ERROR, sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
+_UNWRITTEN: dict[Path, dict[str, bytes]] = {}
 _WRITING = ContextVar("writing", default=True)
 
 
@@ -30,57 +35,85 @@ def may_write() -> bool:
     return _WRITING.get()
 
 
-@contextmanager
-def cache_table(name: str, columns: str) -> Iterator[sqlite3.Connection]:
-    """The cache's table `name`, with these SQL `columns`. Several processes may use it at once.
+class Table:
+    """Bytes by key, in the cache's file `name`.sqlite. Processes and threads may share it.
 
-    A table only saves work, so an empty one stands in where the cache cannot be written.
+    Each value is stored with a CRC-32 of its key and itself, and counts as missing if that fails.
+    A table only saves work, so it raises no error: what cannot be written stays in memory.
     """
-    file = table_file(name)
-    create = f"CREATE TABLE IF NOT EXISTS {name} ({columns}) WITHOUT ROWID"
-    try:
-        database = _open(file, create)
-    except (sqlite3.Error, OSError) as error:
-        if type(error) is sqlite3.DatabaseError:
-            _discard(file)
-        database = sqlite3.connect(":memory:")
-        database.execute(create)
-    with closing(database):
+
+    def __init__(self, name: str) -> None:
+        self.file = locations.cache() / f"{name}.sqlite"
+        self._unwritten = _UNWRITTEN.setdefault(self.file, {})
+
+    def get(self, keys: Iterable[str]) -> dict[str, bytes]:
+        """The values of those `keys` that have a sound one."""
+        wanted = {os.fsencode(key): key for key in keys}
+        names, found, is_damaged = sorted(wanted), {}, False
+        with self._tolerating_errors(), self._connect() as database:
+            for start in range(0, len(names), KEYS_A_QUERY):
+                batch = names[start : start + KEYS_A_QUERY]
+                marks = ",".join("?" * len(batch))
+                query = f"SELECT key, CAST(value AS BLOB) FROM checked WHERE key IN ({marks})"
+                for name, sealed in database.execute(query, batch):
+                    if name in wanted and sealed and sealed[:4] == _checksum(name, sealed[4:]):
+                        found[wanted[name]] = sealed[4:]
+                    else:
+                        is_damaged = True
+        if is_damaged:
+            self._discard()
+        return found | {k: self._unwritten[k] for k in wanted.values() if k in self._unwritten}
+
+    def put(self, values: Mapping[str, bytes]) -> None:
+        """Add or replace `values`."""
+        if values and may_write():
+            encoded = zip(map(os.fsencode, values), values.values(), strict=True)
+            rows = [(name, _checksum(name, value) + value) for name, value in encoded]
+            with self._tolerating_errors(), self._connect() as database:
+                with database:
+                    database.executemany("INSERT OR REPLACE INTO checked VALUES (?, ?)", rows)
+                values = {key: value for key, value in values.items() if key in self._unwritten}
+        self._unwritten.update(values)
+
+    def _connect(self) -> closing[sqlite3.Connection]:
+        if may_write() and not self.file.exists():
+            self.file.parent.mkdir(parents=True, exist_ok=True)
+            self.file.touch(0o600)  # tables hold the paths and thumbnails of private photos
+        address = f"{self.file.as_uri()}?mode={'rw' if may_write() else 'ro'}"
+        database = sqlite3.connect(address, timeout=120, uri=True)
+        database.execute(
+            "CREATE TABLE IF NOT EXISTS checked (key PRIMARY KEY, value) WITHOUT ROWID"
+        )
+        return closing(database)
+
+    @contextmanager
+    def _tolerating_errors(self) -> Iterator[None]:
         try:
-            yield database
-        except sqlite3.DatabaseError as error:
-            if type(error) is sqlite3.DatabaseError:
-                _discard(file)
-            raise UserError(f"Cannot use {file}: {error}. Run the command again.") from error
+            yield
+        except (sqlite3.Error, UnicodeDecodeError) as error:  # the latter quotes a damaged schema
+            if getattr(error, "sqlite_errorcode", sqlite3.SQLITE_CORRUPT) & 0xFF in _DAMAGE:
+                self._discard()
+        except OSError:
+            pass
+
+    def _discard(self) -> None:
+        if may_write():
+            log(f"{self.file} is damaged. What it held is computed again.")
+            with suppress(OSError):
+                self.file.unlink()
 
 
-def table_file(name: str) -> Path:
-    """The SQLite file of the cache's table `name`."""
-    return locations.cache() / f"{name}.sqlite"
+def _checksum(key: bytes, value: bytes) -> bytes:
+    return zlib.crc32(value, zlib.crc32(key)).to_bytes(4)
 
 
-def _open(file: Path, create: str) -> sqlite3.Connection:
-    if may_write() and not file.exists():
-        file.parent.mkdir(parents=True, exist_ok=True)
-        file.touch(0o600)  # tables hold the paths and thumbnails of private photos
-    address = f"{file.as_uri()}?mode={'rw' if may_write() else 'ro'}"
-    database = sqlite3.connect(address, timeout=120, uri=True)
-    database.execute(create)
-    return database
-
-
-def _discard(file: Path) -> None:
-    log(f"{file} is damaged. What it held is computed again.")
-    with suppress(OSError):
-        file.unlink()
-
-
-def remember(database: sqlite3.Connection, name: str, rows: Sequence[Sequence[object]]) -> None:
-    """Add `rows` to the table `name` of `database`, unless the cache is read-only or full."""
-    if rows:
-        marks = ", ".join("?" * len(rows[0]))
-        with suppress(sqlite3.OperationalError), database:
-            database.executemany(f"INSERT OR REPLACE INTO {name} VALUES ({marks})", rows)
+def private_folder(name: str) -> Path:
+    """The cache's folder `name`, made if need be, and closed to other users."""
+    folder = locations.cache() / name
+    with suppress(OSError):  # whoever writes into it reports that
+        folder.mkdir(0o700, parents=True, exist_ok=True)
+        folder.chmod(0o700)
+    return folder
 
 
 def build_once(folder: Path, fill: Callable[[Path], object]) -> Path:

@@ -1,10 +1,13 @@
-"""One net's outputs, as HDF5 shards whose rows are keyed by image content."""
+"""One net's outputs, as HDF5 shards whose rows are keyed by the images' hashes."""
 
-import hashlib
+import json
+import os
+import resource
 import tempfile
+import weakref
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
@@ -12,8 +15,8 @@ from typing import IO
 import numpy as np
 
 from pipeline.runtime.console import log
-from pipeline.runtime.errors import UserError
 from pipeline.store.artefacts import DamagedFile, Info, creating_hdf5, open_hdf5
+from pipeline.store.hashes import aliases, sha256
 
 SHARDS = "[!.]*.h5"
 SHARD_BYTES = 64 << 20
@@ -22,64 +25,51 @@ Arrays = Mapping[str, np.ndarray]  # output: float32 [rows, views, dim]
 
 @dataclass
 class _Shard:
-    file: Path | IO[bytes]
+    path: Path
     info: Info
     hashes: np.ndarray
     arrays: dict[str, tuple[int, tuple[int, ...]]]  # output: (offset in the file, shape)
+    file: IO[bytes] | None = None  # if it is held open
     is_verified: bool = False
-    is_damaged: bool = False
-
-    @classmethod
-    def open(cls, path: Path) -> "_Shard":
-        with open_hdf5(path, "features", whole=False) as (file, info):
-            arrays = {name: (d.id.get_offset(), d.shape) for name, d in file["outputs"].items()}
-            return cls(path, info, file["hash"][:], arrays)
+    is_lost: bool = False
 
     def read(self, output: str, rows: np.ndarray) -> np.ndarray:
-        """The datasets are contiguous, and mapping them reads scattered rows far faster."""
+        """The `rows` of `output`. Mapping the file reads scattered rows far faster than h5py."""
         offset, shape = self.arrays[output]
-        with self._still_there():
-            return np.memmap(self.file, "<f4", "r", offset, shape)[rows]
+        return np.memmap(self.file or self.path, "<f4", "r", offset, shape)[rows]
 
     def read_views(self, output: str, wanted: Iterable[tuple[int, int, np.ndarray]]) -> None:
         """Fill each (row, view, vector) of `wanted`. A mapping would read far around each."""
         offset, (_, views, dim) = self.arrays[output]
-        assert isinstance(self.file, Path)
-        with self._still_there(), self.file.open("rb", buffering=0) as file:
+        with nullcontext(self.file) if self.file else self.path.open("rb") as file:
             for row, view, vector in wanted:
-                file.seek(offset + 4 * dim * (row * views + view))
-                if file.readinto(vector.data) != vector.nbytes:
-                    raise DamagedFile(self.file, "features")
-
-    @contextmanager
-    def _still_there(self) -> Iterator[None]:
-        try:
-            yield
-        except FileNotFoundError:
-            raise UserError(
-                f"{self.file} was removed meanwhile, as by `store prune`: run the command again."
-            ) from None
+                start = offset + 4 * dim * (row * views + view)
+                if os.preadv(file.fileno(), [vector.data], start) != vector.nbytes:
+                    raise DamagedFile(self.path, "features")
 
 
 class FeatureStore:
     """The shards that `folders` hold at the time of opening, and those that are added later.
 
-    A shard's checksum is verified when one of its rows is first wanted. A damaged shard is set
-    aside, so that its rows count as missing and are computed again.
+    A shard's checksum is verified when one of its rows is first wanted. The rows of a shard that
+    is damaged or has gone count as missing, and so are computed again.
     """
 
+    holds_files = False  # whether verified shards stay open, and so readable if they are deleted
+
     def __init__(self, *folders: Path) -> None:
+        self._folders = folders
         self._shards: list[_Shard] = []
         self._scratch: IO[bytes] | None = None
         self._index: tuple[np.ndarray, np.ndarray] | None = None
         self._starts = [0]
-        for path in (path for folder in folders for path in sorted(folder.glob(SHARDS))):
-            try:
-                self._append(_Shard.open(path))
-            except DamagedFile:
-                _set_aside(path)
-            except FileNotFoundError:  # a link to a run that has been deleted
-                continue
+        self._scan()
+
+    def _scan(self) -> None:
+        known = {shard.path for shard in self._shards}
+        for folder in self._folders:
+            for path in sorted(set(folder.glob(SHARDS)) - known):
+                self.add_shard(path)
 
     def _append(self, shard: _Shard) -> None:
         self._shards.append(shard)
@@ -87,18 +77,25 @@ class FeatureStore:
         self._index = None
 
     def add_shard(self, path: Path) -> None:
-        """Take in the shard that was just written to `path`."""
-        self._append(_Shard.open(path))
+        """Take in the shard `path`, unless it is damaged or has gone."""
+        try:
+            with open_hdf5(path, "features", whole=False) as (file, info):
+                arrays = {name: (d.id.get_offset(), d.shape) for name, d in file["outputs"].items()}
+                self._append(_Shard(path, info, file["hash"][:], arrays))
+        except DamagedFile:
+            _set_aside(path)
+        except FileNotFoundError:  # such as a link to a run that has been deleted
+            pass
 
     def add_for_now(self, hashes: np.ndarray, outputs: Arrays) -> None:
-        """Hold the `outputs` of the images `hashes` in a nameless file, which ends with us."""
+        """Hold the `outputs` of the images `hashes` in a temporary file, until the process ends."""
         self._scratch = self._scratch or tempfile.TemporaryFile()  # noqa: SIM115
         arrays = {}
         for name, values in outputs.items():
             arrays[name] = (self._scratch.seek(0, 2), values.shape)
             self._scratch.write(values.astype("<f4").tobytes())
         self._scratch.flush()
-        self._append(_Shard(self._scratch, {}, hashes, arrays, is_verified=True))
+        self._append(_Shard(Path(), {}, hashes, arrays, self._scratch, is_verified=True))
 
     @property
     def infos(self) -> list[Info]:
@@ -118,7 +115,7 @@ class FeatureStore:
     def _sorted(self) -> tuple[np.ndarray, np.ndarray]:
         if self._index is None:
             columns = [np.empty(0, "S32"), *(shard.hashes for shard in self._shards)]
-            sound = np.array([not shard.is_damaged for shard in self._shards], dtype=bool)
+            sound = np.array([not shard.is_lost for shard in self._shards], dtype=bool)
             places = np.flatnonzero(np.repeat(sound, np.diff(self._starts)))
             hashes, firsts = np.unique(np.concatenate(columns)[places], return_index=True)
             self._index = hashes, places[firsts]
@@ -126,23 +123,35 @@ class FeatureStore:
 
     def locate(self, hashes: np.ndarray) -> np.ndarray:
         """The place of each of the images `hashes` for `read`, or -1 where it has no row."""
-        known, known_places = self._sorted()
+        places = self._places(hashes)
+        if len(missing := np.flatnonzero(places < 0)) and self._shards:
+            positions, others = aliases(hashes[missing])
+            found = self._places(others)
+            places[missing[positions[found >= 0]]] = found[found >= 0]
+        shards = [self._shards[owner] for owner in np.unique(self._owners(places[places >= 0]))]
+        if all(list(map(self._verify, shards))):
+            return places
+        self._scan()  # pruning and merging move rows to new shards
+        return self.locate(hashes)
+
+    def _places(self, hashes: np.ndarray) -> np.ndarray:
+        known, places = self._sorted()
         if not len(known):
             return np.full(len(hashes), -1)
         nearest = np.searchsorted(known, hashes).clip(max=len(known) - 1)
-        places = np.where(known[nearest] == hashes, known_places[nearest], -1)
-        for owner in np.unique(self._owners(places[places >= 0])):
-            self._verify(self._shards[owner])
-        return places if self._index else self.locate(hashes)
+        return np.where(known[nearest] == hashes, places[nearest], -1)
 
-    def _verify(self, shard: _Shard) -> None:
-        if not shard.is_verified and isinstance(shard.file, Path):
+    def _verify(self, shard: _Shard) -> bool:
+        if not shard.is_verified:
             try:
-                with open_hdf5(shard.file, "features"):
-                    shard.is_verified = True
-            except DamagedFile:
-                shard.is_damaged, self._index = True, None
-                _set_aside(shard.file)
+                with open_hdf5(shard.path, "features"):
+                    shard.file = _hold_open(shard) if self.holds_files else None
+                shard.is_verified = True
+            except (DamagedFile, FileNotFoundError) as error:
+                shard.is_lost, self._index = True, None
+                if isinstance(error, DamagedFile):
+                    _set_aside(shard.path)
+        return shard.is_verified
 
     def _owners(self, places: np.ndarray) -> np.ndarray:
         return np.searchsorted(self._starts, places, side="right") - 1
@@ -177,6 +186,18 @@ class FeatureStore:
                 yield hashes[rows], {name: self.read(name, places[rows]) for name in self.shapes}
 
 
+def _hold_open(shard: _Shard) -> IO[bytes]:
+    """Open `shard` for as long as it is in use. The limit on open files is raised to fit."""
+    file = shard.path.open("rb")
+    weakref.finalize(shard, file.close)
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 < soft < 2 * file.fileno():
+        with suppress(ValueError, OSError):
+            wanted = min(2 * soft, hard) if hard > 0 else 2 * soft
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+    return file
+
+
 def _set_aside(path: Path) -> None:
     log(f"{path} is damaged. Its features are computed again when they are needed.")
     with suppress(OSError):  # where nothing can be written, it is passed over each time
@@ -184,11 +205,16 @@ def _set_aside(path: Path) -> None:
 
 
 def write_shard(folder: Path, info: Info, hashes: np.ndarray, outputs: Arrays) -> Path:
-    """Write the `outputs` of the images `hashes` as one shard in `folder`, described by `info`."""
-    path = folder / f"{hashlib.sha256(hashes.tobytes()).hexdigest()[:16]}.h5"
+    """Write the `outputs` of the images `hashes` as one shard in `folder`, described by `info`.
+
+    Its name is a hash of all that it holds, so a name never gets other bytes.
+    """
+    arrays = {"hash": hashes} | {f"outputs/{name}": outputs[name] for name in sorted(outputs)}
+    layout = json.dumps([info, {name: (a.shape, a.dtype.str) for name, a in arrays.items()}])
+    content = [layout.encode(), *(np.ascontiguousarray(a).data for a in arrays.values())]
+    path = folder / f"{sha256(content)[:16]}.h5"
     with creating_hdf5(path, "features", info) as file:
         # All are made before any is filled, which puts their headers at the start of the file.
-        arrays = {"hash": hashes} | {f"outputs/{n}": a for n, a in outputs.items()}
         for name, values in arrays.items():
             file.create_dataset(name, values.shape, values.dtype)
         for name, values in arrays.items():

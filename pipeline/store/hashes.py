@@ -1,122 +1,175 @@
-"""Hashes of files' bytes, remembered so that an unchanged file is read once."""
+"""Hashes of files, remembered so that an unchanged file is read once.
+
+An image has two: its file hash, of all its bytes, and its image hash, which leaves out metadata.
+Benchmarks' splits, and all that was stored up to version 0.2, name images by their file hashes. So
+the cache records which hashes belong together, and `aliases` looks them up.
+"""
 
 import errno
 import hashlib
 import os
-import sqlite3
 import stat
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
 
 from pipeline.runtime.console import progress
 from pipeline.runtime.errors import UserError
-from pipeline.store.cache import cache_table, remember
+from pipeline.store.cache import Table
 
 DIGITS = 32
 BATCH = 500  # files a transaction: an interrupted job keeps what it has hashed
 THREADS = 8
-LARGE_FILE = 1 << 28  # gets a bar of its own
+LARGE_FILE = 1 << 28  # is read in pieces, and gets a progress bar of its own
 # File times tick coarsely (two seconds on FAT), so a file this young may change again unseen.
 SETTLING_NS = 2 * 10**9
 
 
+class Hashes(NamedTuple):
+    """The `image` hash and the `file` hash of one file. They are equal if it has no metadata."""
+
+    image: str
+    file: str
+
+
+Hasher = Callable[[bytes], Hashes]  # takes a file's content
+
+
+def sha256(parts: Iterable[bytes | memoryview]) -> str:
+    """The first 32 hexadecimal digits of the SHA-256 of `parts`, joined."""
+    digest = hashlib.sha256()
+    for part in parts:
+        digest.update(part)
+    return digest.hexdigest()[:DIGITS]
+
+
 def content_hash(path: Path) -> str:
-    """As `content_hashes`, for the one file `path`."""
+    """The `sha256` of the file `path`."""
     return content_hashes([path])[0]
 
 
 def content_hashes(paths: Sequence[Path]) -> list[str]:
-    """The first 32 hexadecimal digits of each file's SHA-256."""
-    hashes = []
-    for path, result in zip(paths, hashes_or_errors(paths), strict=True):
+    """The `sha256` of each of the files `paths`."""
+    results = hash_files("hashes", lambda data: Hashes(*[sha256([data])] * 2), paths)
+    return [hashes.file for hashes in all_read(paths, results)]
+
+
+def all_read(paths: Sequence[Path | str], results: Sequence[Hashes | OSError]) -> list[Hashes]:
+    """The `results` of `hash_files` for `paths`, or a UserError for the first that failed."""
+    for path, result in zip(paths, results, strict=True):
         if isinstance(result, OSError):
             raise UserError(f"Cannot read {path}: {result.strerror}. Check the path.")
-        hashes.append(result)
-    return hashes
+    return [result for result in results if isinstance(result, Hashes)]
 
 
-def hashes_or_errors(paths: Sequence[Path | str], root: Path = Path()) -> list[str | OSError]:
-    """As `content_hashes`, with the error in the place of each file that cannot be read."""
-    results: list[str | OSError] = []
+def hash_files(
+    table: str, hasher: Hasher, paths: Sequence[Path | str], root: Path = Path()
+) -> list[Hashes | OSError]:
+    """`hasher` of each of `paths` under `root`, or its error. The cache's `table` remembers."""
+    results: list[Hashes | OSError] = []
     base, real_folder = str(root.absolute()), cache(os.path.realpath)
 
-    def name_of(path: Path | str) -> bytes:
+    def name_of(path: Path | str) -> str:
         """The same from every working directory. Strings, as a Path costs more than a stat."""
         folder, name = os.path.split(os.path.join(base, path))  # noqa: PTH118
-        return os.fsencode(os.path.join(real_folder(folder), name))  # noqa: PTH118
+        return os.path.join(real_folder(folder), name)  # noqa: PTH118
 
     with (
-        cache_table("hashes", "path BLOB PRIMARY KEY, stamp TEXT, hash TEXT") as database,
         ThreadPoolExecutor(THREADS) as pool,
         progress("Checking files", len(paths), "file", leave=False) as bar,
     ):
         for start in range(0, len(paths), BATCH):
-            batch = paths[start : start + BATCH]
-            results += _hash_batch(list(map(name_of, batch)), database, pool)
+            batch = list(map(name_of, paths[start : start + BATCH]))
+            results += _hash_batch(batch, hasher, Table(table), pool)
             bar.update(len(batch))
     return results
 
 
 def _hash_batch(
-    names: list[bytes], database: sqlite3.Connection, pool: Executor
-) -> list[str | OSError]:
-    query = f"SELECT path, stamp, hash FROM hashes WHERE path IN ({','.join('?' * len(names))})"
-    known = {(name, stamp): value for name, stamp, value in database.execute(query, names)}
-    results: dict[bytes, str | OSError] = {}
-    stale = {}
+    names: list[str], hasher: Hasher, table: Table, pool: Executor
+) -> list[Hashes | OSError]:
+    known, stale = table.get(names), {}
+    results: dict[str, Hashes | OSError] = {}
     for name in names:
         try:
             stamp = _stamp(name)
         except OSError as error:
             results[name] = error
             continue
-        if (name, stamp) in known:
-            results[name] = known[name, stamp]
+        row = known.get(name, b"").decode().split()
+        if row and row[0] == stamp:
+            results[name] = Hashes(row[1], row[2])
         else:
             stale[name] = stamp
     # One file is read on this thread, where Ctrl-C can stop it however large it is.
-    results.update(zip(stale, (pool.map if len(stale) > 1 else map)(_digest, stale), strict=True))
-    fresh = [
-        (name, stamp, results[name])
-        for name, stamp in stale.items()
-        if stamp and isinstance(results[name], str)
-    ]
-    remember(database, "hashes", fresh)
+    digests = (pool.map if len(stale) > 1 else map)(partial(_digest, hasher), stale)
+    results.update(zip(stale, digests, strict=True))
+    new = {name: found for name in stale if isinstance(found := results[name], Hashes)}
+    _add_aliases([found for found in new.values() if found.image != found.file])
+    table.put({n: " ".join([stale[n], *found]).encode() for n, found in new.items() if stale[n]})
     return [results[name] for name in names]
 
 
-def _stamp(name: bytes) -> str | None:
-    """Changes whenever the bytes do; None while the file is too young for that to be sure."""
+def _stamp(name: str) -> str:
+    """A text that changes whenever the file does; empty while it is too young to be sure."""
     status = os.stat(name)  # noqa: PTH116
     if not stat.S_ISREG(status.st_mode):
         raise OSError(errno.EINVAL, "Not a regular file")
     if abs(time.time_ns() - status.st_ctime_ns) < SETTLING_NS:
-        return None
+        return ""
     # `cp -p` and rsync restore the modification time, but nothing restores the change time.
-    return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+    return f"{status.st_size},{status.st_mtime_ns},{status.st_ctime_ns}"
 
 
-def _digest(name: bytes) -> str | OSError:
-    path = Path(os.fsdecode(name))
+def _digest(hasher: Hasher, name: str) -> Hashes | OSError:
     try:
-        size = path.stat().st_size
-        if size < LARGE_FILE:
-            return hashlib.sha256(path.read_bytes()).hexdigest()[:DIGITS]
-        return _digest_in_pieces(path, size)
+        with open(name, "rb", buffering=0) as file:  # noqa: PTH123
+            if (size := os.fstat(file.fileno()).st_size) < LARGE_FILE:
+                return hasher(file.readall())
+            with progress(
+                f"Checking {Path(name).name}", size, "B", unit_scale=True, leave=False
+            ) as bar:
+                digest = hashlib.sha256()
+                while piece := file.read(1 << 22):
+                    digest.update(piece)
+                    bar.update(len(piece))
+            return Hashes(*[digest.hexdigest()[:DIGITS]] * 2)
     except OSError as error:
         return error
 
 
-def _digest_in_pieces(path: Path, size: int) -> str:
-    digest = hashlib.sha256()
-    with (
-        path.open("rb") as file,
-        progress(f"Checking {path.name}", size, "B", unit_scale=True, leave=False) as bar,
-    ):
-        while piece := file.read(1 << 22):
-            digest.update(piece)
-            bar.update(len(piece))
-    return digest.hexdigest()[:DIGITS]
+def _add_aliases(pairs: Sequence[Hashes]) -> None:
+    """A file hash leads to its image hash; an image hash to itself and then its file hashes."""
+    if pairs:
+        table = Table("aliases")
+        rows = table.get(pair.image for pair in pairs)
+        for image, file in pairs:
+            rows[file], known = image.encode(), rows.get(image, image.encode())
+            rows[image] = known if file.encode() in known else known + file.encode()
+        table.put(rows)
+
+
+def aliases(hashes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Other hashes of the images `hashes`, as (positions in `hashes`, aliases).
+
+    Only files that this cache has seen are known. An image's first alias is its image hash.
+    """
+    keys = hashes.astype(str).tolist()
+    rows = Table("aliases").get(keys)
+    found = [rows.get(key, b"") for key in keys]
+    positions = np.repeat(np.arange(len(keys)), [len(row) // DIGITS for row in found])
+    return positions, np.frombuffer(b"".join(found), f"S{DIGITS}")
+
+
+def as_image_hashes(hashes: np.ndarray) -> np.ndarray:
+    """`hashes`, with each known file hash replaced by its image hash."""
+    positions, others = aliases(hashes)
+    known, firsts = np.unique(positions, return_index=True)
+    result = hashes.copy()
+    result[known] = others[firsts]
+    return result

@@ -2,6 +2,7 @@ import io
 import json
 import os
 import pickle
+import runpy
 import struct
 import subprocess
 import sys
@@ -160,7 +161,7 @@ def test_an_ambiguous_source_gets_its_reason(source, reason):
         open_image(source)
 
 
-def test_decoding_leaves_the_process_as_it_was(tmp_path):
+def test_decoding_leaves_the_process_as_it_was_and_needs_no_torch(tmp_path):
     pytest.importorskip("pillow_heif").from_pillow(Image.new("RGB", (8, 8))).save(tmp_path / "a")
     code = """if True:
         import sys, warnings, numpy
@@ -169,6 +170,10 @@ def test_decoding_leaves_the_process_as_it_was(tmp_path):
         before = state()
         from pipeline.images.decode import open_image
         assert open_image(sys.argv[1]).size == (8, 8) and state() == before
+        import pkgutil, importlib, pipeline.images as images
+        for module in pkgutil.iter_modules(images.__path__):
+            importlib.import_module(f"pipeline.images.{module.name}")
+        assert not {"torch", "pipeline.datasets"} & sys.modules.keys()
     """
     subprocess.run([sys.executable, "-c", code, tmp_path / "a"], check=True)
 
@@ -363,6 +368,64 @@ def test_jpeg_xl_loads_with_the_extra(monkeypatch):
             monkeypatch.setattr(decode, "MAX_PIXELS", pixels[..., 0].size - 1)
             with pytest.raises(UnreadableImage, match="more than the limit"):
                 open_image(data[:200])
+
+
+@pytest.mark.parametrize("bits", [1, 5, 10, 12, 14])
+@pytest.mark.parametrize("frames", [1, 2])
+def test_jpeg_xl_of_any_depth_has_its_full_range(bits, frames):
+    codecs, top = pytest.importorskip("imagecodecs"), 2**bits - 1
+    stored = (noise()[:16, :24] / 255 * top).round().astype(np.uint16 if bits > 8 else np.uint8)
+    pixels = np.stack([stored] * frames) if frames > 1 else stored
+    data = codecs.jpegxl_encode(pixels, lossless=True, effort=1, bitspersample=bits, numthreads=1)
+    assert np.allclose(open_image(data), stored / top * 255, atol=1)
+
+
+def heic(image, **options):
+    pytest.importorskip("pillow_heif").from_pillow(image).save(file := io.BytesIO(), **options)
+    return file.getvalue()
+
+
+# The signals of 18% grey and of reference white, from ITU-R BT.2408.
+@pytest.mark.parametrize(("transfer", "grey", "white"), [(16, 0.38, 0.58), (18, 0.38, 0.75)])
+def test_hdr_has_its_grey_and_white_and_keeps_its_highlights(transfer, grey, white):
+    def decoded(*signals):
+        bands = np.repeat(np.round(255 * np.array(signals)), 32)[:, None, None]
+        image = Image.fromarray(np.tile(bands, (1, 32, 3)).astype(np.uint8))
+        options = {"color_primaries": 9, "matrix_coefficients": 9, "quality": -1}
+        data = heic(image, transfer_characteristics=transfer, **options)
+        return np.asarray(open_image(data))[16::32, 16, 1].tolist()
+
+    assert decoded(grey, white) == pytest.approx([101, 255], abs=4)
+    levels = decoded(grey, white, white + 0.08, white + 0.17)
+    assert levels == sorted(set(levels)) and levels[-1] == 255
+
+
+def test_the_shared_cases_have_the_plain_colours(shared):
+    cases = runpy.run_path(str(shared / "images/make_cases.py"))["pixels"]()
+    plain = np.asarray(open_image(cases["plain.png"]), float)
+    for name, data in cases.items():
+        assert np.abs(open_image(data) - plain).mean() < 6, name
+
+
+def test_a_heic_comes_from_a_thumbnail_that_is_large_enough():
+    data = heic(Image.new("RGB", (256, 192), "red"), thumbnails=[64])
+    assert [open_image(data, n).width for n in (48, 49, None)] == [64, 256, 256]
+    assert np.allclose(open_image(data, 48), (255, 0, 0), atol=8)
+
+
+def test_a_large_png_profile_applies():
+    red = Image.new("RGB", (4, 4), (234, 51, 35))
+    data = encoded(red, "PNG", icc_profile=DISPLAY_P3 + bytes(1_500_000))
+    assert np.allclose(open_image(data), (255, 0, 0), atol=8)
+
+
+@pytest.mark.parametrize("spoil", [slice(0, 400), slice(700, 2000)], ids=["no JPEG", "corrupt"])
+def test_a_raw_file_whose_preview_does_not_decode_is_developed(spoil):
+    pytest.importorskip("rawpy")
+    data = bytearray(dng_bytes(Image.fromarray(noise()[:64])))
+    preview = memoryview(data)[data.index(b"\xff\xd8\xff") :][spoil]
+    preview[:] = bytes(len(preview))
+    assert open_image(bytes(data)).size == (48, 32)
 
 
 def test_a_jpeg_repacked_as_jpeg_xl_keeps_its_pixels():

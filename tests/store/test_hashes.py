@@ -32,7 +32,7 @@ def test_hashes_keep_their_order_across_batches(tmp_path, monkeypatch):
 def test_an_unchanged_file_is_read_once(tmp_path, monkeypatch, settled):
     file = write(tmp_path / "a", b"one")
     content_hash(file)
-    monkeypatch.setattr(hashes, "_digest", lambda name: pytest.fail("read again"))
+    monkeypatch.setattr(hashes, "_digest", lambda *_: pytest.fail("read again"))
     assert content_hash(file) == expected(b"one")
 
 

@@ -14,6 +14,7 @@ from pipeline.experiments.workspace import Workspace
 from pipeline.heads.metrics import wilson_interval
 from pipeline.runtime.errors import UserError
 from pipeline.store.artefacts import Info
+from pipeline.store.hashes import as_image_hashes
 
 
 @dataclass(frozen=True)
@@ -140,7 +141,7 @@ def _score(run: Run, named: str | None) -> _Scored:
         raise UserError(f"Run {run.name} has no test images: give its dataset a test part.")
     correct = Results(run, split).log_probabilities(head).argmax(1) == test.labels
     names = [split.classes[label] for label in test.labels]
-    images = list(zip(test.hashes.tolist(), names, strict=True))
+    images = list(zip(as_image_hashes(test.hashes).tolist(), names, strict=True))
     order = sorted(range(len(images)), key=images.__getitem__)
     outcome = Outcome([images[row] for row in order], correct[order], run.record.request.seed)
     # Seeds of one recipe may choose different default heads, and are still one variant.

@@ -16,10 +16,10 @@ from pipeline.datasets.split import HASH_DTYPE, NO_SAMPLES, Samples, Split
 from pipeline.encoding.engine import batch_size_for
 from pipeline.encoding.extraction import Encoder, extract
 from pipeline.images.decode import failure_reason
+from pipeline.images.identity import image_hashes
 from pipeline.runtime.device import best_device
 from pipeline.runtime.errors import UserError
 from pipeline.store.artefacts import digest
-from pipeline.store.hashes import hashes_or_errors
 from pipeline.store.shared import SharedStore
 from pipeline.tagging.ranking import NET
 from pipeline.tagging.zero_shot import DualEncoder
@@ -133,7 +133,7 @@ class Library:
     def _check(self, numbers: np.ndarray) -> None:
         for start in range(0, len(numbers), CHUNK_ROWS):
             part = numbers[start : start + CHUNK_ROWS].tolist()
-            for n, found in zip(part, hashes_or_errors([self.files[n] for n in part]), strict=True):
+            for n, found in zip(part, image_hashes([self.files[n] for n in part]), strict=True):
                 if isinstance(found, str):
                     self.hashes[n] = found
                 else:

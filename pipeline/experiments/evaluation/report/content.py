@@ -10,7 +10,8 @@ from PIL import Image
 
 from pipeline.datasets.split import Split
 from pipeline.images.decode import UnreadableImage, open_image
-from pipeline.store.hashes import hashes_or_errors
+from pipeline.images.identity import image_hashes
+from pipeline.store.hashes import as_image_hashes
 
 
 @dataclass(frozen=True)
@@ -113,7 +114,9 @@ class Images:
     def thumbnail(self, row: int, side: int) -> Image.Image | None:
         """The image of `row` within `side` pixels, or None if its file is gone or has changed."""
         path = self.rows.paths[row]
-        if hashes_or_errors([path], self.split.root)[0] != self.rows.hashes[row].decode():
+        if image_hashes([path], self.split.root) != [
+            *as_image_hashes(self.rows.hashes[[row]]).astype(str)
+        ]:
             return None
         try:
             image = open_image(self.split.root / path, at_least=side)
