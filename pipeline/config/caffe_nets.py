@@ -41,14 +41,21 @@ def complete_caffe_nets(recipe: Table) -> None:
     nets, views = recipe.get("nets"), recipe.setdefault("views", {})
     for net in nets.values() if isinstance(nets, dict) and isinstance(views, dict) else ():
         if isinstance(net, dict) and isinstance(net.get("arch"), str) and is_caffe(net["arch"]):
-            complete_caffe_net(net, views)
+            complete_caffe_net(net, views, recipe.get("end_to_end") is True)
     _settle_batch_sizes(recipe)
 
 
-def complete_caffe_net(net: Table, views: Table) -> None:
-    """Fill in the table of one Caffe `net`, and the `views` where they are silent."""
+def complete_caffe_net(net: Table, views: Table, jointly: bool = False) -> None:
+    """Fill in the table of one Caffe `net`, and the `views` where they are silent.
+
+    Args:
+        net, views: the recipe's tables.
+        jointly: whether the recipe trains end to end.
+    """
     definition = _definition(net)
     stated = definition.input
+    if not net.get("stages") and (net.get("kind") in ("stages", "places") or "stages" in net):
+        net["stages"] = _default_stages(definition, net.get("kind") == "places")
     if "mean" not in net and stated.mean is not None:
         net["mean"] = stated.mean if isinstance(stated.mean, tuple) else _mean_file(definition)
     if stated.scale is not None:
@@ -58,7 +65,7 @@ def complete_caffe_net(net: Table, views: Table) -> None:
             solver.setdefault("batch_size", stated.batch_size)
         if stated.mirror is not None:
             net.setdefault("mirror", stated.mirror)
-        if is_prototxt(net["arch"]):
+        if is_prototxt(net["arch"]) and not net.get("stages"):
             net.setdefault("loss_weights", definition.loss_weights)
 
     content, resize = definition.text.encode() if is_prototxt(net["arch"]) else b"", stated.resize
@@ -67,11 +74,36 @@ def complete_caffe_net(net: Table, views: Table) -> None:
 
         net["mean"] = str(Path(net["mean"]).expanduser().absolute())
         image = read_mean_image(Path(net["mean"]))
-        content += repr(image.shape).encode() + image.tobytes()
+        if jointly or net.get("augment") == "rescale":
+            # A mean image fits neither a rescaled crop nor a batch that two nets share.
+            net["mean"] = image.mean((1, 2), dtype=float).tolist()
+        else:
+            content += repr(image.shape).encode() + image.tobytes()
         resize = resize or max(image.shape[1:])
     net["files_hash"] = hashlib.sha256(content).hexdigest()[:16] if content else ""
     if net["arch"] != "googlenet":  # its recipes were released with the usual defaults
         _complete_views(views, stated.crop, resize)
+    if stated.multi_view:
+        views.setdefault("count", 10)
+
+
+def _default_stages(definition: "Definition", is_places: bool) -> list[str]:
+    """A PlacesNet's last map, or three stages; none for a net with three classifiers."""
+    from pipeline.nets.caffe.definition import TRAIN
+    from pipeline.nets.caffe.graph import Graph
+
+    graph, count = Graph(definition, TRAIN), 1 if is_places else 3
+    if len(graph.logits) == 3 and not is_places:
+        return []
+    blobs = graph.last_strides()[:count]
+    if len(blobs) < count:
+        raise UserError(
+            f"{definition.source} has maps at {len(blobs)} stride(s), and {count} are needed: "
+            'name the blobs as stages = ["BLOB", ...].'
+        )
+    if not is_places:
+        blobs[0] = graph.hidden_blob() or blobs[0]
+    return blobs[::-1]
 
 
 def _complete_views(views: Table, crop: int | None, resize: int | None) -> None:

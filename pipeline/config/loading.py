@@ -10,8 +10,8 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict, ValidationError, create_model
 
-from pipeline.config.backbone_change import forget_backbone
 from pipeline.config.caffe_nets import complete_caffe_nets, solver_table
+from pipeline.config.inheritance import forget_backbone, freeze_net
 from pipeline.config.registry import BACKBONES, HEADS, LOSSES, is_built_in
 from pipeline.config.schema import HeadSettings, HeadSpec, Recipe, Settings, is_caffe, is_prototxt
 from pipeline.runtime.errors import UserError
@@ -33,7 +33,7 @@ def load_recipe(
     dataset: str = "",
     sets: Sequence[str] = (),
     weights: str | None = None,
-    colour_profiles: bool = True,
+    earlier: Recipe | None = None,
 ) -> Recipe:
     """Read and validate a recipe.
 
@@ -42,7 +42,8 @@ def load_recipe(
         dataset: picks the recipe's `[datasets.NAME]` changes, if it has any.
         sets: `KEY=VALUE` overrides, as --set takes them.
         weights: the starting weights of the fine-tuned net.
-        colour_profiles: the value of `views.colour_profiles` if the recipe gives none.
+        earlier: the recipe of the run that is being repeated. Where the recipe is silent, the
+            run keeps its `views.colour_profiles` and its nets' `linear_probe`.
     """
     try:
         table = _read(_find(name, Path()))
@@ -57,7 +58,12 @@ def load_recipe(
         table["nets"][_main_net(table)]["weights"] = weights
     complete_caffe_nets(table)
     if isinstance(views := table.setdefault("views", {}), dict):
-        views.setdefault("colour_profiles", colour_profiles)
+        views.setdefault("colour_profiles", earlier.views.colour_profiles if earlier else True)
+    for net_name, net in _subtables(table, "nets").items():
+        if net.get("solver") and net.get("weights") != "scratch":
+            before = earlier.nets.get(net_name) if earlier else None
+            was_tuned_without = before and before.solver and not before.linear_probe
+            net.setdefault("linear_probe", not was_tuned_without)
     with _naming(name):
         recipe = Recipe.model_validate(table)
     return _checked_by_registry(recipe, name)
@@ -73,7 +79,8 @@ def _checked_by_registry(recipe: Recipe, name: str) -> Recipe:
             cls.shared_settings(recipe)
             if head == recipe.joint_head and not hasattr(cls, "logits"):
                 raise UserError("end_to_end needs a fusion as default_head")
-        heads[head] = HeadSpec(**settings.model_dump(mode="json"))
+        inputs = [_stored_name(recipe, each) for each in spec.inputs]
+        heads[head] = HeadSpec(**settings.model_dump(mode="json") | {"inputs": inputs})
     for net, net_spec in recipe.nets.items():
         for loss, term in net_spec.losses.items():
             with _naming(name, "nets", net, "losses", loss):
@@ -91,6 +98,14 @@ def _checked_by_registry(recipe: Recipe, name: str) -> Recipe:
                 "defines it, load that with `pipeline --plugin FILE.py`."
             )
     return recipe.model_copy(update={"heads": heads})
+
+
+def _stored_name(recipe: Recipe, name: str) -> str:
+    """The head's input `name`, where `feature3` of a frozen CNN is stored as `feature`."""
+    owner, _, output = name.partition(".")
+    net = recipe.nets[owner]
+    is_cut = net.stages or not (is_caffe(net.arch) or net.arch in BACKBONES)
+    return f"{owner}.feature" if output == "feature3" and net.kind == "frozen" and is_cut else name
 
 
 def _settings_of(cls: Any, base: str, settings_base: type[Settings]) -> type[Settings]:
@@ -189,12 +204,19 @@ def _names_a_file(key: str, value: Any) -> bool:
 
 
 def _apply(table: Table, changes: Table) -> None:
-    """Merge `changes` into the recipe `table`. A new backbone takes the old one's keys away."""
+    """Merge `changes` into the recipe `table`, less what they make meaningless there."""
     nets, changed = table.get("nets"), changes.get("nets")
     if isinstance(nets, dict) and isinstance(changed, dict):
         for name in nets.keys() & changed.keys():
-            if all(isinstance(net, dict) and "arch" in net for net in (nets[name], changed[name])):
-                forget_backbone(nets[name], str(changed[name]["arch"]))
+            old, new = nets[name], changed[name]
+            if not (isinstance(old, dict) and isinstance(new, dict)):
+                continue
+            if "arch" in old and "arch" in new:
+                forget_backbone(old, str(new["arch"]))
+            if "solver" in old and new.get("kind") == "frozen":
+                for key in ("heads", "datasets"):
+                    _subtables(table, key)
+                freeze_net(table, name)
     _merge(table, changes)
 
 
@@ -240,6 +262,6 @@ def _main_net(table: Table, tuned_only: bool = False) -> str:
         names = [name for name, net in nets.items() if is_caffe(str(net.get("arch")))]
     if not names and tuned_only:
         raise UserError("This recipe fine-tunes no net, so it has no solver to set.")
-    if len(names := names or list(nets)) != 1:
+    if len(names := names or (["scene"] if "scene" in nets else list(nets))) != 1:
         raise UserError(f"Say which net is meant: --set nets.NAME.KEY=VALUE ({', '.join(names)}).")
     return names[0]

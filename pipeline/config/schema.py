@@ -23,6 +23,8 @@ CAFFE_NETS = {
     "caffe-vgg16": "vgg16-places365",
     "caffe-resnet152": "resnet152-places365",
 }
+# The `param` rules that suit any backbone. StagesNet and PlacesNet add the last three layers.
+GENERAL_RULES = {"weight", "bias", "new", "auxiliaries", "classifiers", "classifier"}
 
 
 def is_prototxt(arch: str) -> bool:
@@ -147,6 +149,8 @@ class NetSpec(Settings):
     kind: Kind = "frozen"
     arch: str
     weights: str | None = None
+    stages: tuple[str, ...] = ()
+    linear_probe: bool = False  # as for stored nets that do not say; `load_recipe` turns it on
     partial_conv: bool = False
     dropout: tuple[Share, ...] = ()
     loss_weights: tuple[NonNegative, ...] = ()
@@ -206,8 +210,14 @@ class NetSpec(Settings):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if (self.kind == "frozen") != (self.solver is None):
-            raise ValueError('a net has a solver if, and only if, its kind is not "frozen"')
+        if self.kind == "frozen" and self.solver:
+            raise ValueError('it is frozen, so it takes no solver: set kind = "stages" or "places"')
+        if self.kind != "frozen" and not self.solver:
+            raise ValueError(f'kind = "{self.kind}" is fine-tuned, so it needs a solver')
+        if self.stages and (self.kind == "caffe" or self.outputs):
+            raise ValueError('stages cannot go with outputs or with kind = "caffe"')
+        if self.kind != "places" and len(self.stages) not in (0, 3):
+            raise ValueError("stages needs three names")
         for key in ("dropout", "loss_weights"):
             # A Caffe net's classifiers are counted when it is built.
             if self.kind != "caffe" and len(getattr(self, key)) not in (0, self.n_classifiers):
@@ -220,15 +230,11 @@ class NetSpec(Settings):
 
     @model_validator(mode="after")
     def _check_caffe(self) -> Self:
-        if not is_caffe(self.arch):
-            if self.kind == "caffe" or self.mean is not None or self.scale != 1 or self.outputs:
-                raise ValueError('mean, scale, outputs and kind = "caffe" need a Caffe net as arch')
-        elif self.kind == "places" or self.partial_conv:
-            raise ValueError('a Caffe net has no PlacesNet or partial form: use kind = "caffe"')
+        caffe_keys = self.kind == "caffe", self.mean is not None, self.scale != 1, self.outputs
+        if any(caffe_keys) and not is_caffe(self.arch):
+            raise ValueError('mean, scale, outputs and kind = "caffe" need a Caffe net as arch')
         if isinstance(self.mean, tuple) and len(self.mean) not in (1, 3):
             raise ValueError("mean is [B, G, R], one value for all three, or a file")
-        if isinstance(self.mean, str) and self.augment == "rescale":
-            raise ValueError('augment = "rescale" cannot use a mean image: give mean = [B, G, R]')
         return self
 
 
@@ -312,8 +318,6 @@ class Recipe(Settings):
     def _check_training(self) -> Self:
         if self.end_to_end and (self.joint_solver is None or len(self.candidates) > 1):
             raise ValueError("end_to_end needs joint_solver, and one fusion as default_head")
-        if any(isinstance(self.nets[net].mean, str) for net in self.joint_nets):
-            raise ValueError("end_to_end cannot use a mean image: give mean = [B, G, R]")
         if self.folds and any(map(self.is_tuned, self.nets)):
             raise ValueError("a fine-tuned net has seen every fold: use validation, not folds")
         return self

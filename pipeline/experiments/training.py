@@ -1,10 +1,11 @@
 """Fine-tuning a run's nets: each alone, or both with a head, end to end."""
 
+import copy
 from collections.abc import Sequence
 
 from torch import nn
 
-from pipeline.config.schema import Solver
+from pipeline.config.schema import NetSpec, Solver
 from pipeline.datasets.duplicates import train_hashes
 from pipeline.datasets.split import Split
 from pipeline.experiments.run import Run
@@ -20,8 +21,9 @@ from pipeline.runtime.device import best_device, channels_last, seeded, using_de
 from pipeline.store.artefacts import Info, read_info, save_tensors
 from pipeline.training.checkpoints import Checkpoints
 from pipeline.training.distributed import DistContext
+from pipeline.training.linear_probe import NORM_ROWS, PROBE_ROWS, fit_linear_probes, new_classifiers
 from pipeline.training.loader import TrainLoader
-from pipeline.training.loop import Training, train, update_bn
+from pipeline.training.loop import Training, train, update_bn, validate
 from pipeline.training.losses import NetObjective
 from pipeline.training.monitor import Monitor
 from pipeline.training.optimizers import Group, parameter_groups
@@ -86,10 +88,36 @@ def _train_on_images(
         has_idle_parameters=jointly,
     )
     with using_device(device):
-        history = train(job)
-        if spec.settle_rows and isinstance(objective, NetObjective):
-            update_bn(objective.net, loader.unaugmented(spec.settle_rows), dtype)
+        history = train(job) if jointly else _finetune(job, spec, loader)
     objective.cpu()
+    return history
+
+
+def _finetune(job: Training, spec: NetSpec, loader: TrainLoader) -> list[Info]:
+    """Train one net, from a linear probe if `spec` asks for one. Returns the learning curve."""
+    net, start = job.objective.net, None
+    assert isinstance(net, Net)
+    # Also when resuming, as the end is compared with this start.
+    if spec.linear_probe and new_classifiers(net):
+        log(f"Fitting the new classifiers of {job.name} on its frozen layers.")
+        update_bn(net, loader.unaugmented(NORM_ROWS), job.dtype)
+        gamma = spec.loss_terms(0)["scl"].weight if spec.kind == "places" else 0
+        fit_linear_probes(net, loader.probe_batches(PROBE_ROWS), gamma, job.dtype)
+        if job.validation:
+            start = validate(job), copy.deepcopy(net.state_dict())
+    history = train(job)
+    if spec.settle_rows:
+        update_bn(net, loader.unaugmented(spec.settle_rows), job.dtype)
+    if start and job.dist.is_main:
+        before, after = start[0], validate(job)
+        lost = before["val_accuracy"] - after["val_accuracy"]
+        if lost > 0 and after["val_cross_entropy"] > before["val_cross_entropy"]:
+            log(
+                f"Fine-tuning made {job.name} worse on the validation images, by {lost * 100:.1f} "
+                "points, so it keeps its starting weights and the linear probe. Lower base_lr."
+            )
+            net.load_state_dict(start[1])
+    net.eval()
     return history
 
 

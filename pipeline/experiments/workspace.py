@@ -155,8 +155,8 @@ def recipe_of(request: Request, earlier: Run | None = None) -> Recipe:
     """
     from pipeline.config.loading import load_recipe
 
-    profiles = earlier is None or earlier.recipe.views.colour_profiles
-    recipe = load_recipe(request.recipe, request.dataset, request.sets, request.weights, profiles)
+    before = earlier.recipe if earlier else None
+    recipe = load_recipe(request.recipe, request.dataset, request.sets, request.weights, before)
     nets = dict(recipe.nets)
     for name, net in recipe.nets.items():
         if net.weights == "required" and (file := _pretrained(name, net, earlier)):

@@ -9,7 +9,7 @@ from pydantic import ValidationError
 from torch import Tensor, nn
 
 from pipeline.config.registry import BACKBONES
-from pipeline.config.schema import NetSpec, Settings, is_prototxt
+from pipeline.config.schema import Multipliers, NetSpec, Settings, is_prototxt
 from pipeline.nets.base import ModelConfig, Net, Outputs, Windows, cut, pool
 from pipeline.nets.checkpoints import Checkpoint
 from pipeline.runtime.errors import UserError
@@ -35,7 +35,7 @@ class Backbone(Net):
     Settings: ClassVar[Any] = Settings
     rgb_mean: ClassVar[tuple[float, float, float]] = (0.485, 0.456, 0.406)
     rgb_std: ClassVar[tuple[float, float, float]] = (0.229, 0.224, 0.225)
-    has_stages: ClassVar[bool] = False  # it has classifiers of its own, so none is added
+    has_classifiers = False  # whether it is fine-tuned with classifiers of its own
     trunk: Any
 
     def __init__(self, config: ModelConfig) -> None:
@@ -115,6 +115,18 @@ class BackboneNet(Net):
         """Set training `mode`, also on the backbone, which is no submodule."""
         self.backbone.training = mode
         return super().train(mode)
+
+    def is_new(self, parameter: str) -> bool:
+        """Whether the backbone's starting weights had nothing for `parameter`."""
+        return self.backbone.is_new(parameter)
+
+    def multipliers(self) -> dict[str, Multipliers]:
+        """The factors on learning rate and decay that the backbone states."""
+        return self.backbone.multipliers()
+
+    def fuse_layers(self) -> None:
+        """Merge the backbone's layers for inference."""
+        self.backbone.fuse_layers()
 
     def map_layers(self) -> list[nn.Module]:
         """The backbone's layers that can be drawn as activation maps, the deepest first."""

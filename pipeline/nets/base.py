@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 import torch
+import torch.nn.functional as F
 from pydantic import Field
 from torch import Tensor, nn
 
@@ -25,6 +26,7 @@ class ModelConfig(Settings):
     dropout: tuple[float, ...] = ()
     partial_conv: bool = False
     use_global_stats: bool = False
+    stages: tuple[str, ...] = ()  # the blobs or layers at which the stages end
     siglip: dict[str, Any] | None = None
     options: dict[str, Any] = Field(default_factory=dict)  # the backbone's own settings
     plugin: str = ""  # a hash of the backbone's code, if a plug-in defines it
@@ -77,9 +79,11 @@ class Net(nn.Module):
 
     mean: Tensor
     std: Tensor
+    mean_image: Tensor | None  # Caffe's, less its channel means: RGB [3, height, width] in 0..255
     is_convolutional = True
     # Whether each batch norm is listed right after the convolution that it reads.
     has_foldable_norms = False
+    not_loaded: frozenset[str] = frozenset()  # the tensors that its starting weights did not give
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
@@ -87,6 +91,8 @@ class Net(nn.Module):
         for name in ("mean", "std"):
             values = torch.tensor(getattr(config, name)).view(3, 1, 1)
             self.register_buffer(name, values, persistent=False)
+        image = torch.zeros(3, *config.mean_image) if config.mean_image else None
+        self.register_buffer("mean_image", image)
 
     def train(self, mode: bool = True) -> Self:
         """With `use_global_stats`, as in Caffe, the trunk's batch norms keep their statistics."""
@@ -123,7 +129,11 @@ class Net(nn.Module):
         That image less its channel means, which `normalise` subtracts: float32 [side, side, 3],
         as RGB in 0..255.
         """
-        return None
+        if self.mean_image is None:
+            return None
+        # The mean of resized images is the resized mean.
+        resized = F.interpolate(self.mean_image[None], (side, side), mode="bilinear")
+        return resized[0].permute(1, 2, 0).contiguous()
 
     def fuse_layers(self) -> None:
         """Merge layers for inference, in ways that only the net knows. It cannot be saved after."""

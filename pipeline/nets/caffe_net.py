@@ -1,10 +1,9 @@
 """Any Caffe classifier as a net: from a prototxt, or from a built-in definition."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, ClassVar
 
-import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from pipeline.config.registry import register_backbone
@@ -39,7 +38,9 @@ LUMA = (0.299, 0.587, 0.114)  # OpenCV's shares of R, G and B in grey
 class CaffeNet(Backbone):
     """The net that `config.prototxt` defines, or else the built-in `config.arch`.
 
-    It holds only the layers that its outputs need, each under its Caffe name.
+    It holds only the layers that its outputs need, each under its Caffe name. With
+    `config.stages` it is a backbone like any other: it ends at the last of those blobs, and `maps`
+    gives them. Otherwise it keeps its own classifiers.
 
     Outputs:
         The blobs `config.outputs`, each [n, channels]: a map is averaged over space. If there are
@@ -47,13 +48,12 @@ class CaffeNet(Backbone):
         Those two are numbered from 1 if there are several classifiers.
     """
 
-    has_stages = True
     # Whether fine-tuning may start closing layers that the weights lack from their fillers.
     adds_layers: ClassVar[bool] = True
-    mean_image: Tensor | None  # less its channel means: RGB [3, height, width] in 0..255
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__(config)
+        self.has_classifiers = not config.stages
         if config.prototxt:
             definition = parse_definition(config.prototxt, config.arch)
         else:
@@ -61,17 +61,22 @@ class CaffeNet(Backbone):
         self._input, self._layer_names = definition.input, {x.name for x in definition.layers}
         assembler = Assembler(definition, self, self.module_path, config.size)
         self._training, self._inference = assembler.programs(
-            self._outputs_of, config.kind != "frozen", config.classes, config.dropout
+            self._stages_of if config.stages else self._outputs_of,
+            config.kind != "frozen",
+            config.classes,
+            config.dropout if self.has_classifiers else (),
         )
         self._learned = list(assembler.learned.values())
         self._new = {layer.path for layer in self._learned if layer.classifies}
-        image = torch.zeros(3, *config.mean_image) if config.mean_image else None
-        self.register_buffer("mean_image", image)
 
-    @staticmethod
-    def module_path(layer: str) -> str:
+    def module_path(self, layer: str) -> str:
         """The dotted name of the module of the Caffe layer `layer`."""
         return f"trunk.{layer.replace('.', '_')}"
+
+    def _stages_of(self, graph: Graph) -> dict[str, int]:
+        # The recipe's dropout is the only one, as on a timm net.
+        values = (graph.before_dropout(graph.value_of(blob)) for blob in self.config.stages)
+        return {f"stage{number}": value for number, value in enumerate(values, 1)}
 
     def _outputs_of(self, graph: Graph) -> dict[str, int]:
         standard, frozen = graph.standard_outputs(), self.config.kind == "frozen"
@@ -92,21 +97,29 @@ class CaffeNet(Backbone):
 
     def forward(self, rgb: Tensor, windows: Windows | None = None) -> Outputs:
         """`rgb` [n, 3, height, width] in 0..1 to the outputs; five rows an image if `windows`."""
+        if self.config.stages:
+            return super().forward(rgb, windows)
         x = self.normalise(rgb)
-        if self._input.channels == 1:
-            x = LUMA[0] * x[:, :1] + LUMA[1] * x[:, 1:2] + LUMA[2] * x[:, 2:]
-        else:
-            x = x.flip(1)
-        program = self._training if self.training else self._inference
-        blobs = self._in_windows(x, windows) if windows else program.run(self, x)
+        blobs = self._in_windows(x, windows) if windows else self._run(x)
         return {
             name: blob.float().flatten(2).mean(2) if blob.ndim > 2 else blob
             for name, blob in blobs.items()
         }
 
+    def maps(self, x: Tensor) -> list[Tensor]:
+        """Normalised [n, 3, height, width] to the blobs `config.stages`. A vector is 1 x 1."""
+        return [blob if blob.ndim > 2 else blob[..., None, None] for blob in self._run(x).values()]
+
+    def _run(self, x: Tensor, cut: Callable[[Tensor], Tensor] | None = None) -> Outputs:
+        if self._input.channels == 1:
+            x = LUMA[0] * x[:, :1] + LUMA[1] * x[:, 1:2] + LUMA[2] * x[:, 2:]
+        else:
+            x = x.flip(1)
+        return (self._training if self.training else self._inference).run(self, x, cut)
+
     def _in_windows(self, x: Tensor, windows: Windows) -> Outputs:
         try:
-            blobs = self._inference.run(self, x, windows.cut)
+            blobs = self._run(x, windows.cut)
         except RuntimeError as error:
             raise self._no_dense_views() from error
         if any(blob.shape[0] != 5 * x.shape[0] for blob in blobs.values()):
@@ -118,19 +131,6 @@ class CaffeNet(Backbone):
             f"The windows of views.dense do not fit {self.config.arch} at this resize: "
             "set views.dense = false."
         )
-
-    def mean_offsets(self, side: int) -> Tensor | None:
-        """The mean image less its channel means, at `side`: RGB [side, side, 3] in 0..255."""
-        if self.mean_image is None:
-            return None
-        # The mean of resized images is the resized mean.
-        resized = F.interpolate(self.mean_image[None], (side, side), mode="bilinear")
-        return resized[0].permute(1, 2, 0).contiguous()
-
-    def load_mean_image(self, path: Path) -> None:
-        """Take the mean image from the .binaryproto or .npy file at `path`."""
-        image = torch.from_numpy(read_mean_image(path)).expand(3, -1, -1).flip(0)
-        self.mean_image = image - 255 * self.mean
 
     def fuse_layers(self) -> None:
         """Merge BatchNorm, Scale and Bias layers into the layers before them."""
@@ -150,7 +150,8 @@ class CaffeNet(Backbone):
 
     def is_new(self, parameter: str) -> bool:
         """Whether the weights that were last given to `adopt` had nothing for `parameter`."""
-        return _module_of(parameter) in self._new
+        is_added = not self.has_classifiers and super().is_new(parameter)  # by a BackboneNet
+        return is_added or _module_of(parameter) in self._new
 
     def map_layers(self) -> list[nn.Module]:
         """The layers that make each output's last map, the deepest first."""
@@ -187,7 +188,7 @@ class CaffeNet(Backbone):
             if names := [layer.name for layer in self._learned if layer.path in added]:
                 log(f"The weights have no layer {_listed(names)}: it starts from its filler.")
             self._new |= added
-        return state | {name: own[name] for name in own.keys() & {"mean_image"}}
+        return state
 
     @classmethod
     def default_weights(cls, arch: str) -> str:
@@ -247,13 +248,12 @@ def _check_use(spec: NetSpec, definition: Definition) -> None:
                     f"{source}: layer {layer.name!r} has use_global_stats: false, so an image's "
                     "features would depend on its batch. Remove that line."
                 )
+    if spec.kind == "frozen" or spec.stages:
         return
     graph = Graph(definition, TRAIN)
     if not all(map(graph.classifier, graph.logits)):
         raise UserError(f"{source} ends in no InnerProduct or Convolution that could classify.")
     count = len(graph.logits)
-    if spec.kind == "stages" and count != 3:
-        raise UserError(f'{source} has {count} classifier(s), not three: use kind = "caffe".')
     for key in ("dropout", "loss_weights"):
         if len(getattr(spec, key)) not in (0, count):
             raise UserError(f"{key} needs {count} value(s), one for each classifier of {source}.")

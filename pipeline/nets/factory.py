@@ -21,6 +21,7 @@ from pipeline.nets.backbone import (
     check_backbone,
 )
 from pipeline.nets.base import ModelConfig, Net
+from pipeline.nets.caffe.caffemodel import read_mean_image
 from pipeline.nets.caffe_net import CaffeNet
 from pipeline.nets.checkpoints import Checkpoint, read_checkpoint
 from pipeline.runtime.device import seeded
@@ -31,11 +32,11 @@ from pipeline.store.artefacts import Info, digest, read_tensors, save_tensors
 def build_net(config: ModelConfig) -> Net:
     """The layers that `config` describes, with no weights loaded."""
     backbone = backbone_class(config.arch)(config)
-    if config.plugin and not backbone.has_stages:
+    if config.plugin and not backbone.has_classifiers:
         check_backbone(backbone)
     if config.partial_conv:
         use_partial_convolutions(backbone)
-    if config.kind == "frozen" or backbone.has_stages:
+    if config.kind == "frozen" or backbone.has_classifiers:
         return backbone
     return StagesNet(backbone) if config.kind == "stages" else PlacesNet(backbone)
 
@@ -120,11 +121,12 @@ def load_pretrained(spec: NetSpec, weights: Path | None, size: int, classes: Seq
 
 
 def _build(spec: NetSpec, size: int, fields: dict[str, Any]) -> Net:
-    keys = {"kind", "arch", "dropout", "partial_conv", "use_global_stats", "options"}
+    keys = {"kind", "arch", "dropout", "partial_conv", "use_global_stats", "stages", "options"}
     plugin = BACKBONES.code_id(backbone_name(spec.arch))
     net = build_net(ModelConfig(size=size, plugin=plugin, **spec.model_dump(include=keys) | fields))
-    if isinstance(net, CaffeNet) and isinstance(spec.mean, str):
-        net.load_mean_image(Path(spec.mean))
+    if isinstance(spec.mean, str):
+        rgb = torch.from_numpy(read_mean_image(Path(spec.mean))).expand(3, -1, -1).flip(0)
+        net.mean_image = rgb - 255 * net.mean
     return net
 
 
@@ -133,8 +135,8 @@ def _from_own(spec: NetSpec, checkpoint: Checkpoint, size: int, classes: Sequenc
     assert checkpoint.own is not None
     source = _stored_config(checkpoint.own["blueprint"])
     # A recipe may give a Caffe net another definition, other outputs or another mean.
-    is_changed = spec.kind != "frozen" or spec.files_hash or spec.outputs or spec.mean
-    if is_caffe(source.arch) and is_caffe(spec.arch) and is_changed:
+    changes = spec.kind != "frozen", spec.files_hash, spec.outputs, spec.stages, spec.mean
+    if is_caffe(source.arch) and is_caffe(spec.arch) and any(changes):
         return _from_own_caffe_net(spec, checkpoint, size, classes)
     if _family(source.arch) != _family(spec.arch_name):
         raise UserError(f"{checkpoint.path} holds a {source.arch}, and the recipe has {spec.arch}.")
@@ -164,22 +166,27 @@ def _from_own_caffe_net(
     width = checkpoint.own["blueprint"]["classes"] if frozen else len(classes)
     described = backbone_class(spec.arch).describe(spec, checkpoint, size)
     net = _build(spec, size, described | {"classes": width})
-    assert isinstance(net, CaffeNet)
+    backbone = net.backbone if isinstance(net, BackboneNet) else net
+    assert isinstance(backbone, CaffeNet)
     if spec.mean is None and "mean_image" in state:
         net.mean_image = state["mean_image"]
     if not frozen and checkpoint.own.get("classes") != list(classes):
         state = {name: value for name, value in state.items() if not net.is_classifier(name)}
-    _load(net, net.adopt(state), checkpoint, lambda name: not frozen and net.is_new(name))
+    added: State = {}  # the layers of a StagesNet or PlacesNet
+    if net is not backbone and checkpoint.own["blueprint"]["kind"] == spec.kind:
+        added = {n: state[n] for n in net.state_dict().keys() & state if net.is_new(n)}
+    state = backbone.adopt(state) | added
+    _load(net, state, checkpoint, lambda n: not frozen and net.is_new(n) and n not in added)
     return net
 
 
 def _load(net: Net, state: State, source: Checkpoint, replaced: Callable[[str], bool]) -> None:
     def loaded(tensors: State) -> State:
-        # Batch counters are unused, and files from before 2018 have none.
+        # Batch counters are unused, and files from before 2018 have none. `_build` sets the mean.
         return {
             name: value
             for name, value in tensors.items()
-            if not replaced(name) and not name.endswith("num_batches_tracked")
+            if not replaced(name) and not name.endswith(("num_batches_tracked", "mean_image"))
         }
 
     wanted, given = loaded(net.state_dict()), loaded(state)
@@ -192,4 +199,4 @@ def _load(net: Net, state: State, source: Checkpoint, replaced: Callable[[str], 
     if found := [f"{len(names)} {how} ({names[0]})" for how, names in faults.items() if names]:
         arch = net.config.arch
         raise UserError(f"{source.path} does not fit {arch}. Tensors: {', '.join(found)}.")
-    net.load_state_dict(given, strict=False)
+    net.not_loaded = frozenset(net.load_state_dict(given, strict=False).missing_keys)

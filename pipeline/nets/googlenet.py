@@ -23,10 +23,9 @@ class GoogLeNet(CaffeNet):
 
     adds_layers = False  # the method needs the release's auxiliary branches
 
-    @staticmethod
-    def module_path(layer: str) -> str:
+    def module_path(self, layer: str) -> str:
         """The name of `layer` with "." for "/", so that `param.inception_3a` is a whole module."""
-        return layer.replace("/", ".")
+        return ("trunk." if self.config.stages else "") + layer.replace("/", ".")
 
     def convert(self, state: State) -> State:
         """`state` under this net's names. As in the paper, fine-tuning replaces the classifiers."""

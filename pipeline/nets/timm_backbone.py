@@ -72,6 +72,8 @@ class TimmBackbone(Backbone):
         layers = list(getattr(listed, "info", listed))
         by_stride = {layer["reduction"]: (index, layer) for index, layer in enumerate(layers)}
         self._stages = list(by_stride.values())[-3:]
+        if config.stages:
+            self._stages = _named_stages(config, layers)
         if self.is_convolutional and not self._is_resnet:
             # The hooks stay for good: one added for a single pass would see other threads' passes.
             for _, layer in self._stages[:2]:
@@ -210,6 +212,18 @@ class TimmBackbone(Backbone):
         heads = {layer.partition(".")[0] for layer in _classifier_layers(self.config.arch)}
         heads, kept = heads | set(self._removed), self.trunk.state_dict()
         return {k: v for k, v in state.items() if k in kept or k.partition(".")[0] not in heads}
+
+
+def _named_stages(config: ModelConfig, layers: list[Any]) -> list[tuple[int, Any]]:
+    """The positions and details of `config.stages` among the `layers` that the model lists."""
+    found = [(i, layer) for i, layer in enumerate(layers) if layer["module"] in config.stages]
+    names = [layer["module"] for layer in layers]
+    if tuple(names[i] for i, _ in found) != config.stages or config.stages[-1] != names[-1]:
+        raise UserError(
+            f"The stages of {config.arch} must be among these, in order and ending with the last: "
+            f"{', '.join(names)}."
+        )
+    return found
 
 
 def _collect_map(_layer: nn.Module, _inputs: Any, output: Any) -> None:

@@ -98,12 +98,18 @@ class TrainLoader:
         rows = batched(range(len(self._val_labels)), self._batch_size)
         return self._centres(self._val, self._val_labels, rows)
 
-    def unaugmented(self, count: int) -> Iterator[Tensor]:
+    def unaugmented(self, count: int) -> Iterator[tuple[Tensor, Tensor]]:
         """Centre crops of about `count` training rows, in the training's own order and batches."""
         size = max(2, self._batch_size)
         whole = max(1, min(count, len(self._train_labels)) // size) * size
         rows = batched(map(self._sampler.row, range(whole)), size)
-        return (rgb for rgb, _ in self._centres(self._train, self._train_labels, rows))
+        return self._centres(self._train, self._train_labels, rows)
+
+    def probe_batches(self, count: int) -> Iterator[tuple[Tensor, Tensor]]:
+        """Centre crops of every training row, or of the first `count` in the training's order."""
+        total = len(self._train_labels)
+        rows = range(total) if total <= count else map(self._sampler.row, range(count))
+        return self._centres(self._train, self._train_labels, batched(rows, self._batch_size))
 
     def _centres(
         self, images: ResizedImages, labels: np.ndarray, rows: Iterable[list[int]]

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from pipeline.config.schema import DType
@@ -177,14 +177,16 @@ def _log(job: Training, state: Info, step: int, metrics: dict[str, float]) -> No
         point = {"step": step + 1, "rate": job.schedule.rate(step)}
         point |= {name: sums.pop(name) / count for name in metrics}
         if job.validation and job.dist.is_main and ends_one_of(VALIDATIONS):
-            point |= _validate(job, job.validation())
+            point |= validate(job)
         history.append(point)
 
 
-def _validate(job: Training, batches: Iterator[Batch]) -> dict[str, float]:
+def validate(job: Training) -> dict[str, float]:
+    """The mean metrics of the validation batches of `job`, each named "val_" and its own name."""
+    assert job.validation
     job.objective.eval()
     with torch.no_grad(), autocast(job.device, job.dtype):
-        results = [(len(batch[-1]), job.objective(*batch)) for batch in batches]
+        results = [(len(batch[-1]), job.objective(*batch)) for batch in job.validation()]
     job.objective.train()
     rows = sum(size for size, _ in results)
     return {
@@ -194,12 +196,12 @@ def _validate(job: Training, batches: Iterator[Batch]) -> dict[str, float]:
 
 
 @torch.no_grad()
-def update_bn(net: nn.Module, batches: Iterable[Tensor], dtype: DType) -> None:
+def update_bn(net: nn.Module, batches: Iterable[Batch], dtype: DType) -> None:
     """Recompute the statistics of the batch norms that `net` trains, and leave it in eval mode.
 
     Args:
         net: the net.
-        batches: RGB [n, 3, crop, crop].
+        batches: RGB [n, 3, crop, crop], and labels.
         dtype: the number format to run it in.
     """
     learning = [module for module in net.train().modules() if module.training]
@@ -209,7 +211,7 @@ def update_bn(net: nn.Module, batches: Iterable[Tensor], dtype: DType) -> None:
     for norm in norms:
         norm.train().reset_running_stats()
         norm.momentum = None  # a plain mean over the batches
-    for rgb in batches:
+    for rgb, _ in batches if norms else ():
         with autocast(rgb.device, dtype):
             net(rgb)
     for norm, momentum in zip(norms, momenta, strict=True):

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from pipeline.config.schema import Multipliers, Solver
+from pipeline.config.schema import GENERAL_RULES, Multipliers, Solver
 from pipeline.nets.caffe.sgd import CaffeSGD
 from pipeline.runtime.errors import UserError
 
@@ -37,7 +37,7 @@ def parameter_groups(
         is_new: whether the starting weights had nothing for the parameter of this name.
         own: the multipliers that the net itself states, by parameter name. `rules` multiply them.
     """
-    rules, known = rules or {}, {"weight", "bias", "new"}
+    rules, known = rules or {}, set(GENERAL_RULES)
     groups = defaultdict(list)
     for name, parameter in module.named_parameters():
         tags = {

@@ -115,9 +115,10 @@ class Assembler:
             if classes:
                 learned_parameter(nodes[0]).num_output = classes
             if ratios:
-                if not (dropout := graph.dropout_before(nodes[0])):
+                before = graph.chain(nodes[0].inputs[0])
+                if not before or before[0].layer.type != "Dropout":
                     raise self._fault(nodes[0], "reads no Dropout layer: leave dropout out")
-                dropout.layer.dropout_param.dropout_ratio = ratios[position]
+                before[0].layer.dropout_param.dropout_ratio = ratios[position]
 
     def _program(self, graph: Graph, outputs: Mapping[str, int]) -> Program:
         shapes: dict[int, Shape] = {0: (self._definition.input.channels, self._size, self._size)}

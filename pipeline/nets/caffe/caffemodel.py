@@ -1,4 +1,4 @@
-"""Caffe's weights files, in the current format and that of 2014, and its mean images."""
+"""Caffe's weights files, in all three of its formats, and its mean images."""
 
 from pathlib import Path
 from typing import Any
@@ -20,7 +20,7 @@ def read_caffemodel(path: Path) -> dict[str, list[Tensor]]:
         net = message("StoredNet").FromString(path.read_bytes())
         layers = {
             layer.name: [torch.from_numpy(_array(blob)) for blob in layer.blobs]
-            for layer in (*net.layers, *net.layer)
+            for layer in (*(v1.layer for v1 in net.layers), *net.layers, *net.layer)
             if layer.blobs
         }
     except (DecodeError, ValueError):

@@ -1,7 +1,7 @@
-"""A net's prototxt, of either generation, as its layers and what it says about their input."""
+"""A net's prototxt, in any of Caffe's three formats: its layers, and what it says of its input."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -48,7 +48,21 @@ COMPUTING_TYPES = {
     "TanH": "tanh",
 }
 _TYPES = _INPUT_TYPES | _REPORTING_TYPES | COMPUTING_TYPES | {LOSS: "loss softmax"}
-_TYPES_OF_2014 = {name.upper(): name for name in _TYPES} | {"SOFTMAXLOSS": LOSS}
+# The types of V0 and V1, in capitals and without underscores.
+_OLD_TYPES = {name.upper(): name for name in _TYPES} | {
+    "SOFTMAXLOSS": LOSS,
+    "CONV": "Convolution",
+    "POOL": "Pooling",
+    "IMAGES": "ImageData",
+}
+_V0_FIELDS = {
+    "batchsize": "batch_size",
+    "biasterm": "bias_term",
+    "cropsize": "crop_size",
+    "kernelsize": "kernel_size",
+    "meanfile": "mean_file",
+    "shuffle_images": "shuffle",
+}
 
 
 @dataclass(frozen=True)
@@ -59,6 +73,7 @@ class Input:
         blob, channels: the name of the input blob, and its 1 or 3 channels.
         crop, resize: the side of that blob, and of the images that it is cut from.
         batch_size, mean, scale, mirror: those of a data layer. `mean` is B, G, R or a file.
+        multi_view: whether the data layer of TEST asks for ten crops.
     """
 
     blob: str
@@ -69,6 +84,7 @@ class Input:
     mean: tuple[float, ...] | str | None = None
     scale: float | None = None
     mirror: bool | None = None
+    multi_view: bool = False
 
 
 @dataclass(frozen=True)
@@ -137,19 +153,33 @@ def parse_definition(text: str, source: str) -> Definition:
         raise UserError(f"{source}: {error}.") from None
 
 
-def _upgraded(old: Any) -> Any:
-    kind = layer_type(old)
-    layer = message("Layer")
-    layer.name, layer.type = old.name, _TYPES_OF_2014.get(kind.replace("_", ""), kind)
-    for field, value in old.ListFields():
+def _upgraded(v1: Any) -> Any:
+    """The V1 layer `v1`, which may wrap a V0 layer, in the current format."""
+    old = v1.layer if v1.HasField("layer") else v1
+    kind, layer = layer_type(old), message("Layer")
+    layer.name, layer.type = old.name, _OLD_TYPES.get(kind.upper().replace("_", ""), kind)
+    for field, value in v1.ListFields():
         if field.name in PARAMETERS:
             getattr(layer, field.name).CopyFrom(value)
         elif field.name in ("bottom", "top", "loss_weight", "include", "exclude"):
             getattr(layer, field.name).extend(value)
-    lists = {"name": old.param, "lr_mult": old.blobs_lr, "decay_mult": old.weight_decay}
+    lists = {"name": v1.param, "lr_mult": old.blobs_lr, "decay_mult": old.weight_decay}
     for index in range(max(map(len, lists.values()))):
         layer.param.add(**{key: each[index] for key, each in lists.items() if index < len(each)})
+    for field, value in v1.layer.ListFields() if layer.type in _TYPES else ():
+        if field.name not in ("name", "type", "blobs_lr", "weight_decay"):
+            _set_v0_field(layer, field.name, value)
     return layer
+
+
+def _set_v0_field(layer: Any, old_name: str, value: Any) -> None:
+    """Put a field of a V0 layer into the parameter that now holds it."""
+    name = _V0_FIELDS.get(old_name, old_name)
+    own = getattr(layer, f"{_TYPES[layer.type].partition(' ')[0]}_param", None)
+    if not hasattr(own, name):
+        raise ValueError(f"the {layer.type} layer {layer.name!r} does not take {old_name}")
+    is_repeated = hasattr(getattr(own, name), "append")
+    own.MergeFrom(type(own)(**{name: [value] if is_repeated else value}))
 
 
 def _check(layer: Any) -> None:
@@ -217,7 +247,7 @@ def _input(net: Any, layers: dict[int, Any]) -> Input:
         values = [getattr(each, key) for each in (training, *others)]
         if None not in values and values[0] != values[-1]:
             raise ValueError(f"the input's {key} is {values[0]} in TRAIN and {values[-1]} in TEST")
-    return training
+    return replace(training, multi_view=any(each.multi_view for each in (training, *others)))
 
 
 def _declared(blob: str, shape: Any) -> Input:
@@ -256,4 +286,5 @@ def _from_layer(layer: Any) -> Input:
         mean=transform.mean_file or tuple(transform.mean_value) or (0.0,),
         scale=transform.scale,
         mirror=transform.mirror,
+        multi_view=transform.multi_view,
     )

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from pipeline.nets.caffe.definition import LOSS, TEST, TRAIN, Definition
-from pipeline.nets.caffe.schema import message
+from pipeline.nets.caffe.schema import enum_name, message
 from pipeline.runtime.errors import UserError
 
 _WIDTH_SETTERS = {"Convolution": "convolution_param", "InnerProduct": "inner_product_param"}
@@ -99,10 +99,46 @@ class Graph:
                 return chain[position::-1]
         return []
 
-    def dropout_before(self, node: Node) -> Node | None:
-        """The Dropout layer that `node` reads, if it reads one."""
-        before = self._producers.get(node.inputs[0])
-        return before if before and before.layer.type == "Dropout" else None
+    def before_dropout(self, value: int) -> int:
+        """`value`, or what it was made from if a Dropout layer made it."""
+        node = self._producers.get(value)
+        return node.inputs[0] if node and node.layer.type == "Dropout" else value
+
+    def start_of_head(self, value: int) -> Node | None:
+        """The first of the layers before `value` that sums up a map, after the last merge."""
+        for node in self.chain(value)[::-1]:
+            kind, own = node.layer.type, node.layer.pooling_param
+            if kind in ("InnerProduct", "Flatten", "Reshape"):
+                return node
+            if kind == "Pooling" and (own.global_pooling or enum_name(own, "pool") == "AVE"):
+                return node
+        return None
+
+    def last_strides(self) -> list[str]:
+        """The last blob at each stride on the way to the last classifier, the deepest first.
+
+        Only blobs that every path crosses count, so none lies inside a residual branch.
+        """
+        last = self.logits[-1]
+        if classifier := self.classifier(last):
+            last = classifier[0].inputs[0]
+        if head := self.start_of_head(last):
+            last = head.inputs[0]
+        wanted, blobs, is_new_stride = {last}, [], True
+        for node in reversed(self.needed_for([last])):
+            if is_new_stride and wanted == set(node.outputs[:1]):
+                blobs.append(node.layer.top[0])
+                is_new_stride = False
+            wanted = wanted - set(node.outputs) | set(node.inputs)
+            is_new_stride |= _is_strided(node.layer)
+        return blobs
+
+    def hidden_blob(self) -> str | None:
+        """What the last classifier reads, if an InnerProduct comes before it, as AlexNet's fc7."""
+        classifier = self.classifier(self.logits[-1])
+        before = self.chain(classifier[0].inputs[0]) if classifier else []
+        has_hidden = any(node.layer.type == "InnerProduct" for node in before)
+        return classifier[0].layer.bottom[0] if has_hidden else None
 
     def standard_outputs(self) -> dict[str, int]:
         """`logits`, and as `feature` what its classifier reads; numbered if there are several."""
@@ -110,8 +146,7 @@ class Graph:
         for position, logits in enumerate(self.logits, 1):
             number = position if len(self.logits) > 1 else ""
             if classifier := self.classifier(logits):
-                first = self.dropout_before(classifier[0]) or classifier[0]
-                outputs[f"feature{number}"] = first.inputs[0]
+                outputs[f"feature{number}"] = self.before_dropout(classifier[0].inputs[0])
             outputs[f"logits{number}"] = logits
         return outputs
 
@@ -134,6 +169,11 @@ def learned_parameter(node: Node) -> Any:
 def stopped_gradients(node: Node) -> list[int]:
     """The positions of the inputs of `node` that have propagate_down: false."""
     return [index for index, flows in enumerate(node.layer.propagate_down) if not flows]
+
+
+def _is_strided(layer: Any) -> bool:
+    conv, pooling = layer.convolution_param, layer.pooling_param
+    return max(*conv.stride, conv.stride_h, pooling.stride, pooling.stride_h) > 1
 
 
 def _layers_of(definition: Definition, phase: int) -> list[Any]:

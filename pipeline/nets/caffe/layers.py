@@ -166,13 +166,15 @@ class BatchNorm(nn.BatchNorm2d):
         assert self.running_mean is not None and self.running_var is not None
         return self.running_mean, self.running_var
 
-    def forward(self, input: Tensor) -> Tensor:
-        """[n, channels, ...] to the same shape."""
+    def forward(
+        self, input: Tensor, weight: Tensor | None = None, bias: Tensor | None = None
+    ) -> Tensor:
+        """[n, channels, ...] to the same shape. `weight` and `bias` are the next Scale's."""
         stored = self.statistics()
         if not self.training:
-            return F.batch_norm(input, *stored, eps=self.eps)
+            return F.batch_norm(input, *stored, weight, bias, eps=self.eps)
         mean, variance = (torch.zeros_like(each) for each in stored)
-        result = F.batch_norm(input, mean, variance, training=True, momentum=1, eps=self.eps)
+        result = F.batch_norm(input, mean, variance, weight, bias, True, 1, self.eps)
         share = 1 / self.scale_factor.mul_(1 - (self.momentum or 0)).add_(1)
         stored[0].lerp_(mean, share)
         stored[1].lerp_(variance, share)

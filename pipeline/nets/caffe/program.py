@@ -9,7 +9,6 @@ from torch import Tensor, nn
 
 from pipeline.nets.caffe.graph import Graph, Node, stopped_gradients
 from pipeline.nets.caffe.layers import Affine, BatchNorm, Pooling
-from pipeline.nets.caffe.schema import enum_name
 
 # These make a new tensor, and do not need it to compute their gradients.
 _OVERWRITABLE = {"Convolution", "InnerProduct", "BatchNorm", "Scale", "Eltwise", "Concat", "Axpy"}
@@ -25,6 +24,7 @@ class Step:
         inputs, outputs: the numbers of values.
         detached: the positions of the inputs that get no gradient in training.
         cuts: whether the dense views' windows are cut from its input.
+        scale: the path of the Scale layer that a BatchNorm applies in the same pass, if any.
         last_uses: the values that nothing needs after it.
     """
 
@@ -34,6 +34,7 @@ class Step:
     outputs: list[int]
     detached: list[int]
     cuts: bool
+    scale: str = ""
     last_uses: list[int] = field(default_factory=list)
 
 
@@ -57,7 +58,7 @@ class Program:
         maps: Set[int],
     ) -> None:
         self.outputs = dict(outputs)
-        heads = {name: _start_of_head(graph, value) for name, value in outputs.items()}
+        heads = {name: graph.start_of_head(value) for name, value in outputs.items()}
         self._cut_at_end = {name for name, head in heads.items() if head is None}
         self._last_maps: set[int] = set()
         for name, head in heads.items():
@@ -75,11 +76,13 @@ class Program:
             )
             for node in graph.needed_for(outputs.values())
         ]
+        self._scale_in_batch_norm(root)
         self._one_relu_after_concat(root)
         self._pool_before_relu(root)
         for before, step in self._sole_readers():
-            if before.kind in _OVERWRITABLE and type(relu := _find(root, step.path)) is nn.ReLU:
-                relu.inplace = True
+            relu = _find(root, step.path)
+            if before.kind in _OVERWRITABLE and isinstance(relu, nn.ReLU | nn.LeakyReLU):
+                relu.inplace = getattr(relu, "negative_slope", 0) >= 0
         self._note_last_uses()
 
     def run(
@@ -98,6 +101,8 @@ class Program:
                 inputs = [cut(inputs[0])]
             if step.kind == "InnerProduct":
                 inputs = [inputs[0].flatten(1)]
+            if step.scale:
+                inputs += _find(root, step.scale).parameters()
             results = _find(root, step.path)(*inputs)
             for position, value in enumerate(step.outputs):
                 values[value] = results if isinstance(results, Tensor) else results[position]
@@ -117,8 +122,8 @@ class Program:
         found: set[str] = set()
         values: set[int] = set()
         for step in reversed(self.steps):
-            if step.path in paths or values.intersection(step.outputs):
-                found.add(step.path)
+            if {step.path, step.scale} & paths or values.intersection(step.outputs):
+                found.update((step.path, step.scale))
                 values.update(step.inputs)
         return found
 
@@ -129,8 +134,12 @@ class Program:
             if isinstance(norm := _find(root, step.path), BatchNorm):
                 mean, variance = norm.statistics()
                 factor = (variance + norm.eps).rsqrt()
-                root.set_submodule(step.path, Affine(factor, -mean * factor).requires_grad_(False))
-        # From the end, so that a Scale joins its BatchNorm before that joins its convolution.
+                merged = Affine(factor, -mean * factor).requires_grad_(False)
+                if step.scale and isinstance(scale := _find(root, step.scale), Affine):
+                    _absorb(merged, scale)
+                    step.scale = ""
+                root.set_submodule(step.path, merged)
+        # From the end, so that a Bias joins its BatchNorm before that joins its convolution.
         for before, step in self._sole_readers()[::-1]:
             first, second = _find(root, before.path), _find(root, step.path)
             if isinstance(second, Affine) and _absorb(first, second):
@@ -155,6 +164,15 @@ class Program:
             if len(step.inputs) == 1 and step.inputs[0] in makers
             if not (step.detached or step.cuts)
         ]
+
+    def _scale_in_batch_norm(self, root: nn.Module) -> None:
+        """Let torch's batch norm apply the Scale after it, which saves four passes over a map."""
+        for before, step in self._sole_readers():
+            norm, weight = _find(root, before.path), getattr(_find(root, step.path), "weight", None)
+            is_pair = isinstance(norm, BatchNorm) and step.kind == "Scale"
+            if is_pair and weight is not None and len(weight) == norm.num_features:
+                before.scale, before.outputs = step.path, step.outputs
+                self.steps.remove(step)
 
     def _one_relu_after_concat(self, root: nn.Module) -> None:
         """In place of one on each branch, which is a few calls fewer an Inception module."""
@@ -190,17 +208,6 @@ def _find(module: nn.Module, path: str) -> nn.Module:
     for name in path.split("."):
         module = getattr(module, name)
     return module
-
-
-def _start_of_head(graph: Graph, value: int) -> Node | None:
-    """The first of the layers before `value` that sums up a map, after the last merge."""
-    for node in graph.chain(value)[::-1]:
-        kind, pooling = node.layer.type, node.layer.pooling_param
-        if kind in ("InnerProduct", "Flatten", "Reshape"):
-            return node
-        if kind == "Pooling" and (pooling.global_pooling or enum_name(pooling, "pool") == "AVE"):
-            return node
-    return None
 
 
 def _absorb(first: nn.Module, second: Affine) -> bool:

@@ -49,7 +49,7 @@ def parse(text: str, kind: str, source: str) -> Any:
 
 
 def layer_type(layer: Any) -> str:
-    """The type of a `layer` of either generation, as its file spells it."""
+    """The type of a `layer` in any of the three formats, as its file spells it."""
     return layer.type if isinstance(layer.type, str) else enum_name(layer, "type")
 
 

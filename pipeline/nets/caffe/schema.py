@@ -15,8 +15,9 @@ _WEIGHTS = {
     "Blob": "num:int32@1 channels:int32@2 height:int32@3 width:int32@4 *data:float@5 "
     "shape:Shape@7 *double_data:double@8",
     "StoredLayer": "name:string@1 *blobs:Blob@7",
-    "StoredLayerOf2014": "name:string@4 *blobs:Blob@6",
-    "StoredNet": "*layers:StoredLayerOf2014@2 *layer:StoredLayer@100",
+    "StoredV0Layer": "name:string@1 *blobs:Blob@50",
+    "StoredV1Layer": "layer:StoredV0Layer@1 name:string@4 *blobs:Blob@6",
+    "StoredNet": "*layers:StoredV1Layer@2 *layer:StoredLayer@100",
 }
 
 _ENGINE = "engine:DEFAULT|CAFFE|CUDNN"  # picks an implementation, and changes no result
@@ -62,10 +63,12 @@ PARAMETERS = {
     "slice_param": "axis:int32=1 *slice_point:uint32 slice_dim:uint32=1",
     "softmax_param": f"axis:int32=1 {_ENGINE}",
     "tanh_param": _ENGINE,
-    "transform_param": f"{_OLD_TRANSFORM} *mean_value:double force_color:bool force_gray:bool",
+    # multi_view asks for ten test crops, in the fork that G-MS2F's authors used.
+    "transform_param": f"{_OLD_TRANSFORM} *mean_value:double force_color:bool force_gray:bool "
+    "multi_view:bool",
 }
-# The layer types of 2014, in the order of their numbers.
-_TYPES_OF_2014 = (
+# Caffe calls its two older formats V0 and V1. These are V1's types, in the order of their numbers.
+_V1_TYPES = (
     "NONE|ACCURACY|BNLL|CONCAT|CONVOLUTION|DATA|DROPOUT|EUCLIDEAN_LOSS|FLATTEN|HDF5_DATA|"
     "HDF5_OUTPUT|IM2COL|IMAGE_DATA|INFOGAIN_LOSS|INNER_PRODUCT|LRN|MULTINOMIAL_LOGISTIC_LOSS|"
     "POOLING|RELU|SIGMOID|SOFTMAX|SOFTMAX_LOSS|SPLIT|TANH|WINDOW_DATA|ELTWISE|POWER|"
@@ -75,6 +78,7 @@ _TYPES_OF_2014 = (
 _LAYER = "*bottom:string *top:string *loss_weight:double *include:Rule *exclude:Rule " + " ".join(
     f"{name}:{name}" for name in PARAMETERS
 )
+_RATES = "*blobs_lr:double *weight_decay:double"
 _DEFINITION = {
     "Filler": "type:string=constant value:double min:double max:double=1 mean:double std:double=1 "
     "variance_norm:FAN_IN|FAN_OUT|AVERAGE",
@@ -82,10 +86,15 @@ _DEFINITION = {
     "State": "phase:TRAIN|TEST level:int32 *stage:string",
     "Rule": "phase:TRAIN|TEST min_level:int32 max_level:int32 *stage:string *not_stage:string",
     "Layer": f"name:string type:string {_LAYER} *param:Param *propagate_down:bool",
-    "LayerOf2014": f"name:string type:{_TYPES_OF_2014} {_LAYER} *param:string *blobs_lr:double "
-    "*weight_decay:double",
+    "V1Layer": f"name:string type:{_V1_TYPES} {_LAYER} *param:string {_RATES} layer:V0Layer",
+    "V0Layer": f"name:string type:string {_RATES} num_output:uint32 biasterm:bool "
+    "weight_filler:Filler bias_filler:Filler pad:uint32 kernelsize:uint32 group:uint32 "
+    "stride:uint32 pool:MAX|AVE|STOCHASTIC dropout_ratio:double local_size:uint32 alpha:double "
+    "beta:double k:double source:string scale:double meanfile:string batchsize:uint32 "
+    "cropsize:uint32 mirror:bool rand_skip:uint32 new_height:uint32 new_width:uint32 "
+    "shuffle_images:bool concat_dim:uint32",
     "Net": "name:string *input:string *input_shape:Shape *input_dim:int32 force_backward:bool "
-    "state:State debug_info:bool *layer:Layer *layers:LayerOf2014",
+    "state:State debug_info:bool *layer:Layer *layers:V1Layer",
 }
 
 SOLVER_RULE = (
@@ -97,7 +106,7 @@ _SOLVER_ROUTINE = (
     "*test_net:string *test_iter:int32 test_interval:int32 test_initialization:bool "
     "test_compute_loss:bool display:int32 average_loss:int32 debug_info:bool snapshot:int32 "
     "snapshot_prefix:string snapshot_format:HDF5|BINARYPROTO snapshot_diff:bool "
-    "snapshot_after_train:bool solver_mode:CPU|GPU device_id:int32 layer_wise_reduce:bool "
+    "snapshot_after_train:bool solver_mode:CPU|GPU *device_id:int32 layer_wise_reduce:bool "
     "random_seed:int64 *weights:string"
 )
 _SOLVER = (

@@ -67,7 +67,7 @@ def test_three_steps_of_a_solver_file_give_caffes_weights_and_blobs(caffe):
         assert (ours[name] - theirs).abs().max() <= 1e-4 * change + 1e-7, name
     unchanged = {name for name in after if torch.equal(before[name], ours[name])}
     statistics = {f"trunk.bn2.{name}" for name in ("running_mean", "running_var", "scale_factor")}
-    assert unchanged == {"mean_image", "trunk.conv1.bias", *statistics}
+    assert unchanged == {"trunk.conv1.bias", *statistics}
 
     views, theirs = caffe.run.recipe.views, np.load(FIXTURES / "three_steps.npz")
     found = Engine(net, views, "float32", CPU)([read_resized(each, views) for each in PHOTOS[:2]])

@@ -151,7 +151,6 @@ def test_fine_tuning_fills_new_closing_layers_and_says_so(load, capsys):
         (linear("fc6", "data") + linear("fc8", "fc6"), {"size": 18}, "needs views.crop = 16"),
         (linear("fc6", "data"), {"mean": None}, "which mean"),
         (linear("fc6", "data"), {"outputs": ["fc7"]}, "no blob 'fc7'. It has fc6"),
-        (linear("fc6", "data"), {"solver": SOLVER, "kind": "stages"}, "not three"),
     ],
 )
 def test_weights_and_recipes_that_do_not_fit_are_refused(load, text, keys, cause):
