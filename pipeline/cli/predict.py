@@ -33,7 +33,8 @@ no_store_option = click.option(
 
 def label_names(text: str) -> list[str]:
     """The labels that `--labels` gives as `text`: between commas, or in a file."""
-    from pipeline.datasets.readers.lists import class_name, read_labels
+    from pipeline.datasets.readers.listing import class_name
+    from pipeline.datasets.readers.lists import read_labels
 
     if os.path.isfile(text):  # noqa: PTH113 (Path raises on a text too long for a file name)
         return read_labels(Path(text))
@@ -81,7 +82,7 @@ def _predictor(
             trained.classifier.rejects_unfamiliar = False
         return trained, {}
 
-    from pipeline.datasets.benchmarks.places import places_categories
+    from pipeline.datasets.benchmarks.layouts import places_categories
     from pipeline.tagging.zero_shot import zero_shot_predictor
 
     if labels is not None:
@@ -111,7 +112,11 @@ def _require_suffix(path: Path | None, *suffixes: str) -> None:
 def require_present(paths: tuple[Path, ...]) -> None:
     """Among others a missing file gets its error row. If all are missing, it is a slip."""
     if not any(map(os.path.lexists, paths)):
-        raise click.UsageError(f"There is no file or folder {paths[0]}.")
+        from pipeline.datasets.readers.paths import URL, url_error
+
+        if URL.match(first := str(paths[0])):
+            raise url_error(first)
+        raise click.UsageError(f"There is no file or folder {first}.")
 
 
 @click.command()

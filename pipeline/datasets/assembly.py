@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from pipeline.datasets.grouping import MAX_SEARCHED, with_groups
-from pipeline.datasets.readers.listing import UNDIVIDED, Entry, Listing
+from pipeline.datasets.readers.listing import UNDIVIDED, Listing, class_names
 from pipeline.datasets.split import HASH_DTYPE, Samples, Split
 from pipeline.datasets.splitting import TEST_SHARE, draw_test
 from pipeline.images.decode import failure_reason
@@ -19,16 +19,10 @@ MAX_UNDECODABLE = 0.01  # of a benchmark's images; more means that the copy is d
 
 
 def benchmark_split(listing: Listing, dataset: str, number: int, known: Samples | None) -> Split:
-    """A benchmark's split as `listing` divides it, with no groups yet.
+    """Split `number` of the benchmark `dataset` as `listing` divides it, with no groups yet.
 
-    Every listed file must be there: a benchmark with fewer is another benchmark. The few that do
-    not decode are left out, and the protocol counts them.
-
-    Args:
-        listing: the files and their classes.
-        dataset: the benchmark's name.
-        number: which of its splits this is.
-        known: as for `load_split`.
+    Every listed file must be there. The few that do not decode are left out, and the protocol
+    counts them. `known` is as for `load_split`.
     """
     hashes, failures = _hash_files(listing, known, by_file_hash=True)
     if failures:
@@ -52,26 +46,17 @@ def benchmark_split(listing: Listing, dataset: str, number: int, known: Samples 
     if lost:
         protocol = f"{listing.protocol}, less {len(lost)} undecodable image(s)"
         listing = replace(listing, protocol=protocol)
-    usable = {path: content for path, content in hashes.items() if path not in lost}
-    return _assemble(listing, dataset, number, usable, {**lost, **listing.left_out})
+    return _assemble(listing, dataset, number, hashes, lost)
 
 
 def user_split(listing: Listing, dataset: str, number: int, known: Samples | None) -> Split:
-    """A user's data with its groups, divided at random unless `listing` divides it.
+    """A user's `dataset` with its groups: random split `number`, unless `listing` divides it.
 
-    Files that are missing or do not decode are left out, each with its reason.
-
-    Args:
-        listing: the files and their classes.
-        dataset: a short name for the data.
-        number: which random split to make.
-        known: as for `load_split`.
+    Files that are missing or do not decode are left out. `known` is as for `load_split`.
     """
     hashes, failures = _hash_files(listing, known)
     failures |= _damaged(listing, hashes, known)
-    usable = {path: content for path, content in hashes.items() if path not in failures}
-    split = _assemble(listing, dataset, number, usable, {**failures, **listing.left_out})
-    split = with_groups(split, known)
+    split = with_groups(_assemble(listing, dataset, number, hashes, failures), known)
     if UNDIVIDED not in listing.parts:
         return split
     train, test = draw_test(split.train, number)
@@ -96,7 +81,7 @@ def _hash_files(
     It is the one in `known`, or else the image hash. Benchmarks go `by_file_hash`, from which their
     published splits and folds were drawn.
     """
-    paths = [path for entries in listing.parts.values() for path, _ in entries]
+    paths = [path for path, _ in listing.entries]
     results = list(zip(paths, hash_images(paths, listing.root), strict=True))
     found = {path: each for path, each in results if isinstance(each, Hashes)}
     hashes = {path: each.file if by_file_hash else each.image for path, each in found.items()}
@@ -119,68 +104,42 @@ def _known_hashes(found: Mapping[str, Hashes], known: Samples) -> dict[str, str]
 
 
 def _assemble(
-    listing: Listing,
-    dataset: str,
-    number: int,
-    hashes: Mapping[str, str],
-    left_out: Mapping[str, str],
+    listing: Listing, dataset: str, number: int, hashes: Mapping[str, str], lost: Mapping[str, str]
 ) -> Split:
-    parts = {part: [e for e in rows if e[0] in hashes] for part, rows in listing.parts.items()}
-    training = UNDIVIDED if UNDIVIDED in parts else "train"
-    names = {name for _, name in parts.get(training, [])}
-    _check_classes(dataset, names, parts, left_out, listing.notes)
+    """The split of `listing` without the paths `lost`, which has the reason for each."""
+    parts = {part: [e for e in rows if e[0] not in lost] for part, rows in listing.parts.items()}
+    listing = replace(listing, parts=parts, left_out={**lost, **listing.left_out})
+    training = parts.get(UNDIVIDED) or parts.get("train", [])
+    names = {name for _, name in training}
     classes = tuple(name for name in listing.class_order or sorted(names) if name in names)
+    _check_classes(listing, dataset, classes)
+    label_of = {name: label for label, name in enumerate(classes)}
     train, val, test = (
-        _rows(parts.get(part, []), classes, hashes) for part in (training, "val", "test")
+        Samples(
+            [path for path, _ in entries],
+            np.array([label_of[name] for _, name in entries], np.int64),
+            np.array([hashes[path] for path, _ in entries], HASH_DTYPE),
+        )
+        for entries in (training, parts.get("val", []), parts.get("test", []))
     )
     protocol = listing.protocol
     if len(val) and not len(test):
-        val, test = test, val
-        protocol += "; tested on the validation images"
-    return Split(
-        dataset,
-        number,
-        listing.root,
-        classes,
-        train,
-        val,
-        test,
-        protocol,
-        listing.official,
-        left_out,
-        listing.notes,
-        listing.picked,
-    )
+        val, test, protocol = test, val, f"{protocol}; tested on the validation images"
+    details = listing.official, listing.left_out, listing.notes, listing.picked
+    return Split(dataset, number, listing.root, classes, train, val, test, protocol, *details)
 
 
-def _rows(entries: Sequence[Entry], classes: Sequence[str], hashes: Mapping[str, str]) -> Samples:
-    label_of = {name: label for label, name in enumerate(classes)}
-    return Samples(
-        [path for path, _ in entries],
-        np.array([label_of[name] for _, name in entries], dtype=np.int64),
-        np.array([hashes[path] for path, _ in entries], dtype=HASH_DTYPE),
-    )
-
-
-def _check_classes(
-    dataset: str,
-    names: set[str],
-    parts: Mapping[str, list[Entry]],
-    left_out: Mapping[str, str],
-    notes: Sequence[str],
-) -> None:
-    losses = examples([f"{path} ({reason})" for path, reason in left_out.items()])
-    note = "".join(f" {sentence}" for sentence in notes)
-    if left_out:
-        note += f" Left out: {losses}."
-    if len(names) < 2:
-        found = f"only for {next(iter(names))!r}" if names else "for none"
+def _check_classes(listing: Listing, dataset: str, trained: Sequence[str]) -> None:
+    losses = examples([f"{path} ({reason})" for path, reason in listing.left_out.items()])
+    note = "".join(f" {each}" for each in listing.notes) + (losses and f" Left out: {losses}.")
+    if len(trained) < 2:
+        found = f"only for {trained[0]!r}" if trained else "for none"
         raise UserError(
             f"{dataset} needs training images for two classes or more, and has them {found}. "
             f"Give a folder with one folder a class, or a CSV of path,label.{note}"
         )
-    for part, entries in parts.items():
-        if unknown := sorted({name for _, name in entries} - names):
+    for part, entries in listing.parts.items():
+        if unknown := sorted(set(class_names(entries)) - set(trained)):
             raise UserError(
                 f"{dataset} has {part} images but no training image for "
                 f"{examples([repr(name) for name in unknown])}. "

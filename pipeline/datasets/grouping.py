@@ -1,4 +1,4 @@
-"""Giving each row of a split its group: the rows that show one picture."""
+"""Grouping the rows of a split that are copies of one image."""
 
 import os
 from collections.abc import Sequence
@@ -56,7 +56,7 @@ def _search(split: Split, rows: Samples) -> Samples:
 def _raw_pairs(paths: Sequence[str]) -> np.ndarray:
     """[pairs, 2]: each RAW file with the files that differ from it only in their suffix.
 
-    Pixels would not do: the JPEG may be cropped or edited, and the RAW file's preview not.
+    They are matched by name, as the JPEG may be cropped or edited and the RAW file's preview not.
     """
     names = [os.path.splitext(path) for path in paths]  # noqa: PTH122 (a Path for each is slow)
     raw = {stem: row for row, (stem, suffix) in enumerate(names) if suffix.lower() in RAW_SUFFIXES}

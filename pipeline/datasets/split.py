@@ -1,4 +1,4 @@
-"""The one type that every source of labelled images becomes."""
+"""A split: labelled images in training, validation and test parts, and its HDF5 file."""
 
 import hashlib
 import json
@@ -17,19 +17,12 @@ HASH_DTYPE = "S32"
 
 @dataclass(frozen=True)
 class Samples:
-    """Labelled images in a fixed order, held by column so that millions fit in memory.
+    """Labelled images in a fixed order, held by column so that millions fit in memory."""
 
-    Args:
-        paths: with "/", relative to the split's root unless absolute.
-        labels: int64 [rows], positions in the split's classes.
-        hashes: HASH_DTYPE [rows], image hashes or file hashes (see `store.hashes`).
-        near_groups: HASH_DTYPE [rows], the least hash among each image and its near-duplicates,
-            or None if they were not looked for.
-    """
-
-    paths: Sequence[str]
-    labels: np.ndarray
-    hashes: np.ndarray
+    paths: Sequence[str]  # with "/", relative to the split's root unless absolute
+    labels: np.ndarray  # int64, positions in the split's classes
+    hashes: np.ndarray  # HASH_DTYPE, image hashes or file hashes (see `store.hashes`)
+    # The least hash among each image and its near-duplicates, if those were looked for.
     near_groups: np.ndarray | None = None
 
     def __len__(self) -> int:
@@ -37,7 +30,7 @@ class Samples:
 
     @property
     def groups(self) -> np.ndarray:
-        """HASH_DTYPE [rows]: equal for the rows that are known to show one picture."""
+        """HASH_DTYPE [rows]: equal for the rows that are known to be copies of one image."""
         return self.hashes if self.near_groups is None else self.near_groups
 
     def take(self, positions: np.ndarray) -> "Samples":
@@ -52,35 +45,20 @@ NO_SAMPLES = Samples([], np.empty(0, np.int64), np.empty(0, HASH_DTYPE))
 
 @dataclass(frozen=True)
 class Split:
-    """A dataset's images, divided into training, validation and test rows.
+    """A dataset's images, divided into training, validation and test rows."""
 
-    Args:
-        dataset: a benchmark's name, or a short name for a user's data.
-        number: which of the dataset's splits this is, from 1.
-        root: the folder that relative paths start from.
-        classes: the names that the labels stand for.
-        train: the training rows.
-        val: the validation rows, which may be none.
-        test: the test rows, which may be none.
-        protocol: how the rows were divided, such as "official partition 3".
-        official: whether it is a benchmark, divided by its own protocol.
-        unreadable: the reason for each path that was left out.
-        notes: sentences for the user on how the dataset was read. They are not stored.
-        picked: the paths that a review showed by their scores. No head is calibrated on them.
-    """
-
-    dataset: str
-    number: int
-    root: Path
-    classes: tuple[str, ...]
+    dataset: str  # a benchmark's name, or a short name for a user's data
+    number: int  # which of the dataset's splits this is, from 1
+    root: Path  # the folder that relative paths start from
+    classes: tuple[str, ...]  # the names that the labels stand for
     train: Samples
-    val: Samples
-    test: Samples
-    protocol: str
-    official: bool = False
-    unreadable: Mapping[str, str] = field(default_factory=dict)
-    notes: Sequence[str] = ()
-    picked: Sequence[str] = ()
+    val: Samples  # may be empty
+    test: Samples  # may be empty
+    protocol: str  # how the rows were divided, such as "official partition 3"
+    official: bool = False  # a benchmark, divided by its own protocol
+    unreadable: Mapping[str, str] = field(default_factory=dict)  # why each path was left out
+    notes: Sequence[str] = ()  # sentences on how the dataset was read; they are not stored
+    picked: Sequence[str] = ()  # paths that a review chose by their scores: not for calibration
 
     @property
     def has_near_groups(self) -> bool:
@@ -117,7 +95,7 @@ class Split:
         return np.array([path in picked for path in rows.paths], bool)
 
     def fingerprint(self, *parts: str) -> str:
-        """Identifies the classes and the named parts (by default all), wherever the files lie."""
+        """A hash of the classes and of the rows of `parts` (by default all), without paths."""
         digest = hashlib.sha256(json.dumps(self.classes).encode())
         for name in parts or self.parts:
             rows = self.parts[name]
@@ -129,14 +107,8 @@ class Split:
 
 def save_split(path: Path, split: Split) -> None:
     """Write `split` to the HDF5 file `path`."""
-    info = {
-        "dataset": split.dataset,
-        "number": split.number,
-        "classes": split.classes,
-        "protocol": split.protocol,
-        "official": split.official,
-        "unreadable": dict(split.unreadable),
-    }
+    fields = "dataset", "number", "classes", "protocol", "official"
+    info = {name: getattr(split, name) for name in fields} | {"unreadable": dict(split.unreadable)}
     if split.picked:
         info["picked"] = list(split.picked)
     with creating_hdf5(path, "split", info) as file:

@@ -1,7 +1,7 @@
 """Random choices of rows that depend on the images' hashes alone.
 
 Rows are ranked by a hash of a seed and their content. No random generator, file name or row order
-takes part, so a split is the same everywhere, and a new picture leaves the others' ranks alone.
+takes part, so a split is the same everywhere, and a new image leaves the others' ranks alone.
 The rows of one group (identical files and near-duplicates) are never separated.
 """
 
@@ -50,7 +50,7 @@ def fold_numbers(rows: Samples, folds: int) -> np.ndarray:
 def draw_per_class(rows: Samples, count: int, number: int) -> tuple[Samples, Samples]:
     """`count` of the `rows` of each class, and the rest, for split `number`.
 
-    This is Scene15's protocol, so it alone draws the rows of a group independently.
+    This is Scene15's protocol, which may separate the rows of a group.
     """
     copies: Counter[tuple[int, bytes]] = Counter()
     ranked = []
@@ -71,7 +71,7 @@ def _divide(rows: Samples, share: float, keep: int, seed: str) -> tuple[Samples,
     aside = np.zeros(len(rows), dtype=bool)
     for group in _shuffled_groups(rows, seed):
         members = Counter(labels[row] for row in group)
-        # Many copies of one picture would overshoot the share, so they stay.
+        # Many copies of one image would overshoot the share, so they stay.
         if all(n <= 2 * wanted[c] and left[c] - n >= keep for c, n in members.items()):
             aside[group] = True
             for label, count in members.items():
@@ -81,7 +81,7 @@ def _divide(rows: Samples, share: float, keep: int, seed: str) -> tuple[Samples,
 
 
 def _shuffled_groups(rows: Samples, seed: str) -> list[list[int]]:
-    """The positions of each group's rows."""
+    """The positions of each group's rows, with the groups in an order that `seed` decides."""
     groups: dict[bytes, list[int]] = {}
     for row, content in enumerate(rows.groups.tolist()):
         groups.setdefault(content, []).append(row)

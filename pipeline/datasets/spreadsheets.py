@@ -1,4 +1,4 @@
-"""CSV whose text stays text in a spreadsheet, and reads back as it was."""
+"""Writing CSV cells that no spreadsheet runs as formulas, and reading them back."""
 
 import csv
 import io

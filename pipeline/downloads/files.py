@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from http import HTTPStatus
 from itertools import chain
 from pathlib import Path
-from typing import Any, Generic
+from typing import Any
 
 from pipeline.downloads.archives import SUFFIXES
 from pipeline.downloads.preflight import Size
@@ -45,9 +45,9 @@ def fetch(
     """
 
     def fill(folder: Path) -> None:
-        mirrors = _Mirrors(urls, name, lambda url: _download(url, partial, name, checksum))
+        attempt = _in_turn(urls, name, lambda url: _download(url, partial, name, checksum))
         try:
-            retrying(mirrors.try_each, received=lambda: _size_of(partial))
+            retrying(attempt, received=lambda: _size_of(partial))
         except DownloadError:
             if not checksum:
                 partial.unlink(missing_ok=True)
@@ -69,11 +69,11 @@ def fetch(
 
 
 def probe(urls: Sequence[str], name: str, checksum: str | None = None, expected: int = 0) -> Size:
-    """What `fetch` has left to do for these `urls`, `name` and `checksum`, if some host serves it.
+    """Ask the hosts how much `fetch(urls, name, checksum)` has left to download and to store.
 
     `expected` is the size to go by if the host states none.
     """
-    whole = retrying(_Mirrors(urls, name, _stated_size).try_each, PROBE_WAITS) or expected
+    whole = retrying(_in_turn(urls, name, _stated_size), PROBE_WAITS) or expected
     received = _size_of(_partial_path(cached_path(urls, name, checksum))) if checksum else 0
     remaining = max(0, whole - received)
     unpacked = whole if name.lower().endswith(SUFFIXES) else 0
@@ -101,32 +101,29 @@ def _size_of(file: Path) -> int:
     return file.stat().st_size if file.exists() else 0
 
 
-class _Mirrors(Generic[Result]):
-    """The addresses of the file `name`, and how `request` last failed on each."""
+def _in_turn(urls: Sequence[str], name: str, ask: Callable[[str], Result]) -> Callable[[], Result]:
+    """An attempt at the file `name`, which will `ask` each of the `urls` that may still succeed.
 
-    def __init__(self, urls: Sequence[str], name: str, request: Callable[[str], Result]) -> None:
-        self._remaining, self._name, self._request = list(urls), name, request
-        self._failures: dict[str, DownloadError] = {}
+    A host that has never answered is not asked again, so that having no network shows at once.
+    """
+    remaining, failures = list(urls), dict[str, DownloadError]()
 
-    def try_each(self) -> Result:
-        """One round over the addresses that may still succeed.
-
-        A host that has never answered is not asked again, so that having no network shows at once.
-        One that answered earlier is, as the connection may come back.
-        """
-        for url in list(self._remaining):
+    def attempt() -> Result:
+        for url in list(remaining):
             try:
-                return self._request(url)
+                return ask(url)
             except DownloadError as error:
-                if not (error.transient or (error.unreachable and url in self._failures)):
-                    self._remaining.remove(url)
-                self._failures[url] = error
-        tried = " or ".join(f"{url} ({error.cause})" for url, error in self._failures.items())
+                if not (error.transient or (error.unreachable and url in failures)):
+                    remaining.remove(url)
+                failures[url] = error
+        tried = " or ".join(f"{url} ({error.cause})" for url, error in failures.items())
         raise DownloadError(
-            f"Could not download {self._name} from {tried}",
-            transient=bool(self._remaining),
-            unreachable=all(error.unreachable for error in self._failures.values()),
+            f"Could not download {name} from {tried}",
+            transient=bool(remaining),
+            unreachable=all(error.unreachable for error in failures.values()),
         )
+
+    return attempt
 
 
 @contextmanager
@@ -152,7 +149,7 @@ def _requesting(url: str, timeouts: tuple[int, int], start: int = 0) -> Iterator
 
 
 def _stated_size(url: str) -> int:
-    """By GET, as some hosts refuse HEAD, and only the first bytes show a login page."""
+    """The size that the host states. It uses GET, as HEAD may be refused and hides login pages."""
     with _requesting(url, PROBE_TIMEOUTS) as response:
         _check_beginning(next(response.iter_content(512), b""))
         return int(response.headers.get("Content-Length", 0))
@@ -164,27 +161,20 @@ def _download(url: str, partial: Path, name: str, checksum: str | None) -> None:
     start = _size_of(partial) if checksum else 0
     with _requesting(url, TIMEOUTS, start) as response:
         if response.ok:  # else nothing lies past `start`
-            _receive(response, partial, name, start)
+            first = next(pieces := response.iter_content(PIECE), b"")
+            if response.status_code != HTTPStatus.PARTIAL_CONTENT:
+                start = 0
+                _check_beginning(first)  # a login page must not replace what has come
+            total = start + int(response.headers.get("Content-Length", 0)) or None
+            bar = progress(f"Downloading {name}", total, "B", unit_scale=True, initial=start)
+            with bar, partial.open("ab" if start else "wb") as file:
+                for piece in chain([first], pieces):
+                    bar.update(file.write(piece))
     if checksum and not has_checksum(partial, checksum):
         partial.unlink()
         if not start:
             raise DownloadError("wrong checksum")
         _download(url, partial, name, checksum)
-
-
-def _receive(response: Any, partial: Path, name: str, start: int) -> None:
-    pieces = response.iter_content(PIECE)
-    first = next(pieces, b"")
-    if response.status_code != HTTPStatus.PARTIAL_CONTENT:
-        start = 0
-        _check_beginning(first)  # a login page must not replace what has come
-    total = start + int(response.headers.get("Content-Length", 0)) or None
-    with (
-        partial.open("ab" if start else "wb") as file,
-        progress(f"Downloading {name}", total, "B", unit_scale=True, initial=start) as bar,
-    ):
-        for piece in chain([first], pieces):
-            bar.update(file.write(piece))
 
 
 def _check_beginning(piece: bytes) -> None:

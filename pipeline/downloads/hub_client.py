@@ -1,9 +1,9 @@
-"""The one way to the Hugging Face hub. Its library is slow to import, so that happens late."""
+"""All requests to the Hugging Face hub. Its library is slow to import, so that happens late."""
 
 import os
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from http import HTTPStatus
 from pathlib import Path
 from typing import Any
@@ -35,23 +35,9 @@ COMPANIONS = {
     )
 }
 
-_telemetry_lock = threading.RLock()
-
-
-@contextmanager
-def _without_telemetry() -> Iterator[None]:
-    """The hub's library has one switch for the whole process, so it is set for the block alone.
-
-    Threads take turns, or one would switch telemetry back on during another's request.
-    """
-    from huggingface_hub import constants
-
-    with _telemetry_lock:
-        before, constants.HF_HUB_DISABLE_TELEMETRY = constants.HF_HUB_DISABLE_TELEMETRY, True
-        try:
-            yield
-        finally:
-            constants.HF_HUB_DISABLE_TELEMETRY = before
+# The hub's library has one telemetry switch for the whole process. Threads take turns, or one would
+# switch it back on during another's request.
+TELEMETRY, _telemetry_lock = "HF_HUB_DISABLE_TELEMETRY", threading.RLock()
 
 
 @contextmanager
@@ -60,11 +46,13 @@ def contacting(repository: str, has_answered: bool = False) -> Iterator[Any]:
 
     Silence counts as transient only if the hub `has_answered` before.
     """
-    from huggingface_hub import HfApi
+    from huggingface_hub import HfApi, constants
     from huggingface_hub.errors import RepositoryNotFoundError
 
     try:
-        with _without_telemetry():
+        with _telemetry_lock, ExitStack() as restore:
+            restore.callback(setattr, constants, TELEMETRY, getattr(constants, TELEMETRY))
+            setattr(constants, TELEMETRY, True)
             yield HfApi(endpoint=os.environ.get("HF_ENDPOINT", "").rstrip("/") or None)
     except RepositoryNotFoundError as error:
         raise DownloadError(

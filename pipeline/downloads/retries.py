@@ -1,6 +1,7 @@
 """Failed downloads, and trying again after those that may pass."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from time import sleep
 from typing import TypeVar
 
@@ -13,33 +14,24 @@ PROBE_WAITS = WAITS[:3]  # nothing is lost if the check before a download gives 
 TRANSIENT_STATUSES = (408, 429, 500, 502, 503, 504)
 
 
+@dataclass(eq=False)
 class DownloadError(UserError):
-    """No address gave the file.
+    """No address gave the file."""
 
-    Args:
-        cause: a sentence without its full stop.
-        advice: what the user can do, as whole sentences.
-        transient: whether another attempt may succeed.
-        unreachable: whether no host answered at all, as when there is no network.
-    """
+    cause: str  # a sentence without its full stop
+    advice: str = "Check the connection and try again."
+    transient: bool = False  # another attempt may succeed
+    unreachable: bool = False  # no host answered at all, as when there is no network
 
-    def __init__(
-        self,
-        cause: str,
-        advice: str = "Check the connection and try again.",
-        transient: bool = False,
-        unreachable: bool = False,
-    ) -> None:
-        super().__init__(cause, advice)
-        self.cause, self.advice = cause, advice
-        self.transient, self.unreachable = transient, unreachable
+    def __post_init__(self) -> None:
+        self.args = self.cause, self.advice  # for pickle, as torchrun's processes share errors
 
     def __str__(self) -> str:
         return f"{self.cause}. {self.advice}"
 
     def with_advice(self, more: str) -> "DownloadError":
         """The same error, with the sentences `more` at its end."""
-        return DownloadError(self.cause, f"{self.advice} {more}", self.transient, self.unreachable)
+        return replace(self, advice=f"{self.advice} {more}")
 
 
 def retrying(

@@ -80,6 +80,7 @@ class Folder:
         real: its absolute path, without links.
         images: the names of its images, sorted. They include links that lead nowhere, so that the
             caller reports those with the other files that it cannot read.
+        others: the names of its other files.
         listed: False if the folder could not be listed.
         has_copies: whether it was found to hold a cache, or the product's own output.
         alias_of: if it is a second way to a folder of this walk, that one's `names`.
@@ -89,6 +90,7 @@ class Folder:
     names: tuple[str, ...]
     real: str
     images: tuple[str, ...] = ()
+    others: tuple[str, ...] = ()
     listed: bool = True
     has_copies: bool = False
     alias_of: tuple[str, ...] | None = None
@@ -152,7 +154,7 @@ class Walker:
             passed_over.folders.append(f"the previews in {name}")
             entries = {key: entry for key, entry in entries.items() if key.lower() in ORIGINALS}
 
-        images, inner, own_before = [], [], passed_over.own_output.total()
+        images, others, inner, own_before = [], [], [], passed_over.own_output.total()
         for name in sorted(entries):
             entry, lower = entries[name], name.lower()
             if name[0] == "." or lower in SYSTEM_NAMES:
@@ -166,12 +168,14 @@ class Walker:
                     inner.append(entry)
             elif not self._is_image(entry, suffix := _suffix(lower)):
                 passed_over.suffixes[suffix] += 1
+                others.append(name)
             elif suffix == ".png" and _is_activation_map(entry):
                 passed_over.own_output["map(s) drawn by cam"] += 1
             else:
                 images.append(name)
         has_copies = passed_over.own_output.total() > own_before
-        return replace(folder, images=tuple(images), has_copies=has_copies), inner
+        found = replace(folder, images=tuple(images), others=tuple(others), has_copies=has_copies)
+        return found, inner
 
     def _is_image(self, entry: os.DirEntry[str], suffix: str) -> bool:
         family = formats.FORMAT_OF_SUFFIX.get(suffix)

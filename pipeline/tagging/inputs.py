@@ -6,6 +6,7 @@ from functools import cache
 from pathlib import Path
 
 from pipeline.datasets.readers.lists import read_paths
+from pipeline.datasets.readers.paths import URL, url_error
 from pipeline.datasets.readers.tables import TABLE_SUFFIXES
 from pipeline.images.walk import Walker
 from pipeline.runtime.console import log
@@ -25,6 +26,8 @@ def expand(paths: Sequence[str | Path]) -> list[str]:
     files: dict[tuple[str, str], str] = {}  # by real folder and name
     for path in _with_lists_read(paths):
         if not os.path.isdir(path):
+            if URL.match(path) and not os.path.lexists(path):
+                raise url_error(path)
             parent, name = os.path.split(path)
             files.setdefault((real_folder(parent), name), path)
             continue

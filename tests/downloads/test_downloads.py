@@ -11,7 +11,7 @@ from data_fixtures import disconnect, serving, sha256, tar_bytes, write
 from safetensors.numpy import save
 
 from pipeline.config.schema import NetSpec
-from pipeline.downloads import retries
+from pipeline.downloads import archives, retries
 from pipeline.downloads.archives import is_archive, unpack
 from pipeline.downloads.files import cached_path, fetch, probe
 from pipeline.downloads.retries import DownloadError
@@ -34,9 +34,9 @@ def cached_files(kind):
     return sorted(file.name for file in files if file.is_file() and file.suffix != ".lock")
 
 
-def zip_bytes(files):
+def zip_bytes(files, compression=zipfile.ZIP_STORED):
     buffer = io.BytesIO()
-    with zipfile.ZipFile(buffer, "w") as zipped:
+    with zipfile.ZipFile(buffer, "w", compression) as zipped:
         for name, data in files.items():
             zipped.writestr(name, data)
     return buffer.getvalue()
@@ -217,6 +217,25 @@ def test_members_outside_the_folder_are_refused(tmp_path, name, pack, member):
         unpack(archive)
     assert not list(tmp_path.rglob("escaped"))
     assert cached_files("unpacked") == []
+
+
+@pytest.mark.parametrize(
+    "files",
+    [{"a": bytes(2 * 10**6)}, dict.fromkeys(map(str, range(3000)), b"")],
+    ids=["one large file", "many empty files"],
+)
+def test_an_archive_that_would_unpack_to_far_more_than_its_size_is_refused(
+    tmp_path, monkeypatch, files
+):
+    monkeypatch.setattr(archives, "SMALL_ENOUGH", 10**6)
+    packed = {"a.tar.xz": tar_bytes(files, "w:xz")}
+    if len(files) == 1:
+        packed["a.zip"] = zip_bytes(files, zipfile.ZIP_DEFLATED)
+    for name, data in packed.items():
+        with pytest.raises(UserError, match="would unpack to more than 1 MB"):
+            unpack(write(tmp_path / name, data))
+    assert cached_files("unpacked") == []
+    assert unpack(write(tmp_path / "plain.tar", tar_bytes({"a": bytes(2 * 10**6)})))
 
 
 def test_links_out_of_the_folder_are_refused(tmp_path):

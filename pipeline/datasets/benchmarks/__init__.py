@@ -1,1 +1,1 @@
-"""The built-in datasets: the benchmarks and the sample."""
+"""The benchmarks: what they are, how their copies are laid out, and how to get them."""

@@ -1,105 +1,95 @@
-"""Getting a benchmark's images, from a local copy, its archives or its copy on the hub."""
+"""Getting a benchmark's split, from a local copy, its archives or its copy on the hub."""
 
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from urllib.parse import urlsplit
 
 from pipeline.datasets.assembly import benchmark_split
-from pipeline.datasets.benchmarks.catalogue import Benchmark
-from pipeline.datasets.benchmarks.official_lists import (
-    find_list,
-    list_by_partition,
-    list_source,
-    local_list,
-    partition_lists,
-)
-from pipeline.datasets.benchmarks.places import CATEGORIES, class_folder_layout, list_places
+from pipeline.datasets.benchmarks import layouts
+from pipeline.datasets.benchmarks.catalogue import Benchmark, Remote
 from pipeline.datasets.benchmarks.rebuild import RebuiltTree
-from pipeline.datasets.benchmarks.scene15 import scene15_split
 from pipeline.datasets.split import Samples, Split
+from pipeline.datasets.splitting import draw_per_class
 from pipeline.downloads.archives import is_archive, unpack
-from pipeline.downloads.preflight import Download
+from pipeline.downloads.files import probe
+from pipeline.downloads.preflight import Download, Size
 from pipeline.downloads.retries import DownloadError
+from pipeline.runtime import locations
 from pipeline.runtime.errors import UserError
 
-ROOT_OPTION = "ROOT=DIR (--root)"
+
+class BenchmarkSource:
+    """Split `number` of the benchmark `spec`, from the local copy `root` or else downloaded."""
+
+    def __init__(self, spec: Benchmark, root: Path | None, number: int) -> None:
+        if root and not (root.is_dir() or is_archive(root)):
+            problem = "is not a folder, tar or zip file" if root.exists() else "does not exist"
+            raise UserError(f"--root {root} {problem}. Correct it, or leave it out to download.")
+        self.spec, self.root, self.number = spec, root, number
+        self._option = "ROOT=DIR (--root)" + (" that holds the lists too" if root else "")
+        is_rebuilt = spec.hub_copy and not root and not all(map(Remote.is_cached, spec.archives))
+        self._tree = RebuiltTree(spec) if is_rebuilt else None
+
+    def downloads(self) -> list[Download]:
+        """What `fetch` would download. It makes no request."""
+        spec, root, tree = self.spec, self.root, self._tree
+        if root and is_archive(root):  # which lists it holds shows only once it is unpacked
+            return []
+        archives = [] if root or tree else [each for each in spec.archives if not each.is_cached()]
+        wanted = [(each.name, partial(_probe, each), each.size) for each in archives]
+        names = self._list_names(root)
+        if tree and not tree.has_split(self.number):
+            name = f"the images of {spec.name} from hf:{spec.hub_copy}"
+            wanted, names = [(name, partial(tree.probe), spec.hub_size)], list(spec.lists)
+        sources = [spec.list_source(name) for name in names if not spec.local_list(root, name)]
+        if lists := list({each.name: each for each in sources if not each.is_cached()}.values()):
+            size = sum(each.size for each in lists)
+            wanted.append((f"the lists of {spec.name}", partial(_probe_lists, lists), size))
+        return [Download(n, ask, locations.cache(), size, self._option) for n, ask, size in wanted]
+
+    def fetch(self) -> list[Path]:
+        """Download what is missing, the lists first, and return the folders of the images."""
+        local = unpack(self.root) if self.root and is_archive(self.root) else self.root
+        try:
+            for name in self._list_names(local):
+                self.spec.find_list(local, name)
+            if self._tree:
+                return [self._tree.fetch(self.number)]
+            return [local] if local else [unpack(each.fetch()) for each in self.spec.archives]
+        except DownloadError as error:
+            raise error.with_advice(f"Or pass a local copy with {self._option}.") from error
+
+    def load(self, known: Samples | None) -> Split:
+        """The split, with no groups yet. The images of the rows `known` are not decoded again."""
+        spec, number, folders = self.spec, self.number, self.fetch()
+        if spec.classes:
+            listing = layouts.list_scene15(spec, folders[0], number)
+        elif layouts.CATEGORIES in spec.lists:
+            listing = layouts.list_places(spec, folders)
+        else:
+            listing = layouts.list_by_partition(spec, folders[0], number)
+        if self._tree:
+            note = f"The images come from hf:{spec.hub_copy}, matched by class and file name."
+            listing = replace(listing, notes=[note])
+        split = benchmark_split(listing, spec.name, number, known)
+        if spec.classes:  # it has no lists, so its splits are drawn
+            train, test = draw_per_class(split.train, spec.train_size // len(spec.classes), number)
+            split = replace(split, train=train, test=test)
+        return split
+
+    def _list_names(self, local: Path | None) -> list[str]:
+        has_class_folders = local and layouts.class_folder_layout(self.spec, local)
+        names = [] if has_class_folders else self.spec.lists_of(self.number)
+        return [layouts.CATEGORIES, *names] if layouts.CATEGORIES in self.spec.lists else names
 
 
-def load_benchmark(spec: Benchmark, root: Path | None, number: int, known: Samples | None) -> Split:
-    """Split `number` of `spec`, from the local copy `root` or else downloaded.
-
-    The images of the rows `known` are not decoded again.
-    """
-    folders = fetch_benchmark(spec, root, number)
-    if spec.classes:
-        return scene15_split(spec, folders[0], number, known)
-    if CATEGORIES in spec.lists:
-        return benchmark_split(list_places(spec, folders), spec.name, number, known)
-    listing = list_by_partition(spec, folders[0], number)
-    if tree := _rebuilt_tree(spec, root):
-        listing = replace(listing, notes=[tree.note])
-    return benchmark_split(listing, spec.name, number, known)
+def _probe(remote: Remote) -> Size:
+    return probe(remote.urls, remote.name, remote.checksum, remote.size)
 
 
-def fetch_benchmark(spec: Benchmark, root: Path | None, number: int) -> list[Path]:
-    """The folders of the images that `load_benchmark` reads for `spec`, `root` and `number`.
-
-    The lists are fetched too, and first: their failure should not wait for the images.
-    """
-    local = _local_copy(root) if root else None
-    try:
-        for name in _lists(spec, local, number):
-            find_list(spec, local, name)
-        if local:
-            return [local]
-        if tree := _rebuilt_tree(spec, root):
-            return [tree.fetch(number)]
-        return [unpack(archive.fetch()) for archive in spec.archives]
-    except DownloadError as error:
-        raise error.with_advice(f"Or pass a local copy with {_list_option(root)}.") from error
-
-
-def benchmark_downloads(spec: Benchmark, root: Path | None, number: int) -> list[Download]:
-    """What `load_benchmark` would download for `spec`, `root` and `number`. It makes no request."""
-    if root and is_archive(root):  # which lists it holds shows only once it is unpacked
-        return []
-    local = _local_copy(root) if root else None
-    names = _lists(spec, local, number)
-    if local:
-        images = []
-    elif (tree := _rebuilt_tree(spec, root)) is None:
-        images = [each.as_download(ROOT_OPTION) for each in spec.archives if not each.is_cached()]
-    elif tree.has_split(number):
-        images = []
-    else:
-        images, names = [tree.as_download(ROOT_OPTION)], list(spec.lists)
-    lists = [list_source(spec, name) for name in names if not local_list(spec, local, name)]
-    option = _list_option(root)
-    return images + [each.as_download(option, True) for each in lists if not each.is_cached()]
-
-
-def _list_option(root: Path | None) -> str:
-    return f"{ROOT_OPTION} that holds the lists too" if root else ROOT_OPTION
-
-
-def _rebuilt_tree(spec: Benchmark, root: Path | None) -> RebuiltTree | None:
-    """None if the images come from `root` or from archives."""
-    if root or not spec.hub_copy or all(archive.is_cached() for archive in spec.archives):
-        return None
-    return RebuiltTree(spec, spec.hub_copy)
-
-
-def _lists(spec: Benchmark, root: Path | None, number: int) -> list[str]:
-    if CATEGORIES not in spec.lists:
-        return partition_lists(spec, number) if spec.train_list else []
-    if root and class_folder_layout(spec, root):
-        return [CATEGORIES]
-    return [CATEGORIES, *partition_lists(spec, number)]
-
-
-def _local_copy(root: Path) -> Path:
-    if is_archive(root):
-        return unpack(root)
-    if not root.is_dir():
-        problem = "is not a folder, tar or zip file" if root.exists() else "does not exist"
-        raise UserError(f"--root {root} {problem}. Correct it, or leave it out to download.")
-    return root
+def _probe_lists(lists: list[Remote]) -> Size:
+    """Ask each host for only one of the `lists`, and go by their known sizes."""
+    for remote in {urlsplit(each.urls[0]).netloc: each for each in lists}.values():
+        _probe(remote)
+    return Size(size := sum(each.size for each in lists), size)

@@ -9,10 +9,8 @@ from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from pipeline.datasets.readers.hub_card import choose_files, class_names
-from pipeline.datasets.readers.labels import class_name, is_unlabelled
-from pipeline.datasets.readers.listing import UNDIVIDED, Entry, Listing
-from pipeline.datasets.readers.parquet import Names, Row, read_images
+from pipeline.datasets.readers.listing import UNDIVIDED, Entry, Listing, class_name, is_unlabelled
+from pipeline.datasets.readers.parquet import Names, Row, read_card, read_images
 from pipeline.downloads.hub_client import ask_hub, hub_file
 from pipeline.downloads.preflight import Download, Size
 from pipeline.images.walk import is_image_name
@@ -28,32 +26,19 @@ TIMEOUT = 20
 
 @dataclass(frozen=True)
 class Shard:
-    """One Parquet file of a dataset on the hub.
-
-    Attributes:
-        repository: OWNER/NAME.
-        revision: the commit that it was listed at.
-        path: its path in the repository.
-        part: "train", "val" or "test".
-        size: its bytes.
-        blob: git's hash of it, which is the same at every commit that leaves it unchanged.
-        checksum: "sha256:…", if the hub states one.
-        names: the class names in the dataset's card.
-    """
+    """One Parquet file of a dataset on the hub."""
 
     repository: str
-    revision: str
-    path: str
-    part: str
-    size: int
-    blob: str
-    checksum: str | None
-    names: Names
+    revision: str  # the commit that it was listed at
+    part: str  # "train", "val" or "test"
+    file: Any  # the hub's RepoFile, with its path, size and hashes
+    names: Names  # the class names in the dataset's card
 
     def rows(self, scratch: Path) -> Iterator[Row]:
         """Its rows. The file is downloaded into the folder `scratch`, and removed at the end."""
         at = {"repo_type": "dataset", "revision": self.revision, "local_dir": scratch / "download"}
-        file = hub_file(self.repository, self.path, self.checksum, **at)
+        checksum = f"sha256:{self.file.lfs.sha256}" if self.file.lfs else None
+        file = hub_file(self.repository, self.file.path, checksum, **at)
         yield from read_images(file, f"hf:{self.repository}", self.names)
         shutil.rmtree(scratch / "download")
 
@@ -71,25 +56,17 @@ def list_shards(repository: str) -> list[Shard]:
     info, files = ask_hub(repository, question)
     card = info.card_data.to_dict() if info.card_data else {}
     paths = sorted(path for path in files if path.endswith(".parquet"))
-    chosen, names = choose_files(repository, paths, card), class_names(repository, card)
-    shards = []
-    for part, path in chosen:
-        file = files[path]
-        checksum = f"sha256:{file.lfs.sha256}" if file.lfs else None
-        shards.append(
-            Shard(repository, info.sha, path, part, file.size, file.blob_id, checksum, names)
-        )
-    return shards
+    chosen, names = read_card(repository, paths, card)
+    return [Shard(repository, info.sha, part, files[path], names) for part, path in chosen]
 
 
 def size_of(shards: Sequence[Shard]) -> Size:
-    """What writing out the images of `shards` takes. One Parquet file is on the disk at a time."""
-    sizes = [shard.size for shard in shards]
+    """The download and disk space for `shards`. One Parquet file is on the disk at a time."""
+    sizes = [shard.file.size for shard in shards]
     return Size(sum(sizes), sum(sizes) + max(sizes, default=0))
 
 
-def folder(repository: str) -> Path:
-    """Where the cache keeps `repository`, which is OWNER/NAME."""
+def _folder(repository: str) -> Path:
     if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", repository):
         raise UserError(f"hf:{repository} is not a dataset on the hub. Write hf:OWNER/NAME.")
     return locations.cache() / "hub" / repository.replace("/", "--")
@@ -97,7 +74,7 @@ def folder(repository: str) -> Path:
 
 def hub_downloads(repository: str) -> list[Download]:
     """What `fetch_hub` would download for `repository`, found without the network."""
-    root = folder(repository)
+    root = _folder(repository)
 
     def probe() -> Size:
         shards = _by_folder(list_shards(repository))
@@ -111,7 +88,7 @@ def hub_downloads(repository: str) -> list[Download]:
 
 def fetch_hub(repository: str) -> Path:
     """The folder of `repository`. The first call fixes the revision; later ones work offline."""
-    return build_once(folder(repository) / INDEX, partial(_download, repository)).parent
+    return build_once(_folder(repository) / INDEX, partial(_download, repository)).parent
 
 
 def list_hub(repository: str) -> Listing:
@@ -135,7 +112,7 @@ def _by_folder(shards: Sequence[Shard]) -> dict[str, Shard]:
 
 
 def _download(repository: str, index: Path) -> None:
-    """Shard by shard, so that an interrupted download keeps the finished ones."""
+    """Fetch one shard after another, so that an interrupted download keeps the finished ones."""
     shards = _by_folder(list_shards(repository))
     with progress(f"Fetching hf:{repository}", len(shards), "file") as bar:
         for name, shard in shards.items():
@@ -146,10 +123,9 @@ def _download(repository: str, index: Path) -> None:
 
 def _write_images(shard: Shard, folder: Path) -> None:
     rows: list[tuple[str, str | None]] = []
-    for row in shard.rows(folder):
-        suffix = PurePosixPath(row.path).suffix.lower() if is_image_name(row.path) else ".jpg"
-        name = f"{len(rows):06}{suffix}"
-        if row.data and row.label is not None:
-            (folder / name).write_bytes(row.data)
-        rows.append((name, row.label))
+    for path, data, label in shard.rows(folder):
+        suffix = PurePosixPath(path).suffix.lower() if is_image_name(path) else ".jpg"
+        rows.append((name := f"{len(rows):06}{suffix}", label))
+        if data and label is not None:
+            (folder / name).write_bytes(data)
     (folder / ROWS).write_text(json.dumps(rows))

@@ -1,8 +1,12 @@
-"""What a source says about its images, before any of them is opened."""
+"""A source's images and their class names, before any image is opened."""
 
+import re
+import unicodedata
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+
+from pipeline.runtime.errors import examples
 
 Entry = tuple[str, str]  # path, class name
 UNDIVIDED = "all"  # the only part of a source that has no split of its own
@@ -11,34 +15,58 @@ PART_NAMES = {
     **dict.fromkeys(("val", "valid", "validation", "dev"), "val"),
     **dict.fromkeys(("test", "testing", "eval", "evaluation"), "test"),
 }
+# `predict` answers "unknown"; labelling programs export the others.
+NO_LABEL = re.compile(r"(_*(unknown|no[ _-]?label|unlabell?ed)_*(/.*)?)?", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
 class Listing:
-    """The images of a dataset, and their classes.
-
-    Args:
-        root: the folder that relative paths start from.
-        parts: the entries of "train", "val" and "test", or of UNDIVIDED.
-        protocol: how the source divides them, in words.
-        official: whether that is a benchmark's official split.
-        class_order: where the source numbers its classes; else they go by name.
-        left_out: the reason for each path that cannot be used.
-        notes: whole sentences for the user, such as counts of the files passed over.
-        picked: the paths that a review showed by their scores, and not at random.
-    """
+    """The images of a dataset, and their classes. The fields with no comment are a `Split`'s."""
 
     root: Path
-    parts: Mapping[str, Sequence[Entry]]
+    parts: Mapping[str, Sequence[Entry]]  # "train", "val" and "test", or UNDIVIDED
     protocol: str
     official: bool = False
-    class_order: Sequence[str] = ()
-    left_out: Mapping[str, str] = field(default_factory=dict)
+    class_order: Sequence[str] = ()  # where the source numbers its classes; else they go by name
+    left_out: Mapping[str, str] = field(default_factory=dict)  # the reason for each unusable path
     notes: Sequence[str] = ()
     picked: Sequence[str] = ()
 
+    @property
+    def entries(self) -> list[Entry]:
+        """The entries of all parts."""
+        return [entry for entries in self.parts.values() for entry in entries]
+
+    def labelled(self) -> "Listing":
+        """This listing without the images that have no label, and with a note that counts them."""
+        dropped = dict.fromkeys(filter(is_unlabelled, class_names(self.entries)))
+        if not dropped:
+            return self
+        count = sum(name in dropped for _, name in self.entries)
+        shown = examples([repr(name) if name else "blank" for name in dropped])
+        kept = {p: [e for e in rows if e[1] not in dropped] for p, rows in self.parts.items()}
+        parts = {part: entries for part, entries in kept.items() if entries}
+        note = f"Left out {count:,} image(s) with no label ({shown})."
+        return replace(self, parts=parts, notes=[*self.notes, note])
+
+
+def class_names(entries: Sequence[Entry]) -> list[str]:
+    """The distinct class names of `entries`, sorted."""
+    return sorted({name for _, name in entries})
+
+
+def class_name(written: str) -> str:
+    """`written` in NFC, with single spaces, and with escapes for bytes that are not UTF-8."""
+    storable = written.encode(errors="surrogateescape").decode(errors="backslashreplace")
+    return " ".join(unicodedata.normalize("NFC", storable).split())
+
+
+def is_unlabelled(name: str) -> bool:
+    """Whether the class `name` says that an image has no label."""
+    return NO_LABEL.fullmatch(name) is not None
+
 
 def without_initial(name: str) -> str:
-    """SUN397 and Places365 file `church/outdoor` under `/c/`, which is no part of its name."""
+    """`name` without the letter that SUN397 and Places365 file it under, as in /c/church/indoor."""
     initial, _, rest = name.strip("/").partition("/")
     return rest if len(initial) == 1 and rest.startswith(initial) else name.strip("/")

@@ -1,17 +1,21 @@
 """A user's table with the columns path, label and perhaps split."""
 
-from collections.abc import Mapping
+import ast
+import re
+from collections import Counter
+from collections.abc import Collection, Mapping
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
-from pipeline.datasets.readers.labels import (
+from pipeline.datasets.readers.listing import (
+    PART_NAMES,
+    UNDIVIDED,
+    Entry,
+    Listing,
     class_name,
-    first_with_several,
     is_unlabelled,
-    labelled_only,
-    listed_labels,
 )
-from pipeline.datasets.readers.listing import PART_NAMES, UNDIVIDED, Entry, Listing
 from pipeline.datasets.readers.paths import locate
 from pipeline.datasets.readers.review_record import picked_paths
 from pipeline.datasets.readers.tables import read_table
@@ -19,6 +23,7 @@ from pipeline.datasets.spreadsheets import cell_text
 from pipeline.runtime.errors import UserError
 
 REQUIRED = ("path", "label")
+COMBINED_SHARE = 0.25  # "forest road" is one class, unless this many labels are made of others
 
 
 def list_manifest(file: Path) -> Listing:
@@ -27,15 +32,18 @@ def list_manifest(file: Path) -> Listing:
     rows: list[tuple[str, str, str]] = []  # part, path as written, label
     first_lines: dict[str, int] = {}
     for number, row in table.rows:
-        where = f"{file}, line {number}"
         label = "" if table.is_predictions and row["error"] else label_in(row["label"])
-        if is_unlabelled(label):
-            rows += [("", row["path"], label)] if row["path"] else []
-            continue
-        if not row["path"]:
-            raise UserError(f"{where}: no path. Fill it in, or remove the row.")
-        first_lines.setdefault(label, number)
-        rows.append((_part(row, where), row["path"], label))
+        part = PART_NAMES.get(row["split"].lower(), "") if "split" in row else UNDIVIDED
+        if not is_unlabelled(label):
+            first_lines.setdefault(label, number)
+            if not row["path"]:
+                raise UserError(f"{file}, line {number}: no path. Fill it in, or remove the row.")
+            if not part:
+                raise UserError(
+                    f"{file}, line {number}: the split is {row['split']!r}. "
+                    "Write train, val or test."
+                )
+        rows += [(part, row["path"], label)] if row["path"] else []
     if rows and not first_lines:
         raise UserError(
             f"All {len(rows):,} row(s) of {file} have no label, or 'unknown'. Fill some in."
@@ -46,37 +54,40 @@ def list_manifest(file: Path) -> Listing:
     parts: dict[str, list[Entry]] = {}
     for (part, _, label), path in zip(rows, paths, strict=True):
         parts.setdefault(part, []).append((path, label))
-    parts, unlabelled = labelled_only(parts)
-    parts.pop("", None)
     if table.renamed:
         taken = " and ".join(f"{column!r} as the {role}" for role, column in table.renamed.items())
         notes.insert(0, f"Of the columns of {file.name}, took {taken}.")
-    if picked := picked_paths(file, (path for part in parts.values() for path, _ in part)):
+    labelled = (path for entries in parts.values() for path, name in entries if name in first_lines)
+    if picked := picked_paths(file, labelled):
         notes.append(
-            f"{len(picked):,} picture(s) of {file.name} were shown by a review for their scores, "
-            "and not at random. They are not used for calibration, and an accuracy that includes "
-            "them does not hold for the library: a spot check measures that."
+            f"A review chose {len(picked):,} image(s) of {file.name} by their scores, not at "
+            "random. They are not used for calibration, and an accuracy that includes them does "
+            "not hold for the library: a spot check measures that."
         )
     protocol = f"as given by the split column of {file.name}"
-    return Listing(file.parent, parts, protocol, notes=[*notes, *unlabelled], picked=picked)
-
-
-def has_split_column(file: Path) -> bool:
-    """Whether the table in `file` says which part each row belongs to."""
-    return "split" in read_table(file, REQUIRED).columns
+    return Listing(file.parent, parts, protocol, notes=notes, picked=picked).labelled()
 
 
 def label_in_cell(cell: str) -> str:
-    """The class name that the label `cell` of a table stands for."""
-    return class_name("|".join(listed_labels(cell_text(cell))).replace("\\", "/"))
+    """The class name in the label `cell` of a table.
+
+    The labels in ['a', 'b'] or in Label Studio's {"choices": ["a", "b"]} are joined by |.
+    """
+    text = cell_text(cell)
+    if text.startswith(("[", "{")):
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            value = ast.literal_eval(text)
+            value = value.get("choices") if isinstance(value, dict) else value
+            text = "|".join(map(str, value)) if isinstance(value, list) else text
+    return class_name(text.replace("\\", "/"))
 
 
 def check_labels(file: Path, first_lines: Mapping[str, int]) -> None:
     """Refuse unclear labels of the table `file`. `first_lines` has the line of each label."""
     if several := first_with_several(first_lines):
         raise UserError(
-            f"{file}, line {first_lines[several]}: {several!r} looks like several labels, and a "
-            "picture can have only one label. Keep one, or join the words with _ to make a class."
+            f"{file}, line {first_lines[several]}: {several!r} looks like several labels, and an "
+            "image can have only one label. Keep one, or join the words with _ to make a class."
         )
     spellings: dict[str, str] = {}
     for label, number in first_lines.items():
@@ -86,9 +97,31 @@ def check_labels(file: Path, first_lines: Mapping[str, int]) -> None:
             )
 
 
-def _part(row: dict[str, str], where: str) -> str:
-    if "split" not in row:
-        return UNDIVIDED
-    if row["split"].lower() not in PART_NAMES:
-        raise UserError(f"{where}: the split is {row['split']!r}. Write train, val or test.")
-    return PART_NAMES[row["split"].lower()]
+def first_with_several(names: Collection[str]) -> str | None:
+    """The first of the distinct `names` that is really several labels, such as beach|forest.
+
+    A comma or a space may also be part of one name, so the other names decide.
+    """
+    known = {name.casefold() for name in names}
+    orders: dict[frozenset[str], list[str]] = {}
+    spaced = []
+    for name in names:
+        listed, joined, words = (_pieces(name, marks) for marks in ("[,;]", "[+&/]", " "))
+        reordered = listed and orders.setdefault(frozenset(listed), listed) != listed
+        if "|" in name or reordered or known & set(listed) or (joined and known >= set(joined)):
+            return name
+        if words and known >= set(words):
+            spaced.append(name)
+    if spaced and len(spaced) >= COMBINED_SHARE * len(names):
+        return spaced[0]
+    # Tags that never stand alone still recur, in lists of different lengths.
+    lists = {name: words for name in names if (words := _pieces(name, "[,; ]"))}
+    counts = Counter(word for words in lists.values() for word in set(words))
+    recur = sum(count == 1 for count in counts.values()) < COMBINED_SHARE * len(counts)
+    return next(iter(lists)) if recur and len(set(map(len, lists.values()))) > 1 else None
+
+
+def _pieces(name: str, separator: str) -> list[str]:
+    """`name` in lower case, split at `separator`; empty unless that gives several pieces."""
+    pieces = [piece.strip() for piece in re.split(separator, name.casefold()) if piece.strip()]
+    return pieces if len(pieces) > 1 else []

@@ -17,9 +17,9 @@ def record_path(table: Path) -> Path:
 
 
 def picture_keys(table: Path) -> Callable[[str], str]:
-    """From a file's path to its name in the record of `table`.
+    """A function from an image's path to its key in the record of `table`.
 
-    That is the same however its folder is spelt, and after a move together with the table.
+    The key is the same however its folder is spelt, and after a move together with the table.
     """
     here = os.path.realpath(table.parent)
     way_to = cache(lambda folder: os.path.relpath(os.path.realpath(folder), here))
@@ -32,7 +32,7 @@ def picture_keys(table: Path) -> Callable[[str], str]:
 
 
 def picked_paths(table: Path, paths: Iterable[str]) -> list[str]:
-    """Those `paths`, from the folder of `table`, that a review showed by their scores.
+    """Those `paths`, from the folder of `table`, that a review chose by their scores.
 
     They are no random sample of their library. A table with no record has none.
     """

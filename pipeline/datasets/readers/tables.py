@@ -1,7 +1,8 @@
-"""Text files and tables as editors and spreadsheets save them."""
+"""Reading text files and tables as editors, spreadsheets and labelling programs save them."""
 
 import csv
 import io
+import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -11,7 +12,7 @@ from pathlib import Path
 from pipeline.datasets.spreadsheets import INVISIBLE
 from pipeline.runtime.errors import UserError
 
-TABLE_SUFFIXES = (".csv", ".tsv")
+TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl")
 DELIMITERS = ",;\t|"
 HEADER_WITHIN = 20  # lines: a title and notes may stand above the header
 # What Kaggle, Label Studio, Roboflow and the hub call the two columns, without spaces, _ and -.
@@ -27,21 +28,21 @@ OTHER_NAMES = {
         *("tags", "scene"),
     ),
 }
+Row = tuple[int, dict[str, str]]  # a line's number, and its cells by column
+Records = Iterator[tuple[int, list[str]]]  # each line's number and cells, the header first
+
+
+class NoImagesListed(UserError):
+    """A table has no column that names image files."""
 
 
 @dataclass(frozen=True)
-class Table:
-    """A table's header, and its rows to be read once.
+class ImageTable:
+    """A table with a row for each image."""
 
-    Args:
-        columns: their names, in lower case.
-        rows: the line number of each, and its cells by column.
-        renamed: for a required column that the file calls something else, its name there.
-    """
-
-    columns: tuple[str, ...]
-    rows: Iterator[tuple[int, dict[str, str]]]
-    renamed: Mapping[str, str]
+    columns: tuple[str, ...]  # in lower case
+    rows: Iterator[Row]  # to be read once
+    renamed: Mapping[str, str]  # what the file calls "path" and "label", if anything else
 
     @property
     def is_predictions(self) -> bool:
@@ -55,10 +56,10 @@ def read_text(file: Path) -> str:
         text = file.read_text(encoding="utf-8-sig")
     except OSError as error:
         raise UserError(f"Cannot read {file}: {error.strerror}. Check the path.") from error
-    except UnicodeDecodeError as error:
-        raise _not_utf8(file) from error
-    if "\0" in text:  # UTF-16 without a byte-order mark is valid UTF-8
-        raise _not_utf8(file)
+    except UnicodeDecodeError:
+        text = None
+    if text is None or "\0" in text:  # UTF-16 without a byte-order mark is valid UTF-8
+        raise UserError(f"{file} is not UTF-8 text. Save it as UTF-8 (in Excel: CSV UTF-8).")
     return text.removesuffix("\x1a")  # the end mark that `copy` adds on Windows
 
 
@@ -68,80 +69,103 @@ def read_lines(file: Path) -> list[tuple[int, str]]:
     return [(number, line) for number, line in lines if line]
 
 
-def read_table(file: Path, required: Sequence[str]) -> Table:
-    """The rows of `file` under the first line that names all the `required` columns.
+def read_table(file: Path, required: Sequence[str]) -> ImageTable:
+    """The CSV or JSON Lines `file`, which must have the `required` columns, "path" or "label".
 
-    If no line does, the names that other programs give those columns are tried.
+    Columns with `OTHER_NAMES` stand in for those. So do columns of 0 and 1, one for each class.
     """
-    text = read_text(file)
-    if not text.strip():
-        raise UserError(f"{file} is empty. Begin it with the line: {','.join(required)}")
-    headers = [
-        (number, delimiter, _names(line.split(delimiter)))
-        for number, line in enumerate(islice(io.StringIO(text), HEADER_WITHIN), start=1)
-        for delimiter in DELIMITERS
-    ]
-    for number, delimiter, columns in headers:
-        if set(required) <= set(columns):
-            return _table_below(file, text, number, delimiter, {})
-    # The widest line first, so that a title such as "Images" is not taken for the header.
-    headers.sort(key=lambda header: -len(list(filter(None, header[2]))))
-    for number, delimiter, columns in headers:
-        renamed = {name: _stand_in(name, columns) for name in required if name not in columns}
-        if all(renamed.values()):
-            return _table_below(file, text, number, delimiter, renamed)
-    found = [name[:40] for name in headers[0][2] if name][:20]
-    missing = [name for name in required if name not in found]
-    raise UserError(
-        f"{file} has no header that names {' and '.join(map(repr, required))}. "
-        f"Its columns are: {', '.join(found) or 'none'}. Rename the one with "
-        + " and the one with ".join(f"each picture's {name} to {name}" for name in missing)
-        + f", or begin it with the line: {','.join(required)}"
-    )
+    is_json = file.suffix.lower() == ".jsonl"
+    records = _json_records(file) if is_json else _csv_records(file, required)
+    if not (header := next(records, (0, []))[1]):
+        raise NoImagesListed(f"{file} is empty. Begin it with the line: {','.join(required)}")
+    names = _names(header)
+    if twice := [name for name in names if name and names.count(name) > 1]:
+        raise UserError(f"{file} has two columns named {twice[0]!r}. Remove or rename one.")
+    found = _find_columns(names)
+    roles = {name: role for role, name in found.items()}
+    columns = tuple(roles.get(name, name) for name in names)
+    rows = _rows(file, records, names, columns)
+    classes = {
+        column: written
+        for column, written in zip(columns, header, strict=True)
+        if column not in ("path", "split", "id", "")
+    }
+    if "label" not in found and len(classes) > 1:
+        listed = list(rows)
+        if _add_one_hot_labels(listed, classes):
+            columns += ("label",)
+        rows = iter(listed)
+    if missing := [role for role in required if role not in columns]:
+        raise NoImagesListed(
+            f"{file} has no header that names {' and '.join(map(repr, required))}. "
+            f"Its columns are: {', '.join(name[:40] for name in names[:20] if name)}. Rename "
+            + " and ".join(f"the one with each image's {role} to {role}" for role in missing)
+            + f", or begin it with the line: {','.join(required)}"
+        )
+    return ImageTable(columns, rows, {role: name for role, name in found.items() if role != name})
 
 
-def _stand_in(name: str, columns: Sequence[str]) -> str:
-    """The column that stands for `name`, or "". Two that may hold the label would be a guess."""
-    plain = {re.sub(r"[\s_-]", "", column): column for column in columns}
-    found = [plain[other] for other in OTHER_NAMES.get(name, ()) if other in plain]
-    return found[0] if len(found) == 1 or (found and name == "path") else ""
+def _find_columns(names: Sequence[str]) -> dict[str, str]:
+    """Which of `names` are the "path" and the "label". Two that may hold the label give none."""
+    plain = {re.sub(r"[\s_-]", "", name): name for name in names}
+    columns = {}
+    for role, others in OTHER_NAMES.items():
+        found = [role] if role in names else [plain[other] for other in others if other in plain]
+        if len(found) == 1 or (found and role == "path"):
+            columns[role] = found[0]
+    return columns
 
 
-def _table_below(
-    file: Path, text: str, header_line: int, delimiter: str, renamed: Mapping[str, str]
-) -> Table:
-    records = _records(file, text, header_line, delimiter)
-    header = _names(next(records)[1])
-    for name in filter(None, header):
-        if header.count(name) > 1:
-            raise UserError(f"{file} has two columns named {name!r}. Remove or rename one.")
-    roles = {column: role for role, column in renamed.items()}
-    columns = tuple(roles.get(name, name) for name in header)
-    return Table(columns, _rows(file, records, header, columns), renamed)
+def _add_one_hot_labels(rows: Sequence[Row], classes: Mapping[str, str]) -> bool:
+    """If the columns `classes` hold only 0 and 1, label each row with the names of its 1s."""
+    cells = {row[column].removesuffix(".0") for _, row in rows for column in classes}
+    if is_one_hot := "1" in cells and cells <= {"0", "1", ""}:
+        for _, row in rows:
+            row["label"] = "|".join(name for c, name in classes.items() if row[c].startswith("1"))
+    return is_one_hot
 
 
-def _records(
-    file: Path, text: str, first_line: int, delimiter: str
-) -> Iterator[tuple[int, list[str]]]:
-    lines = (f"{line.rstrip()}\n" for line in islice(io.StringIO(text), first_line - 1, None))
+def _csv_records(file: Path, required: Sequence[str]) -> Records:
+    def likeness_to_header(place: tuple[int, str]) -> tuple[bool, int, int]:
+        names = _names(top[place[0]].split(place[1]))
+        if set(required) <= set(names):
+            return True, 0, 0
+        # The width counts too, or a title such as "Images" would be taken for the header.
+        return False, len(_find_columns(names)), len(list(filter(None, names)))
+
+    text = read_text(file).rstrip()
+    top = list(islice(io.StringIO(text), HEADER_WITHIN))
+    places = [(number, delimiter) for number in range(len(top)) for delimiter in DELIMITERS]
+    skipped, delimiter = max(places, key=likeness_to_header, default=(0, ","))
+    lines = (f"{line.rstrip()}\n" for line in islice(io.StringIO(text), skipped, None))
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
-    start = first_line
+    number = skipped + 1
     try:
         for cells in reader:
-            yield start, [_trim(cell) for cell in cells]
-            start = first_line + reader.line_num
+            yield number, [_trim(cell) for cell in cells]
+            number = skipped + 1 + reader.line_num
     except csv.Error as error:
-        raise UserError(f"{file}, line {start}: {error}. Mend its quotation marks.") from error
+        raise UserError(f"{file}, line {number}: {error}. Mend its quotation marks.") from error
+
+
+def _json_records(file: Path) -> Records:
+    objects = {}
+    for number, line in read_lines(file):
+        try:
+            objects[number] = {**json.loads(line)}
+        except (ValueError, TypeError, RecursionError):
+            raise UserError(f"{file}, line {number}: not a JSON object. Mend it.") from None
+    header = list(dict.fromkeys(key for each in objects.values() for key in each))
+    yield 0, header
+    for number, each in objects.items():
+        yield number, ["" if each.get(key) is None else str(each[key]) for key in header]
 
 
 def _rows(
-    file: Path,
-    records: Iterator[tuple[int, list[str]]],
-    header: tuple[str, ...],
-    columns: tuple[str, ...],
-) -> Iterator[tuple[int, dict[str, str]]]:
+    file: Path, records: Records, header: tuple[str, ...], columns: tuple[str, ...]
+) -> Iterator[Row]:
     for number, cells in records:
-        repeats_header = cells and _column_name(cells[0]) == header[0] and _names(cells) == header
+        repeats_header = _names(cells[:1]) == header[:1] and _names(cells) == header
         if not any(cells) or repeats_header:
             continue
         if any(cells[len(columns) :]):
@@ -153,17 +177,9 @@ def _rows(
 
 
 def _names(cells: list[str]) -> tuple[str, ...]:
-    return tuple(map(_column_name, cells))
-
-
-def _column_name(cell: str) -> str:
-    return re.sub(r"^\W+|\W+$", "", cell).casefold()
+    return tuple(re.sub(r"^\W+|\W+$", "", cell).casefold() for cell in cells)
 
 
 def _trim(text: str) -> str:
-    """Also removes the invisible marks that come along with pasted text and joined files."""
+    """Strip spaces, and the invisible marks that come along with pasted text and joined files."""
     return text.strip().strip(INVISIBLE).strip()
-
-
-def _not_utf8(file: Path) -> UserError:
-    return UserError(f"{file} is not UTF-8 text. Save it as UTF-8 (in Excel: CSV UTF-8).")

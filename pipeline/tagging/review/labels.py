@@ -10,8 +10,13 @@ from pathlib import Path
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from pipeline.datasets.readers.labels import class_name, first_with_several, is_unlabelled
-from pipeline.datasets.readers.manifest import REQUIRED, check_labels, label_in_cell
+from pipeline.datasets.readers.listing import class_name, is_unlabelled
+from pipeline.datasets.readers.manifest import (
+    REQUIRED,
+    check_labels,
+    first_with_several,
+    label_in_cell,
+)
 from pipeline.datasets.readers.paths import locate
 from pipeline.datasets.readers.review_record import picture_keys, record_path
 from pipeline.datasets.readers.tables import read_table

@@ -9,7 +9,7 @@ from itertools import compress
 from pathlib import Path
 
 from pipeline.datasets.readers.folders import DATED, list_folder
-from pipeline.datasets.readers.labels import class_name, is_unlabelled
+from pipeline.datasets.readers.listing import class_name, is_unlabelled
 from pipeline.datasets.readers.manifest import label_in_cell
 from pipeline.datasets.readers.tables import OTHER_NAMES, TABLE_SUFFIXES, read_table
 from pipeline.datasets.sources import is_local, load_split

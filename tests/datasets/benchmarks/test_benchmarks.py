@@ -18,9 +18,9 @@ from data_fixtures import (
 from PIL import Image
 
 from pipeline.datasets import assembly, sources
-from pipeline.datasets.benchmarks import places
+from pipeline.datasets.benchmarks import layouts
 from pipeline.datasets.benchmarks.catalogue import BENCHMARKS, Remote, benchmark
-from pipeline.datasets.benchmarks.official_lists import list_by_partition
+from pipeline.datasets.benchmarks.layouts import list_by_partition
 from pipeline.datasets.duplicates import duplicate_groups
 from pipeline.datasets.sources import load_split, planned_downloads, split_count, training_size
 from pipeline.datasets.split import NO_SAMPLES
@@ -61,11 +61,11 @@ def miniature(server, monkeypatch):
         spec = replace(
             benchmark(name),
             archives=[remote(f"images{n}.tar", tar) for n, tar in enumerate(tars)],
-            lists=remotes | {file: replace(remotes[file], urls=[]) for file in packed},
+            lists=remotes | {file: remotes[file]._replace(urls=[]) for file in packed},
             list_archive=remote("lists.tar", tar_bytes({file: lists[file] for file in packed})),
             **fields,
         )
-        for module in (sources, places):
+        for module in (sources, layouts):
             monkeypatch.setattr(module, "benchmark", lambda _: spec)
 
     return install
@@ -78,13 +78,14 @@ def test_what_is_known_without_any_data():
     plans = [describe_downloads(planned_downloads(name, None)) for name in ("scene15", "sun397")]
     assert plans == [
         "To download: scene_categories.zip, 92 MB.",
-        "To download: the images of sun397 from hf:1aurent/SUN397, 39.5 GB; 20 lists, 16 MB.",
+        "To download: the images of sun397 from hf:1aurent/SUN397, 39.5 GB; "
+        "the lists of sun397, 16 MB.",
     ]
 
 
 def test_a_download_gives_the_split_of_a_local_copy(miniature, server, tmp_path):
     miniature("mit67", [MIT_IMAGES], MIT_LISTS)
-    assert len(planned_downloads("mit67", None)) == 3
+    assert len(planned_downloads("mit67", None)) == 2
     split = load_split("mit67")
     assert (named(split, "test"), split.official) == ([("gym/2.jpg", "gym")], True)
     server.requests.clear()
@@ -156,7 +157,7 @@ def test_both_layouts_of_places365_give_one_split(miniature, tmp_path):
         (splits[0].fingerprint(), True)
     }
     (tmp_path / "folders/places365_standard/val/church-indoor/v2.jpg").unlink()
-    with pytest.raises(UserError, match="has 1 images, and places365 has 2"):
+    with pytest.raises(UserError, match="has 1 images, and Places365 has 2"):
         load_split("places365", tmp_path / "folders")
 
 
@@ -174,10 +175,10 @@ def test_places365_addresses_are_torchvisions(name):
 
 
 def test_the_real_places_categories(shared, miniature):
-    data = (shared / "data/places" / places.INDOOR_OUTDOOR).read_bytes()
-    assert benchmark("places365").lists[places.INDOOR_OUTDOOR].checksum == sha256(data)
-    miniature("places365", [], {places.INDOOR_OUTDOOR: data})
-    categories = places.places_categories()
+    data = (shared / "data/places" / layouts.INDOOR_OUTDOOR).read_bytes()
+    assert benchmark("places365").lists[layouts.INDOOR_OUTDOOR].checksum == sha256(data)
+    miniature("places365", [], {layouts.INDOOR_OUTDOOR: data})
+    categories = layouts.places_categories()
     assert len(categories) == 365
     assert (categories["church/indoor"], categories["airfield"]) == ("indoor", "outdoor")
 

@@ -1,7 +1,7 @@
 import pytest
 from data_fixtures import REVISION, named, parquet_bytes, picture, serving
 
-from pipeline.datasets.readers.hub_card import choose_files, class_names
+from pipeline.datasets.readers.parquet import read_card
 from pipeline.datasets.sources import load_split, planned_downloads
 from pipeline.runtime.errors import UserError
 
@@ -96,7 +96,7 @@ def test_the_card_gives_files_and_names(server):
 )
 def test_the_cards_patterns_and_folder_choose_the_files(subset, expected):
     paths = ["a/0.parquet", "a/more/1.parquet", "b/2.parquet"]
-    assert choose_files("a/b", paths, {"configs": [subset]}) == [("train", p) for p in expected]
+    assert read_card("a/b", paths, {"configs": [subset]})[0] == [("train", p) for p in expected]
 
 
 def test_class_names_are_those_of_the_chosen_subset():
@@ -108,7 +108,7 @@ def test_class_names_are_those_of_the_chosen_subset():
         "configs": [{"config_name": "coarse"}, {"config_name": "fine", "default": True}],
         "dataset_info": [info("coarse", "indoor"), info("fine", "kitchen")],
     }
-    assert class_names("a/b", card) == {"label": {0: "kitchen"}}
+    assert read_card("a/b", ["0.parquet"], card)[1] == {"label": {0: "kitchen"}}
 
 
 def test_the_hub_gets_no_telemetry(server):
@@ -119,7 +119,7 @@ def test_the_hub_gets_no_telemetry(server):
 
 def test_parts_are_found_by_whole_words():
     paths = ["latest/train/0.parquet", "data/dev_1.parquet", "contest.parquet"]
-    assert choose_files("a/b", paths, {}) == [("train", paths[0]), ("val", paths[1])]
+    assert read_card("a/b", paths, {})[0] == [("train", paths[0]), ("val", paths[1])]
 
 
 @pytest.mark.parametrize(

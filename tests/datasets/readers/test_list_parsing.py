@@ -10,9 +10,8 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from pipeline.datasets.readers.caffe_lists import read_numbered
-from pipeline.datasets.readers.labels import first_with_several
 from pipeline.datasets.readers.lists import read_labels, read_paths
-from pipeline.datasets.readers.manifest import list_manifest
+from pipeline.datasets.readers.manifest import first_with_several, list_manifest
 from pipeline.datasets.sources import load_split, split_count
 from pipeline.runtime.errors import UserError
 
@@ -62,7 +61,8 @@ def test_a_caffe_list_reads_the_same_however_it_was_saved(entries, end, mark, ga
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("file,class\na.png,x\n", "no header that names 'path' and 'label'"),
+        ("file,class\na.png,x\n", "column 'file' of .* names no image"),
+        ("a.png,x\n", "no header that names 'path' and 'label'"),
         ("path,label,Label\na.png,x,y\n", "two columns named 'label'"),
         ("path,label\na.png,x\n,y\n", "line 3: no path"),
         ("path,label\na, b.png,x\n", "line 2: more cells"),

@@ -54,7 +54,7 @@ def test_rows_without_a_label_are_counted():
     rows = "0.png,a,.9,\n1.png,unknown,.2,\n2.png,,,empty file\n3.png,b,,cut\n4.png,No_Label,,\n"
     listing = listed(PREDICTED + rows + "5.png,b,.8,\n")
     assert listing.parts == {"all": [("0.png", "a"), ("5.png", "b")]}
-    assert listing.notes == ["Left out 4 picture(s) with no label (blank, 'No_Label', 'unknown')."]
+    assert listing.notes == ["Left out 4 image(s) with no label (blank, 'No_Label', 'unknown')."]
     assert listed("path,label,split\n0.png,a,train\n1.png,,\n").parts == {"train": [("0.png", "a")]}
 
 
@@ -101,7 +101,7 @@ def test_ids_that_fit_two_folders_are_not_guessed():
     write_pictures(Path(), "train/1.png", "train/2.png", "test/1.png", "test/2.png")
     text = "id,label\n1,a\n2,b\n"
     assert listed(text, "train.csv").parts == {"all": [("train/1.png", "a"), ("train/2.png", "b")]}
-    with pytest.raises(UserError, match="fit pictures in both test and train"):
+    with pytest.raises(UserError, match="fit images in both test and train"):
         listed(text)
     write_pictures(Path(), "train/1.jpg")
     with pytest.raises(UserError, match=r"'1' may be train/1\.jpg or train/1\.png"):
@@ -111,12 +111,12 @@ def test_ids_that_fit_two_folders_are_not_guessed():
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("id,label\n17,a\n", "^The ids in labels.csv, such as '17', lack a folder and a suffix"),
+        ("id,label\n17,a\n", "column 'id' of labels.csv names no image .* such as '17'"),
         ("\n", "is empty"),
         ("path,label\n1.png,\n2.png,unknown\n", "All 2 row.* have no label"),
         ("id,breed\n1,a\n", "columns are: id, breed. Rename .* label to label"),
         ("path;class;category\n1.png;a;b\n", "columns are: path, class, category. Rename"),
-        ("image,choice\ns3://bucket/1.png,a\n", "addresses such as"),
+        ("image,choice\ns3://bucket/1.png,a\n", "s3://bucket/1.png is a URL"),
     ],
 )
 def test_a_table_that_cannot_be_used_says_what_to_change(text, message):
@@ -136,7 +136,7 @@ def labelled(*labels):
     ],
 )
 def test_several_labels_in_a_cell_are_refused(cell):
-    with pytest.raises(UserError, match=r"line 4: .* a picture can have only one label"):
+    with pytest.raises(UserError, match=r"line 4: .* an image can have only one label"):
         labelled("beach", "forest", cell)
 
 

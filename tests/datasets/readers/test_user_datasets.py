@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from data_fixtures import named, picture, write, write_classes, write_pictures
 from PIL import Image
+from support import Project
 
 from pipeline.datasets.duplicates import duplicate_groups, shared_with_test
 from pipeline.datasets.readers.folders import list_folder
@@ -86,7 +87,7 @@ def test_folders_of_unlabelled_pictures_are_no_class(root, top):
     listing = list_folder(write_classes(root, *(top + name for name in names)))
     (entries,) = listing.parts.values()
     assert {name for _, name in entries} == {"a", "b", "unknown_soldier"}
-    assert listing.notes[0].startswith("Left out 15 picture(s) with no label")
+    assert listing.notes[0].startswith("Left out 15 image(s) with no label")
 
 
 def test_val_may_be_a_link_to_test(root):
@@ -112,7 +113,7 @@ def test_labels_do_not_shift_when_test_lacks_a_class(root):
         (["x/train/a", "x/train/b", "x/test/a"], "x/test/a and x/train/a look like parts"),
         (["a/Train", "a/val", "b/Train"], "a/Train and a/val look like parts"),
         (["seg_train/a", "seg_train/b", "seg_test/b"], "look like parts"),
-        (["a", "a/2023", "b"], "a/2023 may be a class of its own or more pictures of a. For a"),
+        (["a", "a/2023", "b"], "a/2023 may be a class of its own or more images of a. For a"),
         (["train/a", "train/b", "test/a/more"], "a/more may be a class"),
         (["a/2023-05 Rome", "b/x"], "may be a class"),
         (["a/DCIM/100APPLE", "b"], "may be a class"),
@@ -202,9 +203,10 @@ def test_a_folder_that_may_not_be_read_is_named(root, monkeypatch):
         raise PermissionError(13, "Permission denied", str(folder))
 
     write_classes(root, "a", "b")
-    with monkeypatch.context() as patch, pytest.raises(UserError, match="photos: permission"):
-        patch.setattr(os, "scandir", refuse)
-        load_split(str(root))
+    with monkeypatch.context() as patch:
+        scandir = os.scandir
+        patch.setattr(os, "scandir", lambda f: (refuse if str(f) == str(root) else scandir)(f))
+        assert f"Permission denied: {root}" in Project(root).fails("audit", "--dataset", root)
 
 
 def test_the_sample_is_the_same_each_time_it_is_drawn():
