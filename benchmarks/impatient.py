@@ -6,8 +6,7 @@ The weights "trial-weights" come from the address and checksum in TRIAL_WEIGHTS.
 import os
 import sys
 
-from pipeline.cli import ENVIRONMENT, cli
-from pipeline.cli.exits import stop_promptly
+from pipeline.cli import ENVIRONMENT, cli, stop_promptly
 
 
 def main() -> None:

@@ -80,14 +80,14 @@ def open_run(name: str | None) -> "Run":
 
 
 def open_model_run(name: str | None) -> "Run":
-    """`open_run`, with a warning if the dataset has changed: its model stays usable."""
+    """Open a run to use its model. A changed dataset gets a warning, and is not refused."""
     from pipeline.experiments.dataset import looks_changed
     from pipeline.runtime.console import log
 
     run = open_run(name)
     if run.is_ready and looks_changed(run):
         log(
-            "The dataset's files were touched after this model was trained, and it knows nothing "
-            f"of that. To bring it up to date: {run.record.request.command('run')}"
+            "The dataset's files were touched after this model was trained. The model is used as "
+            f"it is. To bring it up to date: {run.record.request.command('run')}"
         )
     return run

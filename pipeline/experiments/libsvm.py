@@ -21,17 +21,17 @@ from pipeline.store.artefacts import read_json, save_json
 from pipeline.store.atomic import replacing, sweep
 
 FILES = ("train.libsvm", "test.libsvm", "classes.txt")
-RECORD = ".libsvm.json"  # the hashes of what was written, which alone may be replaced
+RECORD = ".libsvm.json"  # hashes of the exported files; only those may be replaced
 
 
 def svm_head(run: Run, head: str | None) -> str:
-    """`head`; or else the default head of `run` if that is an SVM; or else its only SVM."""
+    """The SVM to export: `head` or else the default head if it is one, else the only one."""
     svms = run.heads_of("svm")
     if not svms:
         raise UserError(f"Run {run.name} has no SVM: add a head of kind svm to its recipe.")
     if head is None and run.default_head() not in svms and len(svms) == 1:
         head = svms[0]
-    if run.head_step(head := run.require_head(head)) != "svm":
+    if run.head_record(head := run.require_head(head)).step != "svm":
         raise UserError(f"Head {head} is no SVM: give --head one of {', '.join(svms)}.")
     return head
 
@@ -61,7 +61,7 @@ def export_libsvm(run: Run, head: str, folder: Path) -> str:
 
 
 def _replaceable(folder: Path) -> list[str]:
-    """The hashes of the files that an export would replace, if all are an export's own."""
+    """Hash the files that an export would replace. Any that no export wrote is refused."""
     if folder.exists() and not folder.is_dir():
         raise UserError(f"{folder} is a file: --format libsvm needs a folder.")
     record = folder / RECORD

@@ -67,7 +67,7 @@ class NetRecord(Settings):
 
 
 class HeadRecord(Settings):
-    """What a head's class says about it, so that `status` needs neither torch nor a plug-in."""
+    """A head's settings and step, recorded so that `status` needs neither torch nor a plug-in."""
 
     settings: dict[str, Any]  # those that differ from the defaults
     shared_settings: dict[str, Any] | None  # what else in the recipe shapes it

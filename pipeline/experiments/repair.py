@@ -15,7 +15,7 @@ Result = TypeVar("Result")
 
 
 def with_repairs(work: Callable[[], Result]) -> Result:
-    """The result of `work`, which is begun again after each stored file that had to be remade."""
+    """Call `work`. Whenever it meets a damaged file, remake that file and call it again."""
     tried: set[str] = set()
 
     def attempt(step: Callable[[], Result]) -> Result:
@@ -43,7 +43,7 @@ def _repair_for(fault: DamagedFile | MissingFeatures) -> Callable | None:
         log(f"Run {fault.run.name} has lost some features: extracting them again.")
         return partial(extract_features, fault.run)
     path = fault.path
-    for run in filter(_is_legible, Workspace().runs()):
+    for run in filter(_has_record, Workspace().runs()):
         for name in run.recipe.heads:
             if path == run.head_path(name):
                 log(f"{path} is damaged: fitting it again, with the recipe's settings.")
@@ -62,7 +62,7 @@ def _repair_for(fault: DamagedFile | MissingFeatures) -> Callable | None:
     return None
 
 
-def _is_legible(run: Run) -> bool:
+def _has_record(run: Run) -> bool:
     try:
         return bool(run.record)
     except UserError:

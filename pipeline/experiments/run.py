@@ -69,11 +69,11 @@ class Run:
 
     @property
     def recipe(self) -> Recipe:
-        """The recipe that `finetune` last saw."""
+        """The recipe as it was when `finetune` last ran."""
         return self.record.recipe
 
     def save(self, record: Record) -> None:
-        """Make `record` the run's own."""
+        """Write `record` to `run.json`."""
         save_json(self.record_path, "run", record.model_dump(mode="json"))
         self.record = record
 
@@ -87,7 +87,7 @@ class Run:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """Only one process changes a run at a time. The holder may enter the block again."""
+        """Lock the run against other processes for the block. Such blocks may nest."""
         from pipeline.store.locks import try_lock  # `status` seldom needs it, and saves the import
 
         if self._holds_lock:
@@ -175,7 +175,7 @@ class Run:
         return _state(self.net_path(net), "net", self.record.nets[net].key)
 
     def find_cached_run(self, nets: list[str]) -> Path | None:
-        """The folder of a run with the same fine-tune, one that differs only in later steps."""
+        """The folder of any run that already holds the same fine-tuned `nets`, undamaged."""
         keys = {self.net_path(n).relative_to(self.folder): self.record.nets[n].key for n in nets}
         for folder in sorted(self.workspace.glob("runs/*/")):
             with suppress(UserError):  # another run's damage is no reason to stop this one
@@ -193,7 +193,7 @@ class Run:
                 shutil.rmtree(folder)
 
     def end_forcing(self) -> None:
-        """Until now, repeating the forced command resumed it. From now on it would start anew."""
+        """Mark the --force command as finished, so that repeating it starts anew."""
         if self.record.forcing:
             with self.locked():
                 self.update(forcing=False)
@@ -244,11 +244,11 @@ class Run:
         return self.folder / "heads" / f"{head}.safetensors"
 
     def head_spec(self, head: str) -> HeadSpec:
-        """The recipe's table of `head`, or of the head that it is a kept fit of."""
+        """The recipe's table of `head`. A kept fit, such as "model-f@cost=10", has its head's."""
         return self.recipe.heads[head.partition(KEPT)[0]]
 
     def head_record(self, head: str) -> HeadRecord:
-        """What the class of `head` said about it."""
+        """The settings of `head` and the step that fits it, as `finetune` recorded them."""
         return self.record.heads[head.partition(KEPT)[0]]
 
     def head_key(self, head: str) -> str:
@@ -267,14 +267,13 @@ class Run:
         return head_from_version_1(read_info(self.head_path(head), "head", verified=True))
 
     def note_top1(self, head: str, top1: float) -> None:
-        """Keep the test accuracy `top1` of `head` for `status`, which cannot afford to run it."""
-        if self.noted_top1(head) != top1:
-            with suppress(OSError):  # a workspace that can only be read is still evaluated
-                score = {"key": self._score_key(head), "top1": top1}
-                save_json(self.head_path(head).with_suffix(".json"), "score", score)
+        """Save the test accuracy `top1` of `head`, which `status` has no time to compute."""
+        with suppress(OSError):  # a workspace that can only be read is still evaluated
+            score = {"key": self._score_key(head), "top1": top1}
+            save_json(self.head_path(head).with_suffix(".json"), "score", score)
 
     def noted_top1(self, head: str) -> float | None:
-        """What `note_top1` kept, if it was for this fit of `head` and today's test images."""
+        """The saved test accuracy of `head`, unless the head or the test images have changed."""
         try:
             score = read_json(self.head_path(head).with_suffix(".json"), "score")
         except (FileNotFoundError, DamagedFile):
@@ -284,13 +283,9 @@ class Run:
     def _score_key(self, head: str) -> str:
         return digest(self.record.fingerprint, read_info(self.head_path(head), "head"))
 
-    def head_step(self, head: str) -> str:
-        """The command that fits `head`."""
-        return self.head_record(head).step
-
     def heads_of(self, verb: str) -> list[str]:
         """The heads that the command `verb` fits."""
-        return [head for head in self.recipe.heads if self.head_step(head) == verb]
+        return [head for head in self.recipe.heads if self.head_record(head).step == verb]
 
     def fitted_heads(self) -> list[str]:
         """The heads that are up to date."""
@@ -298,16 +293,14 @@ class Run:
 
     def kept_heads(self) -> list[str]:
         """The fits that `svm` has kept and that are up to date, such as "model-f@cost=10"."""
-        files = (path for head in self.recipe.heads for path in self._kept_files(head))
+        patterns = (f"heads/{head}{KEPT}*.safetensors" for head in self.recipe.heads)
+        files = (path for pattern in patterns for path in sorted(self.folder.glob(pattern)))
         return [path.stem for path in files if self.head_state(path.stem) == "done"]
 
-    def _kept_files(self, head: str) -> list[Path]:
-        return sorted(self.folder.glob(f"heads/{head}{KEPT}*.safetensors"))
-
     def default_head(self) -> str:
-        """The recipe's candidate with the least held-out log loss.
+        """The recipe's candidate with the least held-out log loss; with none held out, the first.
 
-        Until one is fitted, another head stands in: with no held-out rows, the last listed.
+        Until a candidate is fitted, the best or else the last of the other heads stands in.
         """
         fitted = self.fitted_heads()
         candidates = [head for head in self.recipe.candidates if head in fitted] or fitted[::-1]
@@ -315,7 +308,7 @@ class Run:
         return min(candidates, key=losses.__getitem__, default=self.recipe.candidates[0])
 
     def require_head(self, head: str | None) -> str:
-        """The name of `head`, or of the default head, once it is certain to be fitted."""
+        """Return the name of `head`, or of the default head. One that is not fitted is refused."""
         self.require_nets()
         name = head or self.default_head()
         if name not in self.recipe.heads and name not in self.kept_heads():
@@ -323,7 +316,7 @@ class Run:
             raise UserError(f"Run {self.name} has no head {name}: {known}.")
         if (state := self.head_state(name)) != "done":
             self.require_features()
-            raise UserError(f"Head {name} is {state}. {self._advice(self.head_step(name))}")
+            raise UserError(f"Head {name} is {state}. {self._advice(self.head_record(name).step)}")
         return name
 
 

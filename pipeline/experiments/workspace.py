@@ -45,7 +45,7 @@ class Workspace:
 
     @contextmanager
     def claiming(self, run: Run) -> Iterator[None]:
-        """Hold the lock of `run`, so that it counts as live. A refusal leaves no empty folders."""
+        """Lock `run` for the block. If that raises a UserError, remove the empty folders made."""
         new = [path for path in (run.folder, run.folder.parent, self.folder) if not path.exists()]
         with run.locked():
             try:
@@ -62,8 +62,8 @@ class Workspace:
     def making(self, run: Run, command: str) -> Iterator[None]:
         """Make `run` the current one, marked as unfinished until the block ends.
 
-        So a crash never leaves the run before it current. A refusal that leaves `run` as it was
-        is undone. `command` is the line that goes on with it. The caller is `claiming` the run.
+        Otherwise later steps would use the run before it after a crash. If a UserError leaves `run`
+        unchanged, that run is current again. `command` resumes `run`, whose lock the caller holds.
         """
         before, record = self.current(), _content(run.record_path)
         self._point_to(run.name, command)

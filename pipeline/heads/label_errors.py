@@ -63,7 +63,7 @@ class LabelCheck:
 
     @classmethod
     def unchecked(cls, n_rows: int) -> "LabelCheck":
-        """`n_rows` rows of which nothing is known."""
+        """A check of `n_rows` rows in which none was checked."""
         return cls(np.full(n_rows, np.nan), np.full(n_rows, -1))
 
     @property
@@ -76,7 +76,7 @@ class LabelCheck:
         return float(expit(self.log_odds[row]))
 
     def placed(self, positions: np.ndarray, n_rows: int) -> "LabelCheck":
-        """These rows at `positions` among `n_rows`, of which the others were not checked."""
+        """Spread this check over `n_rows` rows: it covers `positions`, and no others."""
         whole = self.unchecked(n_rows)
         whole.log_odds[positions], whole.suggestions[positions] = self.log_odds, self.suggestions
         return whole
@@ -109,7 +109,7 @@ def check_out_of_fold(
 ) -> LabelCheck:
     """Judge every label by a head that saw neither its image nor a copy of it.
 
-    A class of one picture has nothing to be compared with. It is neither checked nor suggested.
+    A class of one image has nothing to be compared with. It is neither checked nor suggested.
 
     Args:
         head: from `audit_head`.
@@ -130,7 +130,7 @@ def check_out_of_fold(
 
     cls, settings = head
     scores = torch.empty(len(table), len(kept))
-    by_content = np.lexsort((table.labels, rows.hashes[positions]))  # a random order
+    by_content = np.lexsort((table.labels, rows.hashes[positions]))  # a repeatable shuffle
     for fold in np.unique(folds):
         inside = limited_rows(by_content[folds[by_content] != fold], table.labels)
         with seeded(0):
@@ -143,7 +143,7 @@ def check_out_of_fold(
 
 
 def limited_rows(candidates: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    """`candidates`, which are positions in `labels`, sorted. Of too many, each class's first."""
+    """Keep about FIT_ROWS of `candidates`: the first few of each class in `labels`."""
     if len(candidates) > FIT_ROWS:
         candidates = candidates[np.argsort(labels[candidates], kind="stable")]
         ordered = labels[candidates]

@@ -1,7 +1,8 @@
-"""The device and the dtype that this machine is best at."""
+"""Choosing the device and the number format, and computing on that device."""
 
 import os
 import platform
+import re
 import shutil
 import threading
 import warnings
@@ -14,7 +15,6 @@ import torch
 
 from pipeline.runtime import DType
 from pipeline.runtime.console import log
-from pipeline.runtime.device_option import requested_device
 from pipeline.runtime.errors import UserError
 
 CPU = torch.device("cpu")
@@ -68,10 +68,16 @@ def best_device() -> torch.device:
     A named device that does not work is refused. By default, a GPU that does not work gets a
     note, and the CPU takes its place.
     """
+    name = os.environ.get("PIPELINE_DEVICE", "").strip().lower() or "auto"
+    if not re.fullmatch("auto|cpu|mps|cuda(:[0-9]{1,2})?", name):
+        raise UserError(
+            f"There is no device {name!r}: give --device or PIPELINE_DEVICE as auto, cpu, cuda, "
+            "cuda:N or mps."
+        )
     local_rank = int(os.environ.get("LOCAL_RANK", 0))
     processes = int(os.environ.get("WORLD_SIZE", 1))
     local_processes = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    return _choose_device(requested_device(), local_rank, processes, local_processes)
+    return _choose_device(name, local_rank, processes, local_processes)
 
 
 @cache  # so that a GPU is tried, and a note is written, once
@@ -177,7 +183,7 @@ def best_dtype(device: torch.device) -> DType:
 
 
 def fused_attention_pays(device: torch.device, dtype: DType) -> bool:
-    """Whether torch's fused attention is the faster on `device` in `dtype`.
+    """Whether torch's fused attention is faster than plain products on `device` in `dtype`.
 
     On a CPU, its kernel uses bfloat16 instructions only through AMX.
     """

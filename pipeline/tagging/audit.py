@@ -111,7 +111,7 @@ def _table(
     files: Sequence[str],
     paths: OutputPaths,
 ) -> Iterator[tuple[str, str, str, str, float]]:
-    """Conflicts score 1, as one of their labels is certainly wrong, and mere copies 0."""
+    """The CSV's rows. A conflict scores 1, as one of its labels is wrong, and a mere copy 0."""
 
     def path(row: int) -> str:
         return path_cell(paths.written(files[row]))
@@ -129,7 +129,7 @@ def _table(
         suggestion = classes[check.suggestions[row]]
         yield path(row), "wrong-label", label(row), suggestion, round(check.probability(row), 6)
     for group in findings.copies:
-        # One file of a group is not listed, so deleting all that are listed loses no picture.
+        # One file of a group is not listed, so deleting all that are listed loses no image.
         kept = max(group, key=lambda row: _size(files[row]))
         for row in group:
             if paths.identity(files[row]) != paths.identity(files[kept]):
@@ -137,7 +137,7 @@ def _table(
 
 
 def _size(file: str) -> int:
-    """A link counts as small, so that its target is the file to keep."""
+    """The bytes of `file` itself: a link counts as small, so that its target is the one kept."""
     try:
         return Path(file).lstat().st_size
     except OSError:
@@ -151,4 +151,4 @@ def _summarise(
     log(f"Checked {check.n_checked} of {len(rows)} labels. Found: {', '.join(found)}.")
     if len(unchecked := np.setdiff1d(rows.labels, rows.labels[check.suggestions >= 0])):
         names = examples([classes[label] for label in unchecked])
-        log(f"Not checked, as that takes two classes of two different pictures each: {names}.")
+        log(f"Labels of {names} were not checked: that needs two classes with two images each.")

@@ -191,7 +191,7 @@ def test_the_option_overrides_the_variable_for_one_command(machine, project, mon
     machine([A100] * 2, PIPELINE_DEVICE="cpu")
     monkeypatch.setitem(cli.commands, "where", click.command()(lambda: click.echo(best_device())))
     assert project.ok("--device", "cuda:1", "where").stdout == "cuda:1\n"
-    assert "There is no device 'tpu'" in project.fails("--device", "tpu", "status")
+    assert "There is no device 'tpu'" in project.fails("--device", "tpu", "where")
     assert "--device goes before the command" in project.fails("where", "--device", "cpu")
     assert project.ok("where").stdout == "cpu\n"
 

@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from pipeline.experiments.evaluation.paired import SMALLEST_P
 from pipeline.experiments.evaluation.printout import Printout, grid_of, plus_minus
 from pipeline.store.artefacts import Info
 
@@ -51,12 +50,6 @@ def _heads(row: Info) -> str:
     return ", ".join(dict.fromkeys(run["head"] for run in row["runs"]))
 
 
-def _p(value: float | None) -> str:
-    if value is None:
-        return ""
-    return f"<{SMALLEST_P:g}" if value <= SMALLEST_P else f"{value:.2g}"
-
-
 def _cells(number: int, row: Info, columns: dict[str, str]) -> dict[str, str]:
     test = row["against_first"] or {}
     interval = test.get("difference_interval", ())
@@ -67,8 +60,8 @@ def _cells(number: int, row: Info, columns: dict[str, str]) -> dict[str, str]:
         "top-1": plus_minus(row["top1"], row["top1_sd"]),
         "difference": f"{test['difference']:+.2f}" if test else "",
         "95% interval": " to ".join(f"{end:+.2f}" for end in interval),
-        "p (images)": _p(test.get("p_value")),
-        "p (runs)": _p(test.get("p_value_runs")),
+        "p (images)": f"{test['p_value']:.2g}" if test else "",
+        "p (runs)": "" if test.get("p_value_runs") is None else f"{test['p_value_runs']:.2g}",
     }
 
 

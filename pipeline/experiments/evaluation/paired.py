@@ -5,12 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.stats import binomtest, ttest_rel
+from scipy.stats import ttest_rel
 
 from pipeline.heads.metrics import Z_95
 from pipeline.store.artefacts import Info, digest
-
-SMALLEST_P = 1e-12  # below this, the Fourier transform's rounding outweighs the tail
 
 
 @dataclass(frozen=True)
@@ -29,7 +27,7 @@ class Outcome:
 
     @property
     def test_set(self) -> str:
-        """Equal for runs with the same test images and labels."""
+        """A hash of the test images and their labels."""
         return digest([(content.decode(), name) for content, name in self.images])
 
 
@@ -59,29 +57,18 @@ def paired_test(first: Sequence[Outcome], second: Sequence[Outcome]) -> Info | N
     }
 
 
-def mcnemar(gained: int, lost: int) -> float:
-    """McNemar's exact two-sided p, from the counts of rows that only one model gets right."""
-    return float(binomtest(gained, gained + lost).pvalue) if gained + lost else 1.0
-
-
 def sign_flip_test(gains: np.ndarray) -> float:
     """The exact two-sided p of the sum of the integers `gains` [images], if each sign is chance.
 
     Where all gains are 1, 0 or -1, this is McNemar's exact test.
     """
-    sizes, counts = np.unique(np.abs(gains[gains != 0]), return_counts=True)
-    if len(sizes) <= 1:
-        return mcnemar(int((gains > 0).sum()), int((gains < 0).sum()))
-    # The sum of the positive gains is a sum of independent terms, each 0 or its size with
-    # probability 1/2. Its characteristic function is the product of theirs.
-    length = int(sizes @ counts) + 1
-    angles = -2j * np.pi * np.fft.rfftfreq(length)
-    spectrum = np.ones_like(angles)
-    for size, count in zip(sizes, counts, strict=True):
-        spectrum *= ((1 + np.exp(size * angles)) / 2) ** count
-    smaller_side = min(gains[gains > 0].sum(), -gains[gains < 0].sum())
-    tail = np.fft.irfft(spectrum, length)[: smaller_side + 1].sum()
-    return float(np.clip(2 * tail, SMALLEST_P, 1))
+    # chance[s] is the probability that the positive gains sum to s, up to the smaller side's sum.
+    chance = np.zeros(1 + min(gains[gains > 0].sum(), -gains[gains < 0].sum()))
+    chance[0] = 1
+    for size in np.abs(gains[gains != 0]):
+        chance[size:] = chance[size:] + chance[:-size]
+        chance /= 2
+    return min(1.0, 2 * float(chance.sum()))
 
 
 def _by_test_set(outcomes: Sequence[Outcome]) -> dict[str, list[Outcome]]:

@@ -8,7 +8,7 @@ from pipeline.config.schema import Recipe
 
 @dataclass(frozen=True)
 class Variant:
-    """What FOSNet's tables vary in the scene net."""
+    """The settings of the scene net that FOSNet's tables vary."""
 
     scl_gamma: float
     partial_conv: bool

@@ -16,9 +16,8 @@ def evaluate(run: Run) -> Info:
     run.require_features()
     results = Results(run, current_split(run))
     summary = summarise(results)
-    for name, head in summary["heads"].items():
-        if "top1" in head:
-            run.note_top1(name, head["top1"])
+    for name in summary["heads"]:
+        results.note_top1(name)
     standing = [run.head_info(name) for name in summary["heads"]]
     kept = {name: run.head_info(name) for name in run.kept_heads()}
     others = {n: _figures(results, n, info) for n, info in kept.items() if info not in standing}
@@ -53,7 +52,6 @@ def _why_default(run: Run, infos: dict[str, Info]) -> str:
 def summarise(results: Results) -> Info:
     """The figures of every fitted head in `results`, and the facts of its split."""
     run, split = results.run, results.split
-    run.require_features()
     infos = {name: run.head_info(name) for name in run.fitted_heads()}
     if not infos:
         run.require_head(None)

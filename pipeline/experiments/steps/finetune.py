@@ -72,7 +72,7 @@ def _make_ready(run: Run, name: str, split: Split, force: bool, dist: DistContex
 
 
 def _are_finished(run: Run, nets: list[str], force: bool) -> bool:
-    """Whether nets that are trained as one need no work, be it by taking another run's."""
+    """Return True if `nets` are up to date, after copying them from another run if possible."""
     tuned, names = run.recipe.is_tuned(nets[0]), " and ".join(nets)
     if all(run.net_state(net) == "done" for net in nets):
         if tuned:

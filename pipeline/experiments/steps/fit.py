@@ -130,7 +130,7 @@ def _joint_classifier(run: Run, spec: HeadSpec, data: FitData, picked: np.ndarra
 
 def fuse(run: Run, heads: Sequence[str] = ()) -> dict[str, Info]:
     """Fit `heads` of `run`, or all heads of this step, and return each one's description."""
-    known = [name for name in run.recipe.heads if run.head_step(name) != "svm"]
+    known = [name for name in run.recipe.heads if run.head_record(name).step != "svm"]
     if unknown := [name for name in heads if name not in known]:
         offer = ", ".join(known) or "none, as its heads are SVMs"
         raise UserError(f"This recipe has no head {unknown[0]} to fuse. It has: {offer}.")

@@ -13,13 +13,14 @@ from PIL import Image
 
 from pipeline.datasets.split import Split
 from pipeline.experiments.dataset import current_split, stored_split
-from pipeline.experiments.evaluation.report.content import (
+from pipeline.experiments.evaluation.report.charts import HeadScores
+from pipeline.experiments.evaluation.report.page import (
+    MARK,
     Fusion,
-    HeadScores,
     Images,
+    render,
     shareable,
 )
-from pipeline.experiments.evaluation.report.page import MARK, render
 from pipeline.experiments.record import flattened
 from pipeline.experiments.results import Results
 from pipeline.experiments.run import Run

@@ -47,7 +47,7 @@ def fit_svms(run: Run, **options: Any) -> dict[str, Info]:
 
 
 def _kept_name(run: Run, head: str, spec: Info) -> str:
-    """Such as "model-f@cost=10": the cost in `spec`, and what else is not the recipe's."""
+    """Name a fit by its cost, and by a bias or solver that differs: model-f@cost=10."""
     stated, costs = run.recipe.heads[head].model_dump(), spec.get("cost", [])
     parts = [f"cost={costs[0]:.12g}" if len(costs) == 1 else "cost=chosen"]
     if spec.get("bias") != stated.get("bias"):

@@ -2,12 +2,10 @@ from itertools import product
 
 import numpy as np
 import pytest
-from scipy.stats import ttest_1samp
+from scipy.stats import binomtest, ttest_1samp
 
 from pipeline.experiments.evaluation.paired import (
-    SMALLEST_P,
     Outcome,
-    mcnemar,
     paired_interval,
     paired_test,
     sign_flip_test,
@@ -27,8 +25,10 @@ def test_the_sign_flip_test_counts_every_pattern_of_signs(gains):
     assert sign_flip_test(np.array(gains)) == pytest.approx(np.mean(abs(sums) >= abs(sum(gains))))
 
 
-def test_a_vanishing_p_is_bounded():
-    assert sign_flip_test(np.repeat([2, 1, -1], [9000, 5000, 100])) == SMALLEST_P
+def test_a_tiny_p_is_still_exact():
+    assert sign_flip_test(np.repeat([1, -1], [3000, 2000])) == pytest.approx(
+        binomtest(2000, 5000).pvalue, rel=1e-9, abs=0
+    )
 
 
 def test_seeds_that_answer_alike_add_no_evidence():
@@ -58,7 +58,7 @@ def test_runs_are_paired_by_seed():
     [(0, 0, 1), (5, 5, 1), (0, 6, 2 / 2**6), (8, 2, 2 * (1 + 10 + 45) / 2**10)],
 )
 def test_mcnemar_counts_coin_tosses(gained, lost, p):
-    assert mcnemar(gained, lost) == pytest.approx(p)
+    assert sign_flip_test(np.repeat([1, -1], [gained, lost])) == pytest.approx(p)
 
 
 @pytest.mark.parametrize(

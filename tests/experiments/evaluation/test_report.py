@@ -15,15 +15,15 @@ from support import TINTS, draw_picture
 from pipeline.datasets.split import NO_SAMPLES, Samples
 from pipeline.experiments.evaluation.report.charts import (
     Confusion,
+    HeadScores,
     precision_by_coverage,
     reliability,
 )
-from pipeline.experiments.evaluation.report.content import (
+from pipeline.experiments.evaluation.report.page import (
     Fusion,
-    HeadScores,
     Images,
+    render,
 )
-from pipeline.experiments.evaluation.report.page import render
 from pipeline.heads.label_errors import Findings, LabelCheck
 from pipeline.heads.metrics import measure
 

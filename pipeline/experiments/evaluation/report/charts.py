@@ -1,4 +1,4 @@
-"""The geometry of the report's charts and its confusion matrix. Templates draw them."""
+"""A head's scores, and the geometry of their charts and confusion matrix. Templates draw them."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 import scipy  # its modules load on first use, which few classes do not need
 
-from pipeline.experiments.evaluation.report.content import HeadScores
 from pipeline.heads.metrics import confidence_bins, wilson_interval
 
 CURVE_POINTS = 200
@@ -18,6 +17,55 @@ _MEASURES = {
     "accuracy": ("Accuracy, %", 100),
     "scl": ("Scene coherence loss", 1),
 }
+
+
+@dataclass(frozen=True)
+class HeadScores:
+    """One head's scores on the test images.
+
+    Attributes:
+        head: its name.
+        classes: the class names.
+        labels: int [rows].
+        probabilities: [rows, classes].
+    """
+
+    head: str
+    classes: tuple[str, ...]
+    labels: np.ndarray
+    probabilities: np.ndarray
+
+    @cached_property
+    def guesses(self) -> np.ndarray:
+        """int [rows]: the most probable class."""
+        return self.probabilities.argmax(1)
+
+    @cached_property
+    def confidence(self) -> np.ndarray:
+        """[rows]: the probability of that class."""
+        return self.probabilities.max(1)
+
+    @cached_property
+    def correct(self) -> np.ndarray:
+        """bool [rows]: whether that class is the label."""
+        return self.guesses == self.labels
+
+    @cached_property
+    def mistakes(self) -> np.ndarray:
+        """The rows that are wrong, the most confident first."""
+        rows = np.flatnonzero(~self.correct)
+        return rows[np.argsort(-self.confidence[rows], kind="stable")]
+
+    def describe(self, row: int) -> dict[str, Any]:
+        """What the templates show of `row`."""
+        return {
+            "head": self.head,
+            "label": self.classes[self.labels[row]],
+            "guess": self.classes[self.guesses[row]],
+            "confidence": float(self.confidence[row]),
+            "label_score": float(self.probabilities[row, self.labels[row]]),
+            "correct": bool(self.correct[row]),
+        }
 
 
 @dataclass(frozen=True)
