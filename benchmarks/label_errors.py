@@ -13,8 +13,8 @@ import numpy as np
 from pipeline.config.loading import load_recipe
 from pipeline.datasets.sources import load_split
 from pipeline.datasets.splitting import fold_numbers
-from pipeline.encoding.extraction import store_images
-from pipeline.encoding.pretrained import pretrained_encoder
+from pipeline.encoding.extraction import Encoder, store_images
+from pipeline.encoding.lazy_net import LazyNet
 from pipeline.heads.base import resolve_head
 from pipeline.heads.calibration import fit_temperature
 from pipeline.heads.label_errors import audit_head, check_out_of_fold, find_problems
@@ -89,7 +89,10 @@ def main(dataset):
     rows, tables = split.all_rows, {}
     for name in ("frozen-siglip", "frozen-fast"):
         recipe = load_recipe(name)
-        nets = {net: pretrained_encoder(spec, recipe.views) for net, spec in recipe.nets.items()}
+        nets = {
+            net: Encoder.fastest(LazyNet.pretrained(spec, recipe.views.crop), recipe.views)
+            for net, spec in recipe.nets.items()
+        }
         stored = store_images(nets, list(map(str, split.files(rows))))
         if stored.errors:
             raise click.ClickException(f"{len(stored.errors)} image(s) could not be read.")

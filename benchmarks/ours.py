@@ -20,8 +20,8 @@ from pipeline import Predictor
 from pipeline.config.loading import load_recipe
 from pipeline.encoding import extraction
 from pipeline.encoding.engine import Engine, batch_size_for
+from pipeline.encoding.extraction import streamed
 from pipeline.encoding.lazy_net import LazyNet
-from pipeline.encoding.streams import streamed
 from pipeline.experiments.dataset import prepare_split
 from pipeline.experiments.steps.svm import score_arrays
 from pipeline.heads.base import resolve_head
@@ -48,8 +48,7 @@ def _engine(recipe, n_images):
     net = load_pretrained(recipe.nets["net"], None, recipe.views.crop, range(205))
     engine = Engine(net, recipe.views, dtype, DEVICE)
     batch = batch_size_for(recipe.views, DEVICE)
-    if compiled := engine.should_compile(n_images):
-        engine.compile(batch)
+    compiled = engine.expect(n_images)
     return engine, batch, f"{dtype}, {'compiled' if compiled else 'not compiled'}"
 
 
@@ -57,14 +56,14 @@ def extract(recipe_file, folder, job_size=LONG_JOB, *sets):
     """Extraction of the images in `folder`, as in a job of `job_size`, with overrides `sets`."""
     recipe = load_recipe(recipe_file, sets=sets)
     split = prepare_split(folder, None, 1, recipe)
-    engine, batch, note = _engine(recipe, int(job_size))
+    engine, _, note = _engine(recipe, int(job_size))
     encoder = SimpleNamespace(views=recipe.views, engine=engine)
     files, hashes = list(map(str, split.files(split.train))), split.train.hashes
 
     def work():
         with tempfile.TemporaryDirectory() as store:
-            for chunk in extraction.extract({"net": encoder}, files, hashes, batch, strict=False):
-                write_shard(Path(store), {}, hashes[chunk.rows], chunk.outputs["net"])
+            for chunk in extraction.extract({"net": encoder}, files, hashes, strict=False):
+                write_shard(Path(store), {}, chunk.hashes, chunk.outputs["net"])
         return len(split.train), note
 
     return work

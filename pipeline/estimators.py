@@ -22,16 +22,17 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 from pipeline.config.caffe_nets import complete_caffe_net
 from pipeline.config.schema import NetSpec, Views, is_caffe, one_or_several, output_name
-from pipeline.encoding.cached_net import CachedNet, clear_caches
+from pipeline.encoding.memory import Memory, clear
 from pipeline.experiments.workspace import Workspace
 from pipeline.heads.svm import Solver, fit_one_vs_rest
 from pipeline.methods.gms2f import model_f_vectors
 from pipeline.nets.checkpoints import own_info
+from pipeline.runtime.device import best_device, best_dtype
 from pipeline.runtime.errors import UserError
 
 __all__ = ["FeatureExtractor", "InvalidInput", "LinearSVM"]
 
-# As in the frozen recipes: the whole picture, in one view.
+# As in the frozen recipes: the whole image, in one view.
 DEFAULT_VIEWS = {"resize": 224, "crop": 224, "filter": "bicubic", "colour_profiles": True}
 
 
@@ -156,7 +157,7 @@ class FeatureExtractor(TransformerMixin, BaseEstimator):
             size that a Caffe net states.
         float32: keep to float32 where the hardware has a faster number format.
         memory: a folder to cache features in, for other processes (`n_jobs`) and later programs.
-            By default they are cached in memory, up to 1 GiB, and nothing is written.
+            By default they last only as long as the process.
 
     Attributes:
         widths_: the width of each output, by name, in the order of the columns.
@@ -204,7 +205,8 @@ class FeatureExtractor(TransformerMixin, BaseEstimator):
     def fit(self, X: Any = None, y: Any = None) -> Self:
         """Check the parameters and load the net. Nothing is learnt from `X` or `y`."""
         net = self._net()
-        widths = net.widths()
+        blank = np.zeros((1, 1, 3), np.uint8)
+        widths = {name: values.shape[1] for name, values in net.means([blank]).items()}
         outputs = [self.outputs] if isinstance(self.outputs, str) else self.outputs
         if outputs is None:
             stages = sorted(name for name in widths if name.startswith("feature"))
@@ -228,12 +230,14 @@ class FeatureExtractor(TransformerMixin, BaseEstimator):
         """
         check_is_fitted(self)
         net = self._net()
-        if net.weights_hash != self.weights_hash_:
+        if not net.has_weights(self.weights_hash_):
             raise InvalidInput(
                 f"The weights of {self.arch} have changed since this extractor was fitted: "
                 "put the earlier ones back, or fit the model again."
             )
-        return net.features(_as_list(X), self.widths_)
+        if not (images := _as_list(X)):
+            return np.empty((0, sum(self.widths_.values())), np.float32)
+        return np.hstack(list(net.means(images, list(self.widths_)).values()))
 
     def get_feature_names_out(self, input_features: Any = None) -> np.ndarray:
         """The columns' names [sum of `widths_`], such as "feature_0"."""
@@ -243,10 +247,10 @@ class FeatureExtractor(TransformerMixin, BaseEstimator):
 
     @staticmethod
     def clear_cache() -> None:
-        """Free the features and nets that this process's extractors hold in memory."""
-        clear_caches()
+        """Free the features and nets that this process's extractors hold."""
+        clear()
 
-    def _net(self) -> CachedNet:
+    def _net(self) -> Memory:
         try:
             net, stated_views = self._tables()
             spec, views = NetSpec(**net), Views.model_validate(DEFAULT_VIEWS | stated_views)
@@ -255,7 +259,7 @@ class FeatureExtractor(TransformerMixin, BaseEstimator):
             key = ".".join([error.title.lower().removeprefix("netspec"), *map(str, first["loc"])])
             raise InvalidInput(f"FeatureExtractor's {key.strip('.')}: {first['msg']}.") from None
         folder = None if self.memory is None else Path(self.memory).expanduser()
-        return CachedNet(spec, views, self.float32, folder)
+        return Memory(spec, views, "float32" if self.float32 else best_dtype(best_device()), folder)
 
     def _tables(self) -> tuple[dict[str, Any], dict[str, Any]]:
         """The parameters as a recipe's tables for a net and its views."""

@@ -19,12 +19,11 @@ def private_folders(tmp_path, monkeypatch):
 
 
 @pytest.fixture(autouse=True)
-def without_int8(monkeypatch):
-    """Preparing a net for int8 takes seconds, so only the tests of int8 do it."""
-    from pipeline.encoding.int8 import MERGES
-
-    for arch in list(MERGES):
-        monkeypatch.delitem(MERGES, arch)
+def shared_prepared_nets(tmp_path_factory, monkeypatch):
+    """Nets run in int8 as they do for users. Preparing one takes seconds, so tests share them."""
+    base = tmp_path_factory.getbasetemp()
+    folder = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "int8"
+    monkeypatch.setattr("pipeline.encoding.int8.engine.prepared_nets", lambda: folder)
 
 
 @pytest.fixture(scope="session")

@@ -1,5 +1,6 @@
 """The scikit-learn estimators, on tiny nets."""
 
+import hashlib
 import pickle
 import shutil
 import threading
@@ -23,12 +24,12 @@ from sklearn.utils.estimator_checks import check_estimator
 from support import TINTS, draw_picture
 
 import pipeline
-from pipeline.encoding import cached_net, feature_cache
+from pipeline.encoding import extraction
 from pipeline.encoding.engine import Engine
 from pipeline.estimators import FeatureExtractor, LinearSVM
 from pipeline.heads.svm import fit_one_vs_rest
 from pipeline.nets import weights
-from pipeline.store.artefacts import read_tensors
+from pipeline.store.artefacts import digest, read_tensors
 
 VIEWS = {"resize": 32, "crop": 32}
 
@@ -172,7 +173,7 @@ def test_with_only_a_name_it_takes_the_published_weights(project, seen, monkeypa
 
 
 @pytest.mark.parametrize("n_jobs", [1, 3])
-def test_a_search_runs_the_net_once_an_image_and_writes_nothing(project, seen, n_jobs):
+def test_a_search_runs_the_net_once_an_image_and_writes_no_features(project, seen, n_jobs):
     paths, labels = photos()
     paths, labels = [*paths, shutil.copy(paths[0], "copy.jpg")], [*labels, labels[0]]
     files = set(project.folder.rglob("*"))
@@ -182,7 +183,8 @@ def test_a_search_runs_the_net_once_an_image_and_writes_nothing(project, seen, n
         search.fit(paths, labels)
     assert len(seen) == len(set(seen)) == 48
     assert search.score(*photos("test")) > 0.9
-    assert set(project.folder.rglob("*")) == files
+    written = {file.name for file in set(project.folder.rglob("*")) - files}
+    assert written == {"cache", "hashes.sqlite", "images.sqlite", "nets.sqlite"}
 
 
 def test_a_pickle_is_small_and_works_with_an_empty_cache_but_not_with_other_weights(project, seen):
@@ -194,6 +196,9 @@ def test_a_pickle_is_small_and_works_with_an_empty_cache_but_not_with_other_weig
     assert len(seen) == 48 + 2 * 18
     with pytest.raises(NotFittedError):
         clone(model[0]).transform(test)
+    released = digest([hashlib.sha256(Path("object.safetensors").read_bytes()).hexdigest()])
+    model[0].weights_hash_ = released  # as in a pickle of version 0.2
+    np.testing.assert_allclose(model.decision_function(test), expected, atol=1e-4)
     state = {name: value * 2 for name, value in load_file("object.safetensors").items()}
     save_file(state, "object.safetensors")
     with pytest.raises(pipeline.UserError, match="have changed since"):
@@ -204,7 +209,7 @@ def test_a_pickle_is_small_and_works_with_an_empty_cache_but_not_with_other_weig
 def test_another_image_view_or_net_is_never_served_from_the_cache(
     project, seen, monkeypatch, settling
 ):
-    monkeypatch.setattr(feature_cache, "SETTLING_NS", settling)
+    monkeypatch.setattr("pipeline.store.hashes.SETTLING_NS", settling)
     path = draw_picture(Path("a.png"), TINTS["beach"], 0)
     found = [extractor().fit_transform([path])]
     draw_picture(path, TINTS["forest"], 1)
@@ -214,26 +219,29 @@ def test_another_image_view_or_net_is_never_served_from_the_cache(
 
 
 def test_a_file_that_changes_while_it_is_read_is_not_cached(project, seen, monkeypatch):
-    path, read = draw_picture(Path("a.png"), TINTS["beach"], 0), cached_net.read_resized
+    path, read = draw_picture(Path("a.png"), TINTS["beach"], 0), extraction.decode_for
+    fitted = extractor().fit()
     monkeypatch.setattr(
-        cached_net, "read_resized", lambda _, views: read(draw_picture(path, (9, 9, 9), 1), views)
+        extraction, "decode_for", lambda file, *rest: read(draw_picture(file, (9, 9, 9), 1), *rest)
     )
-    with pytest.raises(pipeline.UserError, match="changed while"):
-        extractor().fit_transform([path])
+    with pytest.raises(pipeline.UserError, match=r"a\.png: it changed during"):
+        fitted.transform([path])
 
 
-def test_a_full_cache_drops_the_oldest_and_says_so(project, seen, monkeypatch, capsys):
-    paths, fitted = photos()[0][:12], extractor().fit()
-    expected = fitted.transform(paths)
-    entry = cached_net._memory._bytes // 13
-    FeatureExtractor.clear_cache()
-    monkeypatch.setattr(feature_cache, "MEMORY_BYTES", 5 * entry)
-    np.testing.assert_allclose(fitted.transform(paths), expected, atol=1e-5)
-    assert capsys.readouterr().err.count("memory=FOLDER") == 1
-    fitted.transform(paths[7:])
-    assert len(seen) == 24
-    fitted.transform(paths[6:])
-    assert len(seen) == 25
+def test_the_memory_folder_of_version_2_needs_no_new_pass(tmp_path, seen, monkeypatch):
+    """The sample is `memory` after the released code's `fit_transform` of these two images."""
+    monkeypatch.chdir(shutil.copytree(Path(__file__).parent / "fixtures/memory-2", tmp_path / "a"))
+    images = ["image.ppm", np.full((9, 9, 3), 99, np.uint8)]
+    fitted = extractor(weights="scratch", views=VIEWS | {"count": 2}, memory="memory").fit()
+    np.testing.assert_array_equal(fitted.transform(images), np.load("features.npy"))
+    assert not seen
+
+
+def test_a_runs_extractor_takes_the_features_that_the_run_stored(project, seen):
+    project.ok("run", "--dataset", "photos", "--recipe", "tiny-frozen.toml")
+    before = len(seen)
+    assert len(FeatureExtractor.from_run().fit_transform(photos()[0])) == 48
+    assert len(seen) == before
 
 
 def test_workers_that_share_a_folder_share_out_the_work(project, seen, monkeypatch):
@@ -253,11 +261,12 @@ def test_workers_that_share_a_folder_share_out_the_work(project, seen, monkeypat
     np.testing.assert_array_equal(first, second[::-1])
     assert len(seen) == 48
     FeatureExtractor.clear_cache()
-    for file in Path("kept").rglob("*.safetensors"):
-        if file.name.startswith(("0", "1", "2", "3")):
-            file.write_bytes(file.read_bytes()[:-8])
+    np.testing.assert_array_equal(fitted.transform(paths), first)
+    assert len(seen) == 48
+    for file in Path("kept").rglob("*.h5"):
+        file.write_bytes(file.read_bytes()[:-8])
     np.testing.assert_allclose(fitted.transform(paths), first, atol=1e-5)
-    assert 48 < len(seen) < 80
+    assert len(seen) == 96
 
 
 @pytest.mark.parametrize(

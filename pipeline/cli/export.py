@@ -41,10 +41,11 @@ def export(
         raise click.UsageError(f"{file} must end in .safetensors or .onnx.")
     run = open_model_run(run_name)
     head = run.require_head(head)
-    from pipeline.tagging import export as step
+    from pipeline.tagging.onnx_export import export_onnx
     from pipeline.tagging.predictor import Predictor
 
-    step.export(Predictor.from_run(run, head, float32), file)
+    write = export_onnx if file.suffix.lower() == ".onnx" else Predictor.save
+    write(Predictor.from_run(run, head, float32), file)
     click.echo(f"{file}: head {head}, {file.stat().st_size / 1e6:.1f} MB")
 
 

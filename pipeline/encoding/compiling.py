@@ -1,42 +1,33 @@
-"""Compiling a net with AOTInductor: when that pays, and going on without it where it fails."""
+"""Compiling a net with torch.compile: when that pays, and going on without it where it fails."""
 
 import copy
-import hashlib
 import math
 import os
 import shutil
-import sys
 import threading
 import warnings
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-import pipeline
-from pipeline.encoding.compiled_cache import LIBRARY, load_or_build
-from pipeline.encoding.compiled_net import CompiledNet
-from pipeline.encoding.rewrites import avoid_mkl
-from pipeline.nets.base import Net
+from pipeline.nets.base import Net, Outputs
 from pipeline.runtime import DType
 from pipeline.runtime.console import log, quiet_loggers
-from pipeline.runtime.device import CPU, autocast, describe_processor
+from pipeline.runtime.device import CPU, autocast
 from pipeline.runtime.threads import thread_per_core
-from pipeline.store.artefacts import digest
 
-# Four to ten minutes of work for a core: compiling takes about one, and saves 10 to 25%.
-# Work is counted and not timed, so that the same job makes the same choice each time.
+# Four to ten minutes of work for a core: compiling takes about one, and saves 10 to 25%
+# (`make bench ARGS=variants`). Work is counted and not timed, so a job always makes one choice.
 BREAK_EVEN_FLOPS_A_CORE = 4e13
 INDUCTOR = {
     "freezing": True,
+    "cpp_wrapper": True,  # it releases the GIL, so that each core can run its own batch
     "compile_threads": 1,  # worker processes would outlive a killed job
-    "aot_inductor.precompile_headers": False,  # they go to a folder in /tmp that others can write
+    "cpp_cache_precompile_headers": False,  # they go to a folder in /tmp that others can write
 }
-# These limit the instructions that the code uses, or change the layout of its weights.
-ISA_VARIABLES = ("ATEN_CPU_CAPABILITY", "ONEDNN_MAX_CPU_ISA", "DNNL_MAX_CPU_ISA")
 _compiling = threading.Lock()  # Inductor's settings belong to the process, so one net at a time
 
 
@@ -76,61 +67,35 @@ def compiling_pays(flops: float) -> bool:
     return long_job and bool(shutil.which(os.environ.get("CXX", "g++")))
 
 
-def code_key(module: nn.Module, *settings: Any) -> str:
-    """A hash of all that shapes the compiled `module`. `settings` are those that are not in it."""
-    hasher = hashlib.sha256(repr(module).encode())
-    for tensor in (*module.parameters(), *module.buffers()):
-        hasher.update(f"{tensor.dtype}{tensor.shape}".encode())
-        hasher.update(tensor.detach().contiguous().view(-1).view(torch.uint8).numpy().data)
-    # A forward pass can call any of our code. Libraries are known by version, plug-ins by config.
-    for source in sorted(Path(pipeline.__file__).parent.rglob("*.py")):
-        hasher.update(source.read_bytes())
-    packages = {type(layer).__module__.partition(".")[0] for layer in module.modules()}
-    versions = {name: str(getattr(sys.modules.get(name), "__version__", "")) for name in packages}
-    machine = describe_processor(), [os.environ.get(name) for name in ISA_VARIABLES]
-    return digest(hasher.hexdigest(), settings, versions, torch.__version__, machine)
-
-
-def compile_net(module: nn.Module, batch: Tensor, dtype: DType, key: str) -> CompiledNet | None:
-    """`module` as machine code for one core, from the cache if it is there. None if that fails.
-
-    Args:
-        module: takes uint8 images to float32 tensors by name. It is left as it is.
-        batch: uint8 [n, side, side, 3], an input of the shape to compile for.
-        dtype: the number format to compute in.
-        key: a hash of all these, from `code_key`.
-    """
+def compile_net(module: nn.Module, batch: Tensor, dtype: DType) -> Callable[[Tensor], Outputs]:
+    """`module`, compiled for one core, `dtype` and the shape of `batch`; or itself on failure."""
+    log("Compiling the net, which can take a minute or two.")
     try:
         # oneDNN lays the weights out for the number of threads that asks.
         with _compiling, thread_per_core() as one_core:
-            build = partial(_build, module, batch, dtype)
-            return one_core.submit(load_or_build, key, build).result()
+            return one_core.submit(_compile, module, batch, dtype).result()
     except Exception as error:  # a fault of the net itself comes again without compiling
         reason = error.strerror if isinstance(error, OSError) else None
         log(f"Compiling failed ({reason or type(error).__name__}); going on without it.")
-        return None
+        return module
 
 
-def _build(module: nn.Module, batch: Tensor, dtype: DType, folder: Path) -> dict[str, Any]:
-    log("Compiling the net, which can take a minute or two. Later commands reuse it.")
-    from torch._inductor import aot_compile
-    from torch._inductor.runtime.cache_dir_utils import temporary_cache_dir
+def _compile(module: nn.Module, batch: Tensor, dtype: DType) -> Callable[[Tensor], Outputs]:
+    from torch._inductor import config  # freezing has no effect among torch.compile's options
 
-    module = copy.deepcopy(module)  # tracing swaps its weights, which other threads may be using
-    # AOTInductor cannot use MKL's packed products, and what it takes instead is 20 to 35% slower.
-    avoid_mkl(module)
-    library = folder / LIBRARY
+    # torch runs code from its cache, which by default has a name in /tmp that anyone can take.
+    status = (cache := Path(os.environ["TORCHINDUCTOR_CACHE_DIR"])).stat()
+    if status.st_uid != os.getuid() or status.st_mode & 0o002:
+        raise OSError(0, f"other users can change {cache}: set TORCHINDUCTOR_CACHE_DIR")
     with (
-        temporary_cache_dir(str(folder / "inductor")),  # the usual one is in /tmp
+        config.patch(INDUCTOR),
         quiet_loggers("torch.utils.cpp_extension"),  # it looks for CUDA
         warnings.catch_warnings(action="ignore"),  # of torch, about its own code
         torch.no_grad(),
         autocast(CPU, dtype),
     ):
-        outputs = {name: list(value.shape) for name, value in module(batch).items()}
-        program = torch.export.export(module, (batch,), strict=False)
-        options = INDUCTOR | {"aot_inductor.output_path": str(library)}
-        aot_compile(program.module(), (batch,), options=options)
-    # An operator that has no C function in torch fails only when it runs.
-    CompiledNet(library, batch.shape, outputs)(batch)
-    return {"input_shape": list(batch.shape), "output_shapes": outputs}
+        # One graph, free of Python state. Tracing swaps weights that other threads may be using.
+        graph = torch.export.export(copy.deepcopy(module), (batch,), strict=False).module()
+        compiled = torch.compile(graph, dynamic=False)
+        compiled(batch)
+    return compiled

@@ -1,8 +1,7 @@
 """The fast path for inference: folded weights, the best number format, compiled if that pays."""
 
 import copy
-from collections.abc import Sequence
-from functools import cached_property
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -10,15 +9,7 @@ from torch import Tensor, nn
 
 from pipeline.config.schema import DType, Views
 from pipeline.encoding import rewrites
-from pipeline.encoding.compiled_cache import is_cached
-from pipeline.encoding.compiled_net import CompiledNet
-from pipeline.encoding.compiling import (
-    code_key,
-    compile_net,
-    compiled_is_faster,
-    compiling_pays,
-    count_flops,
-)
+from pipeline.encoding.compiling import compile_net, compiled_is_faster, compiling_pays, count_flops
 from pipeline.nets.base import Net, Outputs, Windows
 from pipeline.nets.views import cut_views, to_rgb
 from pipeline.runtime import matmul
@@ -30,11 +21,10 @@ from pipeline.runtime.device import (
     using_device,
 )
 from pipeline.runtime.errors import UserError
-from pipeline.store.artefacts import digest
 
 
 def batch_size_for(views: Views, device: torch.device) -> int:
-    """Images a batch for `views` on `device`. On a CPU, few crops keep activations in cache."""
+    """The number of images in a batch. On a CPU, a few crops keep the activations in cache."""
     crops = 4 if device.type == "cpu" else 160
     return max(1, crops // (3 if views.dense else views.count))
 
@@ -64,52 +54,39 @@ class Engine:
         else:
             rewrites.channels_first(net)
         self._views, self._dtype, self._device = views, dtype, device
-        self._compiled: CompiledNet | None = None
-        self._tried_compiling = False
+        self._batch_size = batch_size_for(views, device)
+        self._compiled: Callable[[Tensor], Outputs] | None = None
 
     def flops_per_image(self) -> int:
         """The floating-point operations of all the views of one image."""
-        return count_flops(lambda: self._uncompiled(self._blank(1)))
+        return count_flops(lambda: self._run(self._multi_crop, self._blank(1)))
 
-    def should_compile(self, n_images: int) -> bool:
-        """Whether a job of `n_images` repays compiling, or the compiled net is in the cache."""
-        if not compiled_is_faster(self._multi_crop.net, self._device):
-            return False
-        if is_cached(self._key(batch_size_for(self._views, self._device))):
-            return True
-        return compiling_pays(n_images * self.flops_per_image())
-
-    def compile(self, batch_size: int) -> None:
-        """Compile for batches of `batch_size`, or load that from the cache. Only on a CPU."""
-        if self._device.type == "cpu" and not self._tried_compiling:
-            self._tried_compiling = True
-            batch, key = self._blank(batch_size), self._key(batch_size)
-            self._compiled = compile_net(self._multi_crop, batch, self._dtype, key)
+    def expect(self, n_images: int) -> bool:
+        """Compile the net if a job of `n_images` repays that. Return whether it is compiled."""
+        can_gain = self._compiled is None and compiled_is_faster(self._multi_crop.net, self._device)
+        if can_gain and compiling_pays(n_images * self.flops_per_image()):
+            batch = self._blank(self._batch_size)
+            self._compiled = compile_net(self._multi_crop, batch, self._dtype)
+        return self._compiled not in (None, self._multi_crop)
 
     def __call__(self, images: Sequence[np.ndarray]) -> Outputs:
         """`images`, each uint8 [side, side, 3], to float32 [n, views, dim] outputs on the CPU."""
-        batch = torch.from_numpy(np.stack(images))
-        if self._compiled and torch.get_num_threads() == 1:  # compiled code serves one core
-            return self._compiled(batch)
-        return self._uncompiled(batch)
+        # Compiled code serves one core and one shape, so a short batch is padded.
+        fits = torch.get_num_threads() == 1 and len(images) <= self._batch_size
+        if fits and self._compiled is not None:
+            padded = np.stack([*images, *[images[0]] * (self._batch_size - len(images))])
+            outputs = self._run(self._compiled, torch.from_numpy(padded))
+            return {name: value[: len(images)] for name, value in outputs.items()}
+        return self._run(self._multi_crop, torch.from_numpy(np.stack(images)))
 
-    def _uncompiled(self, batch: Tensor) -> Outputs:
+    def _run(self, module: Callable[[Tensor], Outputs], batch: Tensor) -> Outputs:
         with torch.no_grad(), using_device(self._device), autocast(self._device, self._dtype):
-            outputs = self._multi_crop(to_device(batch, self._device))
+            outputs = module(to_device(batch, self._device))
             # A class token is a view of all the tokens: the copy lets them go.
             return {name: value.to("cpu", copy=True) for name, value in outputs.items()}
 
     def _blank(self, n_images: int) -> Tensor:
         return torch.zeros(n_images, self._views.resize, self._views.resize, 3, dtype=torch.uint8)
-
-    def _key(self, batch_size: int) -> str:
-        return digest(self._code_key, batch_size)
-
-    @cached_property
-    def _code_key(self) -> str:
-        configs = [net.config for net in self._multi_crop.modules() if isinstance(net, Net)]
-        settings = [each.model_dump(mode="json") for each in (self._views, *configs)]
-        return code_key(self._multi_crop, settings, self._dtype)
 
 
 @torch.no_grad()

@@ -1,35 +1,46 @@
-"""Taking image files through nets once, and keeping what comes out."""
+"""The one way from images to features.
 
+`encode` takes images through nets, and knows nothing of files' hashes or of stores. `extract`
+gathers its results into checked chunks, and `fill` adds those to the stores that lack them.
+"""
+
+import os
 import threading
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
+from concurrent.futures import Future
+from contextvars import copy_context
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import tee
+from itertools import compress
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
+import torch
 
 from pipeline.config.schema import Views
 from pipeline.datasets.split import HASH_DTYPE, Samples
-from pipeline.encoding.engine import Engine, batch_size_for
+from pipeline.encoding import DECODING_VERSION, features_key
+from pipeline.encoding.engine import Engine, batch_size_for, try_views
 from pipeline.encoding.int8 import int8_pays
 from pipeline.encoding.int8.engine import Int8Engine
 from pipeline.encoding.lazy_net import LazyNet
-from pipeline.encoding.streams import streamed
-from pipeline.experiments.run import DECODING_VERSION, features_key
 from pipeline.heads.table import FeatureTable
-from pipeline.images.decode import UnreadableImage, failure_reason
+from pipeline.images.decode import ImageSource, UnreadableImage, failure_reason
 from pipeline.images.identity import image_hashes
 from pipeline.images.signatures import SIGNATURE_SIZE, signature
 from pipeline.images.transforms import decode_for, resize
 from pipeline.images.verify import remember_signatures
 from pipeline.runtime import FeatureDType
-from pipeline.runtime.batches import batched
+from pipeline.runtime.batches import batched, load_batches
 from pipeline.runtime.console import progress
 from pipeline.runtime.device import best_device, best_dtype
 from pipeline.runtime.errors import UserError
+from pipeline.runtime.threads import thread_per_core
 from pipeline.store.artefacts import Info
+from pipeline.store.cache import may_write
 from pipeline.store.features import SHARD_BYTES, Arrays
 from pipeline.store.hashes import as_image_hashes
 from pipeline.store.shared import SharedStore
@@ -37,6 +48,7 @@ from pipeline.store.shared import SharedStore
 # The most work that a kill can cost. The wait starts short and doubles up to a minute.
 FIRST_WAIT_SECONDS, LONGEST_WAIT_SECONDS = 4.0, 60.0
 HOPELESS = 8  # so many images in a row without finite features mean that the net is at fault
+Item, Loaded, Result = TypeVar("Item"), TypeVar("Loaded"), TypeVar("Result")
 
 
 class Encoder:
@@ -62,7 +74,7 @@ class Encoder:
 
     @cached_property
     def info(self) -> Info:
-        """The description of its shards."""
+        """The description that is stored with its features."""
         return {
             "net": self.net.id,
             "arch": self.net.arch,
@@ -73,34 +85,99 @@ class Encoder:
 
     @property
     def key(self) -> str:
-        """Equal for two encoders only if they give the same features."""
+        """The key of its features."""
         return features_key(self.net.id, self.views, self.dtype)
 
     @property
     def engine(self) -> Engine | Int8Engine:
         """The net, made ready for inference."""
         with self._lock:
-            if self._engine is None:
-                self._engine = (
-                    Int8Engine(self.net, self.views)
-                    if self.dtype == "int8"
-                    else Engine(self.net.load(), self.views, self.dtype, best_device())
-                )
+            if self._engine is None and self.dtype == "int8":
+                self._engine = Int8Engine(self.net, self.views)
+            elif self._engine is None:
+                net = self.net.load()
+                if self.views.dense:
+                    try_views(net, self.views)
+                self._engine = Engine(net, self.views, self.dtype, best_device())
         return self._engine
 
-    def should_compile(self, n_images: int) -> bool:
-        """Whether a job of `n_images` repays compiling the net."""
-        return isinstance(engine := self.engine, Engine) and engine.should_compile(n_images)
-
-    def compile(self, batch_size: int) -> None:
-        """Have the net compiled for batches of up to `batch_size`. An int8 graph needs none."""
-        if isinstance(engine := self.engine, Engine):
-            engine.compile(batch_size)
-
     def expect(self, n_images: int) -> None:
-        """Compile the net if a job of `n_images` repays that."""
-        if n_images > 100 and self.should_compile(n_images):  # fewer are not worth asking
-            self.compile(batch_size_for(self.views, best_device()))
+        """Compile the net if a job of `n_images` repays that. For 100 or fewer it is not loaded."""
+        if n_images > 100 and isinstance(engine := self.engine, Engine):
+            engine.expect(n_images)
+
+
+@dataclass
+class Encoded:
+    """One image's features, each float32 [views, dim] by "net.output"; or else the `error`."""
+
+    features: dict[str, np.ndarray] = field(default_factory=dict)
+    error: str | None = None
+    signature: bytes = b""
+
+
+def encode(
+    encoders: Mapping[str, Encoder],
+    images: Iterable[ImageSource],
+    strict: bool = True,
+    sign: bool = False,
+) -> Iterator[list[Encoded]]:
+    """Take `images` through the nets, a batch at a time, in order and in constant memory.
+
+    Args:
+        encoders: nets of the same views, by name. An image is decoded once for all of them.
+        images: paths, files' bytes, or anything else that the decoder takes.
+        strict: count a JPEG with corrupt data as an error.
+        sign: also compute each image's signature, by which near-duplicates are found.
+    """
+    views, device = next(iter(encoders.values())).views, best_device()
+
+    def load(source: ImageSource) -> tuple[Encoded, np.ndarray | None]:
+        try:
+            image = decode_for(source, views, strict)
+        except UnreadableImage as error:
+            return Encoded(error=error.reason), None
+        return Encoded(signature=signature(image) if sign else b""), resize(image, views)
+
+    def compute(loaded: list[tuple[Encoded, np.ndarray | None]]) -> list[Encoded]:
+        readable = [each for each, _ in loaded if not each.error]
+        pixels = [resized for _, resized in loaded if resized is not None]
+        for name, encoder in encoders.items() if pixels else ():
+            for output, values in encoder.engine(pixels).items():
+                for each, row in zip(readable, values.numpy(), strict=True):
+                    each.features[f"{name}.{output}"] = row
+        return [each for each, _ in loaded]
+
+    size = batch_size_for(views, device)
+    if isinstance(images, Sized) and 0 < len(images) <= size:  # a lone batch gets every core
+        return iter([compute(list(map(load, images)))])
+    return streamed(load, compute, batched(images, size), device)
+
+
+def streamed(
+    load: Callable[[Item], Loaded],
+    compute: Callable[[list[Loaded]], Result],
+    batches: Iterable[list[Item]],
+    device: torch.device,
+) -> Iterator[Result]:
+    """`load` each item of `batches`, and yield `compute` of each loaded batch, in order.
+
+    On a CPU each core takes whole batches, so several threads call `compute` at once. Cores that
+    share a batch wait for each other at every layer, and stand idle in all that is not parallel.
+    """
+    if device.type != "cpu":
+        yield from map(compute, load_batches(load, batches, device))
+        return
+    running: deque[Future[Result]] = deque()
+    with thread_per_core() as pool:
+        for batch in batches:
+            # A worker may load a net, and must know whether the cache is read-only.
+            run = copy_context().run
+            running.append(pool.submit(run, lambda items: compute(list(map(load, items))), batch))
+            if len(running) > 2 * torch.get_num_threads():
+                yield running.popleft().result()
+        while running:
+            yield running.popleft().result()
 
 
 @dataclass
@@ -108,107 +185,87 @@ class Chunk:
     """Some consecutive images of an extraction.
 
     Attributes:
-        rows: the positions of those that have features.
-        outputs: those features by net, each output as float32 [rows, views, dim].
-        failures: the reason for each of the others, by position.
+        hashes: those that have features.
+        outputs: these features by net, each output as float32 [hashes, views, dim].
+        failures: the reason for each of the others, by hash.
     """
 
-    rows: np.ndarray
+    hashes: np.ndarray
     outputs: dict[str, Arrays]
-    failures: dict[int, str] = field(default_factory=dict)
+    failures: dict[bytes, str]
 
 
 def extract(
     encoders: Mapping[str, Encoder],
-    files: Sequence[str],
+    images: Sequence[ImageSource],
     hashes: np.ndarray,
-    batch_size: int,
     strict: bool = True,
 ) -> Iterator[Chunk]:
-    """The features of `files`, a shard's worth or a minute's work at a time.
-
-    Args:
-        encoders: nets of the same views, by name. An image is decoded once for all of them.
-        files: the images.
-        hashes: their content hashes, under which the features will be filed.
-        batch_size: images a forward pass.
-        strict: count a JPEG with corrupt data as a failure.
-    """
+    """`encode` the `images` of these `hashes`, a shard's worth or a minute's work at a time."""
     views = next(iter(encoders.values())).views
     # Where this is the decode that a dataset's check makes, it spares the check its own.
-    signs = strict and views.colour_profiles and views.filter != "caffe"
-    signs &= views.resize == SIGNATURE_SIZE
-    signatures: dict[int, bytes] = {}
-
-    def load(row: int) -> np.ndarray | str:
-        try:
-            image = decode_for(files[row], views, strict)
-        except UnreadableImage as error:
-            return error.reason
-        if signs:
-            signatures[row] = signature(image)
-        return resize(image, views)
-
-    def compute(loaded: list[np.ndarray | str]) -> tuple[list[str | None], dict]:
-        images = [image for image in loaded if not isinstance(image, str)]
-        outputs = {name: encoder.engine(images) for name, encoder in encoders.items() if images}
-        return [image if isinstance(image, str) else None for image in loaded], outputs
-
-    batches, again = tee(batched(range(len(files)), batch_size))
-    pending, wait, since = _Pending(), FIRST_WAIT_SECONDS, time.monotonic()
-    results = streamed(load, compute, batches, best_device())
-    with progress(f"Extracting {', '.join(encoders)}", len(files), "image") as bar:
-        for (reasons, outputs), rows in zip(results, again, strict=True):
-            pending.add(rows, reasons, outputs)
-            is_due = pending.size >= SHARD_BYTES or time.monotonic() - since >= wait
-            if is_due or rows[-1] + 1 == len(files):
-                chunk = pending.checked(files, hashes)
-                yield chunk
-                if signs:
-                    done = chunk.rows.tolist()
-                    remember_signatures({hashes[n].decode(): signatures.pop(n) for n in done})
-                pending, since = _Pending(), time.monotonic()
+    sign = strict and may_write() and views.colour_profiles and views.filter != "caffe"
+    batches = encode(encoders, iter(images), strict, sign and views.resize == SIGNATURE_SIZE)
+    pending: list[Encoded] = []
+    done, size, wait, since = 0, 0, FIRST_WAIT_SECONDS, time.monotonic()
+    with progress(f"Extracting {', '.join(encoders)}", len(images), "image") as bar:
+        for batch in batches:
+            for each in batch:  # copied, as small blocks kept in the workers' heaps fragment them
+                each.features = {name: row.copy() for name, row in each.features.items()}
+                size += sum(row.nbytes for row in each.features.values())
+            pending += batch
+            done += len(batch)
+            if size >= SHARD_BYTES or time.monotonic() - since >= wait or done == len(images):
+                rows = slice(done - len(pending), done)
+                yield _checked(pending, images[rows], hashes[rows])
+                pending, size, since = [], 0, time.monotonic()
                 wait = min(2 * wait, LONGEST_WAIT_SECONDS)
-            bar.update(len(rows))
+            bar.update(len(batch))
 
 
-class _Pending:
-    def __init__(self) -> None:
-        self.size = 0
-        self._rows: list[int] = []
-        self._failures: dict[int, str] = {}
-        self._arrays: dict[tuple[str, str], list[np.ndarray]] = {}
+def _checked(results: list[Encoded], images: Sequence[ImageSource], hashes: np.ndarray) -> Chunk:
+    """Features are stored for good, so each must be finite, and its file must be unchanged."""
+    readable = [each for each in results if not each.error]
+    for each in readable:
+        if bad := [name for name, row in each.features.items() if not np.isfinite(row).all()]:
+            each.error = f"{bad[-1]} is not finite; check the weights, or use float32"
+    if len(readable) >= HOPELESS and all(each.error for each in readable):
+        raise UserError(f"For every image, {readable[0].error}.")
+    files = {n: os.fspath(x) for n, x in enumerate(images) if isinstance(x, str | os.PathLike)}
+    now, before = image_hashes(list(files.values())), as_image_hashes(hashes)
+    for n, found in zip(files, now, strict=True):
+        if found != before[n].decode() and not results[n].error:
+            results[n].error = "it changed during extraction; run the command again"
+    by_hash = dict(zip(hashes.tolist(), results, strict=True))
+    sound = {key: each for key, each in by_hash.items() if not each.error}
+    if signed := {key.decode(): each.signature for key, each in sound.items() if each.signature}:
+        remember_signatures(signed)
+    outputs: dict = {}
+    for name in readable[0].features if sound else ():
+        net, _, output = name.partition(".")
+        outputs.setdefault(net, {})[output] = np.stack([e.features[name] for e in sound.values()])
+    failures = {key: each.error for key, each in by_hash.items() if each.error}
+    return Chunk(np.array(list(sound), HASH_DTYPE), outputs, failures)
 
-    def add(self, rows: list[int], reasons: list[str | None], outputs: dict) -> None:
-        self._rows += [row for row, reason in zip(rows, reasons, strict=True) if not reason]
-        self._failures |= {row: reason for row, reason in zip(rows, reasons, strict=True) if reason}
-        for net, tensors in outputs.items():
-            for output, tensor in tensors.items():
-                # Copied, as small blocks kept in the workers' heaps would fragment them.
-                self._arrays.setdefault((net, output), []).append(tensor.numpy().copy())
-                self.size += tensor.nbytes
 
-    def checked(self, files: Sequence[str], hashes: np.ndarray) -> Chunk:
-        """Rows are filed for good, so each must be finite and its file must still be that image."""
-        rows, failures = np.array(self._rows, dtype=int), self._failures
-        arrays = {name: np.concatenate(batches) for name, batches in self._arrays.items()}
-        hashes_now = image_hashes([files[row] for row in rows])
-        for row, then, now in zip(
-            self._rows, as_image_hashes(hashes[rows]), hashes_now, strict=True
-        ):
-            if now != then.decode():
-                failures[row] = "it changed during extraction; run the command again"
-        for (net, output), values in arrays.items():
-            reason = f"{net}.{output} is not finite; check the weights, or use float32"
-            finite = np.isfinite(values).all((1, 2))
-            if len(finite) >= HOPELESS and not finite.any():
-                raise UserError(f"For every image, {reason}.")
-            failures |= dict.fromkeys(rows[~finite].tolist(), reason)
-        sound = ~np.isin(rows, list(failures))
-        outputs: dict = {}
-        for (net, output), values in arrays.items():
-            outputs.setdefault(net, {})[output] = values[sound]
-        return Chunk(rows[sound], outputs if sound.any() else {}, failures)
+def fill(
+    encoders: Mapping[str, Encoder],
+    stores: Mapping[str, SharedStore],
+    images: Sequence[ImageSource],
+    hashes: np.ndarray,
+) -> Iterator[Chunk]:
+    """Add to each net's store the `images` that it lacks. Yield each chunk once it is stored."""
+    firsts = np.sort(np.unique(hashes, return_index=True)[1])
+    lacking = np.stack([stores[name].locate(hashes[firsts]) < 0 for name in encoders], axis=1)
+    for pattern in np.unique(lacking[lacking.any(1)], axis=0):
+        todo = firsts[(lacking == pattern).all(1)]
+        needed = dict(compress(encoders.items(), pattern))
+        for encoder in needed.values():
+            encoder.expect(len(todo))
+        for chunk in extract(needed, [images[n] for n in todo], hashes[todo]):
+            for name, outputs in chunk.outputs.items():
+                stores[name].add(encoders[name].info, chunk.hashes, outputs)
+            yield chunk
 
 
 @dataclass(frozen=True)
@@ -235,16 +292,11 @@ class StoredImages:
 
 
 def store_images(
-    encoders: Mapping[str, Encoder],
-    files: Sequence[str],
-    earlier: Sequence[str] = (),
+    encoders: Mapping[str, Encoder], files: Sequence[str], earlier: Sequence[str] = ()
 ) -> StoredImages:
     """Add the features of those `files` that the shared store lacks, and open them all.
 
-    Args:
-        encoders: nets of the same views, by name.
-        files: the images.
-        earlier: each file's hash from before, or "". It stands in if the file cannot be read now.
+    `earlier` has each file's hash from before, or "". It stands in if the file cannot be read now.
     """
     stores = {name: SharedStore(each.key, *each.run_folders) for name, each in encoders.items()}
     found = image_hashes(files)
@@ -255,15 +307,10 @@ def store_images(
     hashes = np.array([earlier[n] if n in errors else h for n, h in enumerate(found)], HASH_DTYPE)
     hashes[list(errors)] = as_image_hashes(hashes[list(errors)])
     readable = np.delete(np.arange(len(files)), list(errors))
-    firsts = readable[np.sort(np.unique(hashes[readable], return_index=True)[1])]
-    lacking = np.stack([store.locate(hashes[firsts]) < 0 for store in stores.values()], axis=1)
-    reasons: dict[bytes, str] = {}
-    for pattern in np.unique(lacking[lacking.any(1)], axis=0):
-        todo = firsts[(lacking == pattern).all(1)]
-        needed = {
-            name: encoders[name] for name, lacks in zip(stores, pattern, strict=True) if lacks
-        }
-        reasons |= _fill(needed, stores, [files[n] for n in todo], hashes[todo])
+    reasons, computed = {}, 0
+    for chunk in fill(encoders, stores, [files[n] for n in readable], hashes[readable]):
+        reasons |= chunk.failures
+        computed += len(chunk.hashes)
 
     distinct, positions = np.unique(hashes, return_inverse=True)
     places = np.stack([store.locate(distinct) for store in stores.values()])
@@ -274,24 +321,5 @@ def store_images(
     rows = row_of[positions]
     failures = {n: errors.get(n) or reasons[hashes[n]] for n in np.flatnonzero(rows < 0).tolist()}
     unlabelled = Samples([""] * len(ordered), np.zeros(len(ordered), np.int64), distinct[ordered])
-    computed = int(lacking.any(1).sum()) - len(reasons)
     table, is_kept = FeatureTable(stores, unlabelled), all(s.is_kept for s in stores.values())
     return StoredImages(table, rows, hashes, failures, set(errors), computed, is_kept)
-
-
-def _fill(
-    encoders: Mapping[str, Encoder],
-    stores: Mapping[str, SharedStore],
-    files: Sequence[str],
-    hashes: np.ndarray,
-) -> dict[bytes, str]:
-    """Store the features of `files`, and return the reason for each hash that has none."""
-    for encoder in encoders.values():
-        encoder.expect(len(files))
-    batch_size = batch_size_for(encoder.views, best_device())
-    reasons: dict[bytes, str] = {}
-    for chunk in extract(encoders, files, hashes, batch_size):
-        reasons |= {hashes[row]: reason for row, reason in chunk.failures.items()}
-        for name, outputs in chunk.outputs.items():
-            stores[name].add(encoders[name].info, hashes[chunk.rows], outputs)
-    return reasons

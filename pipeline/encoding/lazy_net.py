@@ -1,12 +1,18 @@
-"""Nets that are loaded only once a picture has to go through them."""
+"""What identifies a net, and nets that are loaded only once an image has to go through them.
+
+Features are stored under a net's id, a hash of its loaded weights. Its key is a hash of all that
+it is made from, which is known before loading. The cache remembers the id of each key.
+"""
 
 from collections.abc import Callable
 from functools import cached_property
 from importlib.metadata import version
 from pathlib import Path
 
+from pipeline.config.registry import BACKBONES, LOSSES
 from pipeline.config.schema import NetSpec
 from pipeline.encoding.int8 import has_int8, was_measured
+from pipeline.nets.backbone import backbone_name
 from pipeline.nets.base import Net
 from pipeline.nets.factory import load_pretrained, usable_config, weights_id
 from pipeline.nets.timm_weights import normalisation_key
@@ -15,7 +21,27 @@ from pipeline.runtime.device import seeded
 from pipeline.runtime.errors import UserError
 from pipeline.store.artefacts import Info, digest
 from pipeline.store.cache import Table
-from pipeline.store.hashes import content_hash
+from pipeline.store.hashes import content_hash, content_hashes
+
+
+def weights_hash(weights: Path | None) -> str:
+    """A hash of the file `weights`, or of the Caffe weights in that folder; empty for none."""
+    if weights and weights.is_dir():
+        return digest(content_hashes(sorted(weights.rglob("*.caffemodel"))))
+    return content_hash(weights) if weights else ""
+
+
+def net_key(
+    spec: NetSpec, weights: Path | None, content: str, size: int, training: object = None
+) -> str:
+    """The key of the net `spec`, for crops of this `size`.
+
+    `content` is the `weights_hash` of its starting `weights`, and `training` is whatever else
+    shapes a fine-tuned net.
+    """
+    plugins = [BACKBONES.code_id(backbone_name(spec.arch)), *map(LOSSES.code_id, spec.losses)]
+    code, normalisation = filter(None, plugins), normalisation_key(spec, weights)
+    return digest(spec.stated("weights"), content, size, training, *code, *normalisation)
 
 
 class LazyNet:
@@ -25,19 +51,19 @@ class LazyNet:
         load: gives the net. Its result is not kept, so that an engine's copy is the only one.
         arch: its architecture.
         has_int8: whether it has an int8 form.
-        source: a hash of all that `load` reads. The cache then remembers the net's id.
+        key: a hash of all that `load` reads, if there is one.
         net_id: its `weights_id`, if that is known.
     """
 
     def __init__(
-        self, load: Callable[[], Net], arch: str, has_int8: bool, source: str = "", net_id: str = ""
+        self, load: Callable[[], Net], arch: str, has_int8: bool, key: str = "", net_id: str = ""
     ) -> None:
         self.load, self.arch, self.has_int8 = load, arch, has_int8
-        self._source, self._id = source, net_id
+        self._key, self._id = key, net_id
 
     @classmethod
     def of(cls, net: "Net | LazyNet") -> "LazyNet":
-        """`net` itself if it is lazy, or else a stand-in for the loaded `net`."""
+        """`net` as a LazyNet, which it may be already."""
         if isinstance(net, LazyNet):
             return net
         return cls(lambda: net, net.config.arch, has_int8(net.config))
@@ -51,41 +77,39 @@ class LazyNet:
             with seeded(0):
                 return load_pretrained(spec, weights, size, ()).eval()
 
-        content = weights and content_hash(weights)
-        source = digest(spec.stated(), content, size, *normalisation_key(spec, weights))
         in_int8 = was_measured(spec.arch, spec.kind, size)
         if in_int8 and spec.weights:  # they may bring a classifier, or a fine-tuned net
             in_int8 = has_int8(load().config)
-        return cls(load, spec.arch, in_int8, source)
+        return cls(load, spec.arch, in_int8, net_key(spec, weights, weights_hash(weights), size))
 
     @classmethod
     def in_file(
         cls, path: Path, name: str, load: Callable[[], Net], config: Info, net_id: str = ""
     ) -> "LazyNet":
         """The net `name` of this `config`, which `load` reads from the file `path`."""
-        stored, source = usable_config(config), _file_source(path, name)
+        stored, key = usable_config(config), _file_key(path, name)
 
         def load_unchanged() -> Net:
             net = load()
-            if _file_source(path, name) != source:  # its features would be filed as another's
+            if _file_key(path, name) != key:  # its features would be filed as another's
                 raise UserError(f"{path} was replaced while it was in use: run the command again.")
             return net
 
-        return cls(load_unchanged, stored.arch, has_int8(stored), source, net_id)
+        return cls(load_unchanged, stored.arch, has_int8(stored), key, net_id)
 
     @cached_property
     def id(self) -> str:
-        """Its `weights_id`."""
-        if self._id or not self._source:
+        """The `weights_id` of the net."""
+        if self._id or not self._key:
             return self._id or weights_id(self.load())
-        return _remembered_id(self._source, lambda: weights_id(self.load()))
+        return _remembered_id(self._key, lambda: weights_id(self.load()))
 
     def remember_in(self, path: Path, name: str) -> None:
-        """Note that it was saved as `name` in `path`, which then need not be loaded for its id."""
-        _remembered_id(_file_source(path, name), lambda: self.id)
+        """Remember the id of this net as saved under `name` in `path`, to save loading it."""
+        _remembered_id(_file_key(path, name), lambda: self.id)
 
 
-def _file_source(path: Path, name: str) -> str:
+def _file_key(path: Path, name: str) -> str:
     return digest(content_hash(path), name)
 
 

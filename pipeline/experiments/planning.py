@@ -6,12 +6,13 @@ from pathlib import Path
 
 import numpy as np
 
-from pipeline.config.registry import BACKBONES, HEADS, LOSSES
+from pipeline.config.registry import HEADS
 from pipeline.config.schema import HeadSpec, NetSpec, Recipe
 from pipeline.datasets.sources import is_local
 from pipeline.datasets.split import Split, save_split
-from pipeline.encoding.int8 import int8_pays, was_measured
-from pipeline.encoding.lazy_net import LazyNet
+from pipeline.encoding import DECODING_VERSION
+from pipeline.encoding.int8 import int8_pays
+from pipeline.encoding.lazy_net import LazyNet, net_key, weights_hash
 from pipeline.experiments.dataset import prepare_split, stamp, substitute_source, unchanged_split
 from pipeline.experiments.evaluation.caveats import describe_split
 from pipeline.experiments.preflight import (
@@ -21,18 +22,15 @@ from pipeline.experiments.preflight import (
     try_net,
 )
 from pipeline.experiments.record import HeadRecord, NetRecord, Record, Request
-from pipeline.experiments.run import DECODING_VERSION, Run
+from pipeline.experiments.run import Run
 from pipeline.experiments.workspace import run_holding
 from pipeline.heads.base import resolve_head
-from pipeline.nets.backbone import backbone_name
 from pipeline.nets.siglip_text import TextEncoder
-from pipeline.nets.timm_weights import normalisation_key
 from pipeline.nets.weights import find_weights, has_second_source, is_published, weights_source
 from pipeline.runtime.console import log
 from pipeline.runtime.device import best_device, best_dtype
 from pipeline.runtime.errors import UserError
 from pipeline.store.artefacts import digest
-from pipeline.store.hashes import content_hash, content_hashes
 
 PACKAGES = ("scene-pipeline", "torch", "timm", "transformers", "pillow", "liblinear-official")
 
@@ -124,18 +122,6 @@ def _head_record(spec: HeadSpec, recipe: Recipe) -> HeadRecord:
     return HeadRecord(settings=settings.stated(), shared_settings=shared, step=cls.step(settings))
 
 
-def _plugin_code(spec: NetSpec) -> list[str]:
-    """The hashes of the plug-in code that shapes a net; none for a built-in one."""
-    ids = [BACKBONES.code_id(backbone_name(spec.arch)), *map(LOSSES.code_id, spec.losses)]
-    return list(filter(None, ids))
-
-
-def _weights_hash(path: Path | None) -> str:
-    if path and path.is_dir():
-        return digest(content_hashes(sorted(path.rglob("*.caffemodel"))))
-    return content_hash(path) if path else ""
-
-
 def _planned_nets(
     recipe: Recipe, weights: dict[str, Path | None], split: Split, seed: int, continued: Run | None
 ) -> dict[str, NetRecord]:
@@ -143,7 +129,7 @@ def _planned_nets(
 
     That happens on another machine or with an emptied cache, and must not cost its training.
     """
-    hashes = {name: _weights_hash(path) for name, path in weights.items()}
+    hashes = {name: weights_hash(path) for name, path in weights.items()}
     nets = _net_records(recipe, weights, hashes, split, seed)
     if continued is None or not continued.record_path.exists():
         return nets
@@ -165,11 +151,8 @@ def _with_int8(
     """`nets`, with those marked that run in int8. A net keeps what the `earlier` record chose."""
 
     def chosen(name: str, spec: NetSpec) -> bool:
-        crop = recipe.views.crop
-        is_eligible = not recipe.is_tuned(name) and was_measured(spec.arch, spec.kind, crop)
-        if not (
-            recipe.precision == "auto" and is_eligible and LazyNet.pretrained(spec, crop).has_int8
-        ):
+        is_eligible = recipe.precision == "auto" and not recipe.is_tuned(name)
+        if not (is_eligible and LazyNet.pretrained(spec, recipe.views.crop).has_int8):
             return False
         if earlier and earlier.recipe.precision == "auto" and name in earlier.nets:
             return earlier.nets[name].int8
@@ -192,13 +175,8 @@ def _net_records(
         seed,
     )
     keys = {
-        name: digest(
-            spec.stated("weights"),
-            hashes[name],
-            recipe.views.crop,
-            spec.solver and training,
-            *_plugin_code(spec),
-            *normalisation_key(spec, weights[name]),
+        name: net_key(
+            spec, weights[name], hashes[name], recipe.views.crop, spec.solver and training
         )
         for name, spec in recipe.nets.items()
     }

@@ -12,24 +12,17 @@ from typing import Any, Literal
 
 from pydantic import ValidationError
 
-from pipeline.config.schema import HeadSpec, Recipe, Views
+from pipeline.config.schema import HeadSpec, Recipe
+from pipeline.encoding import features_key
 from pipeline.experiments.record import HeadRecord, Record
-from pipeline.runtime import FeatureDType
 from pipeline.runtime.errors import UserError
 from pipeline.store.artefacts import DamagedFile, Info, digest, read_info, read_json, save_json
 from pipeline.store.atomic import sweep, write_bytes
 from pipeline.store.migrations import head_from_version_1, run_from_version_1
 
 State = Literal["done", "stale", "missing"]
-# Part of every feature's key. Raise it whenever a file would give other pixels.
-DECODING_VERSION = 1
 # An SVM fitted with other options is kept as HEAD@OPTIONS. No name in a recipe has this sign.
 KEPT = "@"
-
-
-def features_key(net_id: str, views: Views, dtype: FeatureDType) -> str:
-    """Names the features of the net `net_id` under these `views` and this `dtype`."""
-    return digest(net_id, views.stated(), DECODING_VERSION, dtype)
 
 
 class MissingFeatures(UserError):

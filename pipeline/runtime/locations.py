@@ -12,7 +12,7 @@ def workspace() -> Path:
 
 
 def cache() -> Path:
-    """Downloads, image hashes and compiled code: all of it can be made again."""
+    """Downloads, image hashes and prepared nets: all of it can be made again."""
     folder = os.environ.get("PIPELINE_CACHE") or user_cache_path("scene-pipeline")
     return Path(folder).expanduser().absolute()
 

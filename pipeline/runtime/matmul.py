@@ -2,8 +2,7 @@
 
 torch gives plain products to MKL, which leaves AVX-512 unused on AMD processors. Zen 5 is the first
 whose AVX-512 is faster than its AVX2, and there MKL has half of oneDNN's speed. With AVX2 or less,
-oneDNN gains nothing, and is up to 9% slower. So uncompiled nets come here only if PAYS. Compiled
-ones always do, as AOTInductor's own products are slower than either.
+oneDNN gains nothing, and is up to 9% slower. So nets come here only if PAYS.
 """
 
 from collections.abc import Mapping

@@ -1,4 +1,4 @@
-"""Where in a picture a model found its evidence (FOSNet's Fig. 9).
+"""Where in an image a model found its evidence (FOSNet's Fig. 9).
 
 This is Grad-CAM. Where a classifier reads the mean of the last map, its gradient is the
 classifier's own weights, and the result is the paper's class activation map.
@@ -15,16 +15,16 @@ from pipeline.nets.views import to_rgb
 from pipeline.tagging.predictor import Predictor
 
 
-def activation_map(predictor: Predictor, picture: Image.Image, label: int) -> np.ndarray:
+def activation_map(predictor: Predictor, image: Image.Image, label: int) -> np.ndarray:
     """The evidence for a class, as float32 [crop, crop] in 0..1.
 
     Args:
         predictor: the model.
-        picture: an RGB image, which is resized as a whole to one view.
+        image: an RGB image, which is resized as a whole to one view.
         label: a position in `predictor.classes`.
     """
     side = predictor.views.crop
-    pixels = torch.from_numpy(np.array(picture.resize((side, side), Image.Resampling.BILINEAR)))
+    pixels = torch.from_numpy(np.array(image.resize((side, side), Image.Resampling.BILINEAR)))
     rgb = to_rgb(pixels[None]).requires_grad_()
     total = torch.zeros(side, side)
     with torch.enable_grad():
@@ -64,7 +64,7 @@ def _run_with_hooks(
             hook.remove()
 
 
-def overlay(picture: Image.Image, heat: np.ndarray) -> Image.Image:
-    """The RGB `picture`, blended with the colours of `heat` [height, width] in 0..1."""
+def overlay(image: Image.Image, heat: np.ndarray) -> Image.Image:
+    """The RGB `image`, blended with the colours of `heat` [height, width] in 0..1."""
     colours = Image.fromarray(colormaps["turbo"](heat, bytes=True)[..., :3])
-    return Image.blend(picture, colours.resize(picture.size, Image.Resampling.BILINEAR), 0.45)
+    return Image.blend(image, colours.resize(image.size, Image.Resampling.BILINEAR), 0.45)

@@ -1,4 +1,4 @@
-"""From a classifier's scores to a label for each picture."""
+"""From a classifier's scores to a label for each image."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -11,20 +11,24 @@ from pipeline.heads.base import Features
 from pipeline.heads.classifier import Classifier
 
 UNKNOWN = "unknown"
-JOB_SAMPLE = 10_000  # the most pictures that the thresholds for a job are chosen on
+JOB_SAMPLE = 10_000  # the most images that the thresholds for a job are chosen on
 Accepts = Callable[[Features], Tensor]
 
 
 @dataclass(frozen=True)
 class Prediction:
-    """The answer for one picture.
+    """The answer for one image.
 
     Attributes:
-        label: a class, "unknown", or None if the picture could not be read.
+        label: a class, "unknown", or None if the image could not be read.
         confidence: the best class's score, also where the label is "unknown".
         top: the best classes with their scores.
-        familiar: whether the picture resembles the classes; None if the model cannot tell.
+        familiar: whether the image resembles the classes; None if the model cannot tell.
         error: why there is no label.
+
+    Example:
+        >>> (prediction,) = Predictor.from_run().predict("photo.jpg")
+        >>> prediction.error or (prediction.label, prediction.confidence)
     """
 
     label: str | None = None
@@ -35,14 +39,14 @@ class Prediction:
 
 
 @dataclass(frozen=True)
-class Answers:
-    """Many pictures' answers as arrays, which take a fraction of the room of `Prediction`s.
+class PredictionArrays:
+    """Many images' predictions as arrays, which take far less memory than `Prediction`s.
 
     Attributes:
-        best: int32 [pictures, k], the best classes in order.
-        scores: float32 [pictures, k], their probabilities.
-        accepted: bool [pictures], false for "unknown".
-        familiar: int8 [pictures], 1 or 0, or -1 if the model cannot tell.
+        best: int32 [images, k], the best classes in order.
+        scores: float32 [images, k], their probabilities.
+        accepted: bool [images], false for "unknown".
+        familiar: int8 [images], 1 or 0, or -1 if the model cannot tell.
     """
 
     best: np.ndarray
@@ -51,13 +55,13 @@ class Answers:
     familiar: np.ndarray
 
     @classmethod
-    def joined(cls, parts: Sequence["Answers"]) -> "Answers":
+    def joined(cls, parts: Sequence["PredictionArrays"]) -> "PredictionArrays":
         """All of `parts`, in order."""
         columns = ([getattr(part, name) for part in parts] for name in cls.__dataclass_fields__)
         return cls(*(np.concatenate(column or [[]]) for column in columns))
 
-    def prediction(self, row: int, classes: Sequence[str]) -> Prediction:
-        """The answer in `row`, with the names `classes`."""
+    def row(self, row: int, classes: Sequence[str]) -> Prediction:
+        """The prediction in `row`, with the names `classes`."""
         scores = self.scores[row].tolist()
         if not 0 <= scores[0] <= 1:
             return Prediction(error="the model's scores are not finite")
@@ -69,7 +73,7 @@ class Answers:
 @torch.no_grad()
 def score(
     classifier: Classifier, features: Features, top_k: int, accepts: Accepts | None
-) -> Answers:
+) -> PredictionArrays:
     """The `top_k` classes for a batch of `features`. `accepts` says which answers are given."""
     probabilities, familiar = classifier(features)
     scores, best = probabilities.sort(dim=1, descending=True, stable=True)  # NaN comes first
@@ -77,7 +81,7 @@ def score(
     if classifier.rejects_unfamiliar:
         accepted = accepted & familiar
     judged = familiar.numpy() if classifier.judges_familiarity else np.full(len(familiar), -1)
-    return Answers(
+    return PredictionArrays(
         best[:, :top_k].numpy().astype(np.int32),
         scores[:, :top_k].numpy().copy(),
         accepted.numpy(),

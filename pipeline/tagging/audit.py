@@ -13,8 +13,8 @@ from pipeline.datasets.grouping import MAX_SEARCHED
 from pipeline.datasets.sources import load_split, training_size
 from pipeline.datasets.split import Samples
 from pipeline.datasets.spreadsheets import csv_line, path_cell
-from pipeline.encoding.extraction import store_images
-from pipeline.encoding.pretrained import pretrained_encoder
+from pipeline.encoding.extraction import Encoder, store_images
+from pipeline.encoding.lazy_net import LazyNet
 from pipeline.heads.label_errors import (
     Findings,
     LabelCheck,
@@ -92,9 +92,8 @@ def _check_labels(
     head = audit_head(recipe)
     assert head is not None  # every net is frozen
     float32 = recipe.precision == "float32"
-    encoders = {
-        net: pretrained_encoder(recipe.nets[net], recipe.views, float32) for net in head[1].nets
-    }
+    nets = {name: LazyNet.pretrained(recipe.nets[name], recipe.views.crop) for name in head[1].nets}
+    encoders = {name: Encoder.fastest(net, recipe.views, float32) for name, net in nets.items()}
     stored = store_images(encoders, files)
     report_unreadable(stored, files)
     readable = np.flatnonzero(stored.rows >= 0)

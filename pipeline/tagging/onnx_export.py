@@ -26,11 +26,23 @@ def export_onnx(predictor: Predictor, path: str | Path) -> None:
     It takes `pixels`, uint8 [batch, side, side, 3], and gives `probabilities` [batch, classes] and
     `familiar` [batch]. Its metadata hold the classes, the views and the thresholds. Nets that have
     an int8 form are written in it, on any machine, unless `predictor` keeps to float32.
+
+    Example:
+        >>> export_onnx(Predictor.from_run(), "model.onnx")
     """
     claim_for_export(Path(path), "onnx")
     side = predictor.views.resize
     pixels = torch.zeros(2, side, side, 3, dtype=torch.uint8)
-    program = trace(WholeModel(predictor), pixels, ["probabilities", "familiar"], any_batch=True)
+    try:
+        program = trace(
+            WholeModel(predictor), pixels, ["probabilities", "familiar"], any_batch=True
+        )
+    except torch.onnx.OnnxExporterError as error:
+        cause = str(error.__cause__ or error).strip().partition("\n")[0]
+        raise UserError(
+            f"This model cannot be written as ONNX ({cause}): keep a plug-in to what torch.export "
+            "can trace, or export FILE.safetensors."
+        ) from error
     program.model.metadata_props.update(header("onnx") | _description(predictor))
     program.model.metadata_props["checksum"] = checksums.PLACEHOLDER
     write_bytes(Path(path), checksums.seal(program.model_proto.SerializeToString()))

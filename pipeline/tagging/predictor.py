@@ -1,9 +1,9 @@
 """Nets, a head, views and class names as one model: the public Python API."""
 
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property, partial
-from itertools import chain
+from itertools import chain, count
 from pathlib import Path
 
 import numpy as np
@@ -12,32 +12,27 @@ from PIL import Image
 from torch import Tensor
 
 from pipeline.config.schema import Views
-from pipeline.encoding.engine import batch_size_for
-from pipeline.encoding.extraction import Encoder, StoredImages, store_images
+from pipeline.encoding.extraction import Encoded, Encoder, StoredImages, encode, store_images
 from pipeline.encoding.lazy_net import LazyNet
-from pipeline.encoding.streams import streamed
 from pipeline.experiments.run import Run
 from pipeline.experiments.workspace import Workspace
 from pipeline.heads.base import Features, Head
 from pipeline.heads.classifier import Classifier, load_classifier, restore_classifier
-from pipeline.images.decode import ImageSource, UnreadableImage
-from pipeline.images.transforms import read_resized
+from pipeline.images.decode import ImageSource
 from pipeline.nets.base import Net
 from pipeline.nets.factory import load_net, restore_net
-from pipeline.runtime.batches import batched
 from pipeline.runtime.console import log
-from pipeline.runtime.device import best_device
 from pipeline.runtime.errors import UserError
 from pipeline.store.artefacts import read_info, read_tensors, save_tensors, strip_prefix
 from pipeline.store.exports import claim_for_export
-from pipeline.tagging.answers import JOB_SAMPLE, Accepts, Answers, Prediction, score
+from pipeline.tagging.answers import JOB_SAMPLE, Accepts, Prediction, PredictionArrays, score
 
-# For each picture of a batch, why it could not be read or None; and the others' features.
-_Encoded = tuple[list[str | None], Features]
+# For each image of a batch, why it could not be read or None; and the others' features.
+_Batch = tuple[list[str | None], Features]
 
 
 class Predictor:
-    """A whole model. Get one from `load`, `from_run` or `pipeline.zero_shot_predictor`.
+    """A trained model. Get one from `load`, `from_run` or `pipeline.zero_shot_predictor`.
 
     Args:
         nets: the nets, by the names under which `classifier` reads their outputs.
@@ -45,6 +40,9 @@ class Predictor:
         views: the crops that the nets see.
         classes: the class names, in the order of the scores.
         float32: run the nets in float32, also where a smaller type is faster.
+
+    Example:
+        >>> Predictor.load("model.safetensors").predict(["photo.jpg"], top_k=3)[0].top
     """
 
     def __init__(
@@ -57,7 +55,7 @@ class Predictor:
     ) -> None:
         self._nets = {name: LazyNet.of(net) for name, net in nets.items()}
         self.classifier, self.views, self.classes = classifier.eval(), views, tuple(classes)
-        self.float32, self.device = float32, best_device()
+        self.float32 = float32
         self._run: Run | None = None
 
     @classmethod
@@ -146,7 +144,7 @@ class Predictor:
 
     @cached_property
     def encoders(self) -> dict[str, Encoder]:
-        """The nets on the fast path, by name."""
+        """The nets as encoders in this machine's fastest number format, by name."""
         encoders = {}
         for name, net in self._nets.items():
             encoders[name] = encoder = Encoder.fastest(net, self.views, self.float32)
@@ -166,7 +164,7 @@ class Predictor:
         precision: float | None = None,
         store: bool = False,
     ) -> list[Prediction]:
-        """One prediction a picture, in order.
+        """One prediction for each image, in order.
 
         Args:
             images: paths, encoded bytes, open binary files, Pillow images, or uint8 arrays
@@ -193,7 +191,7 @@ class Predictor:
         top_k: int = 1,
         precision: float | None = None,
     ) -> Iterator[list[Prediction]]:
-        """As `predict`, lazily and in flat memory, as a list a batch.
+        """As `predict`, but lazily and in constant memory: one list for each batch.
 
         It cannot see the whole job, so `precision` holds only for `images` like the labelled ones.
         """
@@ -220,11 +218,11 @@ class Predictor:
             log(rule.message)
             accepts = rule.accepts
         chunks = (table.read(names, rows) for rows in table.chunks())
-        answers = Answers.joined([score(self.classifier, c, top_k, accepts) for c in chunks])
+        answers = PredictionArrays.joined(
+            [score(self.classifier, c, top_k, accepts) for c in chunks]
+        )
         return (
-            answers.prediction(row, self.classes)
-            if row >= 0
-            else Prediction(error=stored.errors[n])
+            answers.row(row, self.classes) if row >= 0 else Prediction(error=stored.errors[n])
             for n, row in enumerate(stored.rows.tolist())
         )
 
@@ -238,7 +236,7 @@ class Predictor:
     def _predict_job(
         self, images: list[ImageSource], top_k: int, precision: float
     ) -> list[Prediction]:
-        """A random sample goes first, and its features are held until the rule is chosen."""
+        """Choose the thresholds for `precision` on a random sample, then label every image."""
         order = np.random.default_rng(0).permutation(len(images)).tolist()
         sample = list(self._encode([images[n] for n in order[:JOB_SAMPLE]]))
         accepts = None
@@ -249,43 +247,24 @@ class Predictor:
         shuffled = [row for batch in batches for row in self._answer(batch, top_k, accepts)]
         return [shuffled[place] for place in np.argsort(order)]
 
-    def _encode(self, images: Iterable[ImageSource]) -> Iterator[_Encoded]:
-        engines = {name: encoder.engine for name, encoder in self.encoders.items()}
-        size, wanted = batch_size_for(self.views, self.device), self.classifier.inputs
+    def _encode(self, images: Iterable[ImageSource]) -> Iterator[_Batch]:
+        def stacked(results: list[Encoded]) -> _Batch:
+            readable = [each.features for each in results if not each.error]
+            names = self.classifier.inputs if readable else ()
+            features = {n: torch.from_numpy(np.stack([f[n] for f in readable])) for n in names}
+            return [each.error for each in results], features
 
-        def encode(loaded: list[np.ndarray | str]) -> _Encoded:
-            resized = [image for image in loaded if not isinstance(image, str)]
-            features = {
-                f"{name}.{output}": value
-                for name, engine in engines.items()
-                for output, value in (engine(resized) if resized else {}).items()
-                if f"{name}.{output}" in wanted
-            }
-            return [image if isinstance(image, str) else None for image in loaded], features
+        for encoder in self.encoders.values():
+            _ = encoder.engine  # loaded here on every core, and not by a worker on one
+        checked = map(_require_image, images)
+        given = list(checked) if isinstance(images, list | tuple) else checked
+        return map(stacked, encode(self.encoders, given))
 
-        if isinstance(images, Sized) and 0 < len(images) <= size:  # a lone batch gets every core
-            return iter([encode(list(map(self._read, images)))])
-        return streamed(self._read, encode, batched(images, size), self.device)
-
-    def _read(self, image: ImageSource) -> np.ndarray | str:
-        if not _is_picture(image):
-            raise UserError(
-                "A picture is a path, bytes, an open file, a Pillow image or a NumPy array, "
-                f"not {type(image).__name__}."
-            )
-        try:
-            return read_resized(image, self.views)
-        except UnreadableImage as error:
-            return error.reason
-
-    def _answer(self, batch: _Encoded, top_k: int, accepts: Accepts | None) -> list[Prediction]:
-        errors, features = batch
-        answers = Answers.joined(
-            [score(self.classifier, features, top_k, accepts)] if features else []
-        )
-        rows = iter(range(len(errors)))
+    def _answer(self, batch: _Batch, top_k: int, accepts: Accepts | None) -> list[Prediction]:
+        (errors, features), rows = batch, count()
+        scored = [score(self.classifier, features, top_k, accepts)] if features else []
         return [
-            Prediction(error=error) if error else answers.prediction(next(rows), self.classes)
+            Prediction(error=error) if error else scored[0].row(next(rows), self.classes)
             for error in errors
         ]
 
@@ -295,13 +274,22 @@ def _lazy_net(path: Path) -> LazyNet:
     return LazyNet.in_file(path, "", partial(load_net, path), info["blueprint"], info["id"])
 
 
-def _is_picture(image: object) -> bool:
+def _is_image(image: object) -> bool:
     kinds = str | os.PathLike | bytes | Image.Image | np.ndarray
     return isinstance(image, kinds) or hasattr(image, "read")
 
 
+def _require_image(image: ImageSource) -> ImageSource:
+    if not _is_image(image):
+        raise UserError(
+            "An image is a path, bytes, an open file, a Pillow image or a NumPy array, "
+            f"not {type(image).__name__}."
+        )
+    return image
+
+
 def _several(images: ImageSource | Iterable[ImageSource]) -> Iterable[ImageSource]:
-    """An array is several pictures if it has four axes, or holds paths."""
+    """`images` as an iterable. An array is one image, unless it has four axes or holds paths."""
     if isinstance(images, np.ndarray) and (images.ndim == 4 or images.dtype.kind in "OU"):
         return list(images)
-    return images if isinstance(images, Iterable) and not _is_picture(images) else [images]  # type: ignore[list-item, return-value]
+    return images if isinstance(images, Iterable) and not _is_image(images) else [images]  # type: ignore[list-item, return-value]

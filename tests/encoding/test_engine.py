@@ -9,7 +9,7 @@ from random_nets import CPU, IMAGES, VIEWS, random_net
 
 from pipeline.encoding import rewrites
 from pipeline.encoding.engine import Engine
-from pipeline.encoding.streams import streamed
+from pipeline.encoding.extraction import streamed
 from pipeline.nets.caffe.layers import LocalResponseNorm
 from pipeline.runtime import matmul
 from pipeline.runtime.device import describe_processor
@@ -92,7 +92,7 @@ def test_products_leave_mkl_only_on_zen_5(tmp_path, vendor, family, capability, 
     core = f"processor\t: 0\nvendor_id\t: {vendor}\ncpu family\t: {family}\ncpu MHz\t: 2445.4\n\n"
     (tmp_path / "cpuinfo").write_text(2 * core)
     processor = describe_processor(tmp_path / "cpuinfo")
-    assert "cpu MHz" not in processor  # it varies, and compiled nets are keyed by the rest
+    assert "cpu MHz" not in processor  # it varies
     assert matmul.onednn_pays(processor, capability) == pays
     assert not matmul.onednn_pays(describe_processor(tmp_path / "absent"), capability)
 

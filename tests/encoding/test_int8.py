@@ -15,18 +15,18 @@ from safetensors.torch import save_file
 from pipeline import UserError, export_onnx, zero_shot_predictor
 from pipeline.config.schema import NetSpec
 from pipeline.encoding import lazy_net
+from pipeline.encoding.extraction import Encoder
 from pipeline.encoding.int8 import MERGES, engine, int8_pays
-from pipeline.encoding.int8.linear import quantise_weights
-from pipeline.encoding.int8.merging import merge_tokens
+from pipeline.encoding.int8.engine import prepared_nets
+from pipeline.encoding.int8.layers import merge_tokens, quantise_weights
 from pipeline.encoding.int8.transformer import converted
 from pipeline.encoding.onnx_graph import TELEMETRY, open_session
-from pipeline.encoding.pretrained import pretrained_encoder
 from pipeline.images.transforms import read_resized
 from pipeline.nets.factory import load_pretrained
 from pipeline.runtime import device, locations
 from pipeline.store.shared import store_entries
 from pipeline.tagging import predictor
-from pipeline.tagging.zero_shot import SIGLIP, VIEWS
+from pipeline.tagging.zero_shot import SIGLIP, VIEWS, DualEncoder
 
 pytest_plugins = ["tiny_siglip"]
 REPOSITORY = SIGLIP.arch
@@ -35,7 +35,7 @@ DINOV2 = "vit_small_patch14_dinov2.lvd142m"
 
 @pytest.fixture
 def in_int8(tiny_siglip, tmp_path_factory, monkeypatch):
-    """The tiny SigLIP runs in int8. Returns the nets prepared; all tests share one tracing."""
+    """The tiny SigLIP merges tokens, and has the test's own cache. Returns the nets prepared."""
     prepared, prepare = [], engine._prepare
 
     def prepare_once(net, views, folder):
@@ -46,6 +46,7 @@ def in_int8(tiny_siglip, tmp_path_factory, monkeypatch):
         shutil.copytree(kept, folder, dirs_exist_ok=True)
 
     monkeypatch.setitem(MERGES, REPOSITORY, {0: 0.125})
+    monkeypatch.setattr(engine, "prepared_nets", prepared_nets)
     monkeypatch.setattr(engine, "_prepare", prepare_once)
     monkeypatch.setattr(device, "_detected_features", lambda: frozenset(["avx2"]))
     monkeypatch.setenv("PIPELINE_DEVICE", "cpu")
@@ -149,7 +150,7 @@ def test_other_crops_and_nets_with_a_classifier_have_no_int8_form(tmp_path, monk
 def test_features_are_near_the_exact_ones_whatever_the_batch(project, in_int8, monkeypatch):
     monkeypatch.delenv(TELEMETRY)
     images = pictures(project)[1]
-    fast, exact = (pretrained_encoder(SIGLIP, VIEWS, float32) for float32 in (False, True))
+    fast, exact = (DualEncoder(float32=float32).image_encoder() for float32 in (False, True))
     together = fast.engine(images)["feature"]
 
     assert (fast.dtype, exact.dtype) == ("int8", "float32")
@@ -162,7 +163,7 @@ def test_a_net_is_prepared_once_and_again_if_its_file_is_damaged(project, in_int
     images = pictures(project, 1)[1]
 
     def features():
-        return pretrained_encoder(SIGLIP, VIEWS).engine(images)["feature"]
+        return DualEncoder().image_encoder().engine(images)["feature"]
 
     first = features()
     assert torch.equal(features(), first)
@@ -179,11 +180,35 @@ def test_a_net_is_prepared_once_and_again_if_its_file_is_damaged(project, in_int
     assert torch.equal(features(), first)
 
 
+def test_the_nets_used_longest_ago_are_deleted(project, in_int8, monkeypatch):
+    for time, name in enumerate(["oldest", "old"]):
+        (prepared_nets() / name).mkdir(parents=True)
+        (prepared_nets() / name / "net.onnx").write_bytes(bytes(10**7))
+        os.utime(prepared_nets() / name, (time, time))
+    for limit, others in ((1.9e7, {"old"}), (1, set())):
+        monkeypatch.setattr(engine, "LIMIT_BYTES", limit)
+        used = DualEncoder().image_encoder().engine._graph.parent.name
+        assert {folder.name for folder in prepared_nets().glob("*/")} == {used, *others}
+    assert len(in_int8) == 1
+
+
+def test_dinov2s_graph_gives_its_features(project, monkeypatch):
+    net = load_pretrained(NetSpec(arch=DINOV2), None, 224, ())
+    net.trunk.blocks = net.trunk.blocks[:2]
+    monkeypatch.setitem(MERGES, DINOV2, {0: 0.1})
+    images, lazy = pictures(project, 3)[1], lazy_net.LazyNet.of(uneven(net))
+    fast, exact = (Encoder(lazy, VIEWS, dtype).engine(images) for dtype in ("int8", "float32"))
+    assert lazy.has_int8 and list(fast) == list(exact) == ["patches", "feature"]
+    for name, values in exact.items():  # centred, as what all images share would hide an error
+        centred = (each - values.mean(0) for each in (fast[name], values))
+        assert F.cosine_similarity(*centred, dim=2).min() > 0.98
+
+
 def test_a_cache_that_cannot_be_written_costs_only_time(project, in_int8):
     locations.cache().mkdir(exist_ok=True)
     (locations.cache() / "int8").touch()
     images = pictures(project, 1)[1]
-    assert pretrained_encoder(SIGLIP, VIEWS).engine(images)["feature"].isfinite().all()
+    assert DualEncoder().image_encoder().engine(images)["feature"].isfinite().all()
 
 
 def test_dtypes_never_mix_and_warm_commands_load_no_net(project, in_int8, monkeypatch):
@@ -241,7 +266,10 @@ def test_the_onnx_export_is_the_int8_net_in_standard_operators(project, in_int8)
     files, images = pictures(project, 3)
     model = zero_shot_predictor(["sea", "wood", "town"], closed_set=True)
     export_onnx(model, "model.onnx")
-    nodes = onnx.load("model.onnx").graph.node
+    graph = onnx.load("model.onnx").graph
+    nodes, scalars = graph.node, {each.name for each in graph.initializer if not each.dims}
+    # OpenVINO gives an empty result for a scale on an axis of unknown length.
+    assert all(node.input[1] in scalars for node in nodes if node.op_type == "QuantizeLinear")
     assert {node.domain for node in nodes} == {""}
     assert sum(node.op_type == "MatMulInteger" for node in nodes) == 2 * 4 + 2
 

@@ -15,7 +15,7 @@ from support import TINTS, draw_picture
 
 from pipeline.encoding import extraction
 from pipeline.encoding.engine import Engine
-from pipeline.experiments.steps import extract, finetune
+from pipeline.experiments.steps import finetune
 from pipeline.images.transforms import read_resized
 from pipeline.store import features
 from pipeline.store.artefacts import FORMAT_VERSIONS
@@ -207,12 +207,12 @@ def test_extraction_resumes_and_refuses_what_is_not_finite(project, monkeypatch)
 
     with monkeypatch.context() as patch:
         patch.setattr(extraction, "FIRST_WAIT_SECONDS", 0)
-        patch.setattr(extract, "batch_size_for", lambda *_: 2)
+        patch.setattr(extraction, "batch_size_for", lambda *_: 2)
         patch.setattr(Engine, "__call__", spoilt)
         assert "train/beach/08.jpg: vit." in project.fails("extract-features")
     assert "vit: 66 rows, 58 newly" in project.ok("extract-features").stderr
     infos = features.FeatureStore(project.run.features_folder("vit")).infos
-    assert {info["choices"]["batch_size"] for info in infos} == {2}
+    assert {info["job_size"] for info in infos} == {66}
 
 
 def test_an_unreadable_image_is_left_out_and_listed(project):

@@ -1,4 +1,4 @@
-"""Running a net in int8. It is prepared once a machine, and kept in the cache as an ONNX graph."""
+"""Running a net in int8, and the cache of prepared nets: ONNX graphs, checked and bounded."""
 
 import os
 import shutil
@@ -6,6 +6,7 @@ import threading
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
+from importlib.metadata import version
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING
@@ -14,10 +15,10 @@ import numpy as np
 import torch
 
 from pipeline.config.schema import Views
+from pipeline.encoding import features_key
 from pipeline.encoding.engine import MultiCrop
 from pipeline.encoding.lazy_net import LazyNet
 from pipeline.encoding.onnx_graph import open_session, trace
-from pipeline.experiments.run import features_key
 from pipeline.nets.base import Outputs
 from pipeline.runtime import locations
 from pipeline.runtime.console import log
@@ -28,22 +29,32 @@ if TYPE_CHECKING:
     from onnxruntime import InferenceSession
 
 GRAPH, CHECKSUM = "net.onnx", "crc32"
+LIMIT_BYTES = 2_000_000_000  # of all prepared nets; SigLIP 2 takes 100 MB
+
+
+def prepared_nets() -> Path:
+    """The cache's folder of prepared nets."""
+    return locations.cache() / "int8"
 
 
 class Int8Engine:
     """The frozen transformer `net` on these `views`. Several threads may call it at once."""
 
     def __init__(self, net: LazyNet, views: Views) -> None:
-        folder = locations.cache() / "int8" / features_key(net.id, views, "int8")
-        stays_damaged = False
+        # Another release may write a better graph of the same arithmetic.
+        name = f"{features_key(net.id, views, 'int8')}-{version('scene-pipeline')}"
+        folder = prepared_nets() / name
         if folder.is_dir() and not _is_whole(folder):
             log(f"{folder} is damaged. It is prepared again.")
-            shutil.rmtree(folder, ignore_errors=True)
-            stays_damaged = folder.is_dir()  # it may be another user's
-        if stays_damaged or not (folder.is_dir() or _can_write(folder.parent)):
+            shutil.rmtree(folder, ignore_errors=True)  # it may be another user's, and stay
+            is_usable = not folder.is_dir()
+        else:
+            is_usable = folder.is_dir() or _can_write(folder.parent)
+        if not is_usable:
             self._scratch = TemporaryDirectory()  # it goes with the engine
-            folder = Path(self._scratch.name, folder.name)
+            folder = Path(self._scratch.name, name)
         self._graph = build_once(folder, partial(_prepare, net, views)) / GRAPH
+        _evict_others(folder)
         self._sessions: dict[int, InferenceSession] = {}
         self._lock = threading.Lock()
 
@@ -54,7 +65,7 @@ class Int8Engine:
             if threads not in self._sessions:
                 self._sessions[threads] = open_session(self._graph, threads)
         session = self._sessions[threads]
-        # One at a time is as fast as a batch, and no picture can affect another.
+        # One at a time is as fast as a batch, and no image can affect another.
         rows = [session.run(None, {"pixels": image[None]}) for image in images]
         return {
             output.name: torch.from_numpy(np.concatenate([row[n] for row in rows]))
@@ -72,6 +83,17 @@ def _prepare(net: LazyNet, views: Views, folder: Path) -> None:
     # In one file, the weights would be held four times over while they are written.
     program.save(folder / GRAPH, external_data=True)
     (folder / CHECKSUM).write_bytes(_checksum(folder))
+
+
+def _evict_others(used: Path) -> None:
+    """Mark the net in `used` as the latest, and delete those used longest ago, to the limit."""
+    with suppress(OSError):  # the cache may be read-only, or another process may be evicting
+        os.utime(used)
+        size = 0
+        for folder in sorted(used.parent.glob("[!.]*/"), key=os.path.getmtime, reverse=True):
+            size += sum(map(os.path.getsize, folder.iterdir()))
+            if size > LIMIT_BYTES and folder != used:
+                shutil.rmtree(folder)
 
 
 def _checksum(folder: Path) -> bytes:

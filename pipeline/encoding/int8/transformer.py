@@ -4,19 +4,24 @@ from collections.abc import Iterator
 from copy import deepcopy
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
+from PIL import Image, ImageDraw, ImageFilter
 from torch import Tensor, nn
 
 from pipeline.encoding.int8 import MERGES
-from pipeline.encoding.int8.block import GELU_ZERO_POINT, Block
-from pipeline.encoding.int8.calibration import dead_leaves
-from pipeline.encoding.int8.linear import Int8Linear
-from pipeline.encoding.int8.merging import attention_received, merge_tokens
+from pipeline.encoding.int8.layers import (
+    GELU_ZERO_POINT,
+    Block,
+    Int8Linear,
+    attention_received,
+    merge_tokens,
+)
 from pipeline.nets.base import Net, Outputs, Windows
 from pipeline.nets.views import to_rgb
 
-CALIBRATION_PICTURES = 8
+CALIBRATION_IMAGES = 8
 
 
 class Transformer(Net):
@@ -119,7 +124,7 @@ class Siglip(Transformer):
         return {"feature": (pooled + self.mlp(self.mlp_norm(pooled)))[:, 0]}
 
     def quantise_pooling(self) -> None:
-        """Its MLP would otherwise be a sixth of the file."""
+        """Put the pooling MLP in int8, as it would otherwise be a sixth of the file."""
         mlp = self.mlp
         mlp.fc1, mlp.fc2 = Int8Linear(mlp.fc1), Int8Linear(mlp.fc2, GELU_ZERO_POINT)
 
@@ -162,8 +167,8 @@ class Dinov2(Transformer):
 def converted(net: Net, int8: bool = True) -> Transformer:
     """A copy of `net` that merges tokens. With `int8` it can only be exported to ONNX."""
     transformer = Siglip(net) if net.config.siglip else Dinov2(net)
-    pictures = [dead_leaves(seed, net.config.size) for seed in range(CALIBRATION_PICTURES)]
-    rgb = to_rgb(torch.stack(list(map(torch.from_numpy, pictures))))
+    images = [dead_leaves(seed, net.config.size) for seed in range(CALIBRATION_IMAGES)]
+    rgb = to_rgb(torch.stack(list(map(torch.from_numpy, images))))
     x = transformer.embed(transformer.normalise(rgb))
     for block in transformer.copy_blocks(net):
         x = block.smooth(x)
@@ -182,3 +187,34 @@ def _joined(*layers: nn.Linear) -> nn.Linear:
     joined.weight = nn.Parameter(weight)
     joined.bias = nn.Parameter(torch.cat([layer.bias for layer in layers]))
     return joined
+
+
+def dead_leaves(seed: int, side: int) -> np.ndarray:
+    """A generated image with a photograph's statistics, for calibration: uint8 [side, side, 3].
+
+    Shapes of every size hide one another (the dead leaves model: Lee and others, IJCV 2001).
+    """
+    random = np.random.default_rng(seed)
+    large = 2 * side  # drawn at twice the size, for smooth edges
+    palette = random.uniform(0, 255, (8, 1)) + random.normal(0, random.uniform(5, 50), (8, 3))
+    n_shapes = int(10 ** random.uniform(1.5, 3.5))
+    radii = 0.6 * large / np.sqrt(np.sort(random.uniform(1, 3 * n_shapes, n_shapes)))
+
+    def colour() -> tuple[int, ...]:
+        return tuple((random.choice(palette) + random.normal(0, 20)).clip(0, 255).astype(int))
+
+    image = Image.new("RGB", (large, large), colour())
+    draw = ImageDraw.Draw(image)
+    for radius in radii:
+        centre, extent = random.uniform(0, large, 2), radius * random.lognormal(0, 0.6, 2)
+        if (shape := random.integers(3)) == 2:
+            draw.polygon((centre + random.normal(0, radius, (3, 2))).ravel().tolist(), colour())
+        else:
+            (draw.ellipse, draw.rectangle)[shape]([*centre - extent, *centre + extent], colour())
+    image = image.filter(ImageFilter.GaussianBlur(random.uniform(0, 2)))
+    pixels = np.array(image.resize((side, side), Image.Resampling.BICUBIC), np.float32)
+    for cells in (3, 8, 24, 75, side):  # shading and grain
+        noise = random.normal(0, random.uniform(0, 40) / cells**0.4, (cells, cells))
+        smooth = Image.fromarray(noise.astype(np.float32)).resize((side, side))
+        pixels += np.asarray(smooth)[..., None]
+    return pixels.clip(0, 255).astype(np.uint8)

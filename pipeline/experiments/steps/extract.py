@@ -5,7 +5,6 @@ from pathlib import Path
 import numpy as np
 
 from pipeline.datasets.split import Samples, Split
-from pipeline.encoding.engine import batch_size_for
 from pipeline.encoding.extraction import Encoder, extract
 from pipeline.encoding.lazy_net import LazyNet
 from pipeline.experiments.dataset import current_split
@@ -15,7 +14,6 @@ from pipeline.experiments.steps.fit import fit_heads
 from pipeline.experiments.workspace import net_lock, run_lock
 from pipeline.nets.factory import load_net
 from pipeline.runtime.console import log
-from pipeline.runtime.device import best_device
 from pipeline.runtime.errors import UserError
 from pipeline.store.artefacts import digest, read_info
 from pipeline.store.features import FeatureStore, write_shard
@@ -67,40 +65,32 @@ def extract_missing(
     net = LazyNet(lambda: load_net(net_path), arch, in_int8, net_id=stored["id"])
     encoder = Encoder(net, views, run.record.dtype_of(name))
     job = digest(split.fingerprint(), len(rows))
-    missing, choices = dist.run_on_main(lambda: _plan(encoder, folder, rows, job))
+    missing, job_size = dist.run_on_main(lambda: _plan(encoder, folder, rows, job))
     if len(missing) == 0:
         return 0
     mine = rows.take(np.array_split(missing, dist.size)[dist.rank])
-    choices = choices or {
-        "batch_size": batch_size_for(views, best_device()),
-        "compiled": encoder.should_compile(len(mine)),
-    }
-    if choices["compiled"]:
-        encoder.compile(choices["batch_size"])
-    info, files = encoder.info | {"job": job, "choices": choices}, list(map(str, split.files(mine)))
+    # Compiling changes the last digits, so a resumed job decides by the size that it began with.
+    info = encoder.info | {"job": job, "job_size": job_size or len(mine)}
+    encoder.expect(info["job_size"])
     # A benchmark is used whole, even where one of its JPEGs has some corrupt data.
-    for chunk in extract({name: encoder}, files, mine.hashes, choices["batch_size"], strict=False):
+    for chunk in extract({name: encoder}, split.files(mine), mine.hashes, strict=False):
         if chunk.outputs:
-            write_shard(folder, info, mine.hashes[chunk.rows], chunk.outputs[name])
-        if chunk.failures:
-            row = min(chunk.failures)
-            raise UserError(f"Cannot extract {mine.paths[row]}: {chunk.failures[row]}.")
+            write_shard(folder, info, chunk.hashes, chunk.outputs[name])
+        for key, reason in chunk.failures.items():
+            raise UserError(
+                f"Cannot extract {mine.paths[np.argmax(mine.hashes == key)]}: {reason}."
+            )
     dist.wait()
     return len(missing)
 
 
-def _plan(
-    encoder: Encoder, folder: Path, rows: Samples, job: str
-) -> tuple[np.ndarray, dict | None]:
-    """Copy what the shared store has.
-
-    Returns the first row of each image that is left, and what this job chose if it began before.
-    """
+def _plan(encoder: Encoder, folder: Path, rows: Samples, job: str) -> tuple[np.ndarray, int]:
+    """Copy what the shared store has. Return the rows left, and the size of `job` if it began."""
     store = FeatureStore(folder)
     missing = np.sort(np.unique(rows.hashes, return_index=True)[1])
     missing = missing[store.locate(rows.hashes[missing]) < 0]
     if len(missing):
         for hashes, outputs in SharedStore(encoder.key).rows_of(rows.hashes[missing]):
             store.add_shard(write_shard(folder, encoder.info, hashes, outputs))
-    choices = next((info["choices"] for info in store.infos if info.get("job") == job), None)
-    return missing[store.locate(rows.hashes[missing]) < 0], choices
+    sizes = [info.get("job_size", 0) for info in store.infos if info.get("job") == job]
+    return missing[store.locate(rows.hashes[missing]) < 0], max(sizes, default=0)

@@ -1,4 +1,4 @@
-"""The pictures of a review and their vectors, which arrive while the review goes on."""
+"""The images of a review and their vectors, which arrive while the review goes on."""
 
 import hashlib
 import os
@@ -13,11 +13,9 @@ from torch import Tensor
 
 from pipeline.datasets.grouping import MAX_SEARCHED, with_groups
 from pipeline.datasets.split import HASH_DTYPE, NO_SAMPLES, Samples, Split
-from pipeline.encoding.engine import batch_size_for
-from pipeline.encoding.extraction import Encoder, extract
+from pipeline.encoding.extraction import Encoder, fill
 from pipeline.images.decode import failure_reason
 from pipeline.images.identity import image_hashes
-from pipeline.runtime.device import best_device
 from pipeline.runtime.errors import UserError
 from pipeline.store.artefacts import digest
 from pipeline.store.shared import SharedStore
@@ -27,28 +25,28 @@ from pipeline.tagging.zero_shot import DualEncoder
 CHUNK_ROWS = 2048
 # Files are looked up in the store in parts that double in size, as each part reads every shard.
 FIRST_PART, LARGEST_PART = 256, 16_384
-EARLY_PICTURES = 48  # computed after each part, so that a new library is usable at once
+EARLY_IMAGES = 48  # computed after each part, so that a new library is usable at once
 
 
 class Library:
-    """Pictures, numbered in a random order that depends on their keys alone.
+    """Images, numbered in a random order that depends on their keys alone.
 
-    Spot checks draw in that order, and features are computed in it, so the pictures that are ready
-    are spread over the library. Arrays are [pictures] unless stated.
+    Spot checks draw in that order, and features are computed in it, so the images that are ready
+    are spread over the library. Arrays are [images] unless stated.
 
     Args:
-        files: the pictures to tag, by key.
-        examples: further pictures, which are only learnt from.
+        files: the images to tag, by key.
+        examples: further images, which are only learnt from.
         siglip: the model that gives images and class names their vectors, if not the default.
 
     Attributes:
-        in_job: bool, true for the pictures to tag.
-        job_id: changes with the pictures to tag.
-        ready: bool, true once a picture has its vector.
-        vectors: float16 [pictures, dim] at unit length.
+        in_job: bool, true for the images to tag.
+        job_id: changes with the images to tag.
+        ready: bool, true once an image has its vector.
+        vectors: float16 [images, dim] at unit length.
         hashes: each file's content hash, once it is known.
-        bursts: int, the first picture among each one's near-duplicates.
-        errors: why a picture cannot be read, by number.
+        bursts: int, the first image among each one's near-duplicates.
+        errors: why an image cannot be read, by number.
         stage: "checking", "computing", "grouping" or "done".
         n_checked: how many files have been looked up in the store.
         seconds_left: an estimate for the computing, or None.
@@ -64,7 +62,7 @@ class Library:
         everything = {**examples, **files}
         if len(everything) > MAX_SEARCHED:
             raise UserError(
-                f"These are {len(everything):,} pictures, and a review takes {MAX_SEARCHED:,} at "
+                f"These are {len(everything):,} images, and a review takes {MAX_SEARCHED:,} at "
                 "most: review a part, and tag the rest with the exported model."
             )
         self.keys = sorted(everything, key=lambda key: hashlib.sha256(os.fsencode(key)).digest())
@@ -85,34 +83,32 @@ class Library:
 
     @property
     def unreadable(self) -> np.ndarray:
-        """bool [pictures], true for those in `errors`."""
+        """bool [images], true for those in `errors`."""
         mask = np.zeros(len(self), bool)
         mask[list(self.errors)] = True
         return mask
 
     def add(self, numbers: np.ndarray, features: np.ndarray) -> None:
-        """Give the pictures `numbers` their `features`, float32 [len(numbers), dim]."""
+        """Give the images `numbers` their `features`, float32 [len(numbers), dim]."""
         if not self.vectors.shape[1]:
             self.vectors = torch.zeros(len(self), features.shape[1], dtype=torch.float16)
         self.vectors[numbers] = F.normalize(torch.from_numpy(features), dim=1).half()
         self.ready[numbers] = True
 
     def chunks(self, numbers: np.ndarray) -> Iterator[tuple[np.ndarray, Tensor]]:
-        """A few thousand of the pictures `numbers` at a time, with float32 vectors [few, dim]."""
+        """Yield the images `numbers` in parts, each with its float32 vectors [part, dim]."""
         for start in range(0, len(numbers), CHUNK_ROWS):
             part = numbers[start : start + CHUNK_ROWS]
             yield part, self.take(part)
 
     def take(self, numbers: np.ndarray) -> Tensor:
-        """The float32 vectors [len(numbers), dim] of the pictures `numbers`."""
+        """The float32 vectors [len(numbers), dim] of the images `numbers`."""
         return self.vectors.index_select(0, torch.from_numpy(numbers)).float()
 
     def load(self, first: Sequence[int], notify: Callable[[], None]) -> None:
         """Read the stored vectors, and compute and store the others.
 
-        Args:
-            first: the pictures to begin with.
-            notify: called whenever more pictures are ready.
+        The images `first` come first. `notify` is called whenever more images are ready.
         """
         encoder = self.siglip.image_encoder()
         store = SharedStore(encoder.key)
@@ -123,11 +119,9 @@ class Library:
             missing = self._take_stored(store, order[: self.n_checked])
             self.stage = "checking" if self.n_checked < len(self) else "computing"
             notify()
-            self._compute(encoder, store, missing[:EARLY_PICTURES], notify)
+            self._compute(encoder, store, missing[:EARLY_IMAGES], notify)
             size = min(2 * size, LARGEST_PART)
-        missing = self._take_stored(store, order)
-        encoder.expect(len(missing))
-        self._compute(encoder, store, missing, notify)
+        self._compute(encoder, store, self._take_stored(store, order), notify)
         notify()
 
     def _check(self, numbers: np.ndarray) -> None:
@@ -141,7 +135,7 @@ class Library:
             self.n_checked += len(part)
 
     def _take_stored(self, store: SharedStore, numbers: np.ndarray) -> np.ndarray:
-        """Returns those of `numbers` that are still to be computed."""
+        """Add the vectors that `store` has of the images `numbers`, and return the others."""
         numbers = numbers[~(self.ready | self.unreadable)[numbers]]
         places = store.locate(self.hashes[numbers])
         by_shard = np.argsort(places)[(places < 0).sum() :]
@@ -153,26 +147,18 @@ class Library:
     def _compute(
         self, encoder: Encoder, store: SharedStore, missing: np.ndarray, notify: Callable[[], None]
     ) -> None:
-        if not len(missing):
-            return
-        todo = missing[np.sort(np.unique(self.hashes[missing], return_index=True)[1])]
-        files, hashes = [self.files[n] for n in todo], self.hashes[todo]
-        began, done = time.monotonic(), 0
-        batch_size = batch_size_for(encoder.views, best_device())
-        for chunk in extract({NET: encoder}, files, hashes, batch_size):
-            if chunk.outputs:
-                store.add(encoder.info, hashes[chunk.rows], chunk.outputs[NET])
-            for row, reason in chunk.failures.items():
-                copies = missing[self.hashes[missing] == hashes[row]]
-                self.errors.update(dict.fromkeys(copies.tolist(), reason))
+        files, began, done = [self.files[n] for n in missing], time.monotonic(), 0
+        for chunk in fill({NET: encoder}, {NET: store}, files, self.hashes[missing]):
+            for key, reason in chunk.failures.items():
+                self.errors |= dict.fromkeys(missing[self.hashes[missing] == key].tolist(), reason)
             missing = self._take_stored(store, missing)
-            done += len(chunk.rows) + len(chunk.failures)
+            done += len(chunk.hashes) + len(chunk.failures)
             left = (~self.ready).sum() - len(self.errors)
             self.seconds_left = float((time.monotonic() - began) / done * max(left, 0))
             notify()
 
     def find_bursts(self) -> None:
-        """After `load`: fill in `bursts`."""
+        """Group the near-duplicates among the images that are ready, into `bursts`."""
         self.stage, ready = "grouping", np.flatnonzero(self.ready)
         if len(ready):
             rows = Samples([self.files[n] for n in ready], np.zeros_like(ready), self.hashes[ready])
