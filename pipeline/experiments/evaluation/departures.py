@@ -122,8 +122,8 @@ def _training(name: str, ours: NetSpec, theirs: NetSpec) -> Iterator[str]:
 
 
 def _defined_dropout(net: NetSpec) -> list[float] | str:
-    """The ratios of the Dropout layers that `net` trains with, if it keeps a prototxt's own."""
-    if not is_prototxt(net.arch) or net.kind in ("frozen", "places"):
+    """The ratios of the Dropout layers that `net` trains with, if they are its prototxt's."""
+    if not is_prototxt(net.arch) or net.kind == "frozen" or net.stages:  # those use none
         return []
     from pipeline.nets.caffe.definition import TRAIN, read_definition
 
@@ -131,8 +131,6 @@ def _defined_dropout(net: NetSpec) -> list[float] | str:
         definition = read_definition(Path(net.arch))
     except (OSError, UserError):
         return f"as in {net.arch_name}, which cannot be read now"
-    if net.kind == "stages" and len(definition.loss_weights) != 3:  # it gets new classifiers
-        return []
     layers = definition.in_phase(TRAIN)
     return [round(x.dropout_param.dropout_ratio, 6) for x in layers if x.type == "Dropout"]
 

@@ -67,7 +67,7 @@ class Reproduction:
             yield f"  {request.command('run')}\n      {words}"
         times = (f"{duration(total / speed)} on {where}" for where, speed in SPEEDS.items())
         yield (
-            f"Training and features take up to {total / 1e12:,.1f} TFLOP: by calculation, "
+            f"Training and features need {total / 1e12:,.1f} TFLOP. By calculation, that is at best "
             f"{', or '.join(times)}. Decoding images and fitting heads come on top."
         )
 
@@ -161,11 +161,10 @@ def _fit(run: Run, heads: list[str], dist: DistContext) -> None:
 
 def find_finished(request: Request, heads: list[str]) -> Run | None:
     """A run of any name that was made as `request` says, with `heads` fitted as its recipe says."""
-    recipe, own = recipe_of(request), Workspace().run_of(request)
+    own = Workspace().run_of(request)
     for run in sorted(Workspace().runs(), key=lambda run: run.name != own.name):
         try:
-            is_done = run.is_ready and run.features_state == "done"
-            is_done = is_done and _matches(run, request, recipe)
+            is_done = run.is_ready and run.features_state == "done" and _matches(run, request)
             if is_done and all(is_fitted_as(run, head, run.recipe.heads[head]) for head in heads):
                 return run
         except UserError:
@@ -177,17 +176,17 @@ def find_finished(request: Request, heads: list[str]) -> Run | None:
 def _is_outdated(request: Request) -> bool:
     """Whether the run that `request` names exists, and was made in another way."""
     run = Workspace().run_of(request)
-    return run.record_path.exists() and not _matches(run, request, recipe_of(request))
+    return run.record_path.exists() and not _matches(run, request)
 
 
-def _matches(run: Run, request: Request, recipe: Recipe) -> bool:
+def _matches(run: Run, request: Request) -> bool:
     """Whether `run` has the data, weights and settings of `request`, wherever their files lie."""
     made = run.record.request
-    if run.recipe.views.colour_profiles != recipe.views.colour_profiles:
-        recipe = recipe_of(request, earlier=run)
+    if (made.split, made.seed) != (request.split, request.seed):
+        return False
+    recipe = recipe_of(request, earlier=run)
     is_same = (
-        (made.split, made.seed) == (request.split, request.seed)
-        and _settings(run.recipe) == _settings(recipe)
+        _settings(run.recipe) == _settings(recipe)
         and all(_same_weights(run, name, net) for name, net in recipe.nets.items())
         and (is_local(request.dataset) or run.record.source == request.dataset)
     )
