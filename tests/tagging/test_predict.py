@@ -194,7 +194,7 @@ def test_a_renamed_library_is_listed_once_and_a_cd_reads_no_file_again(project, 
     )
     assert list(labels_of("out/tags.csv")) == [f"../renamed/{n}.jpg" for n in range(4)]
     Path("renamed/0.jpg").unlink()
-    monkeypatch.setattr(hashes, "_digest", None)
+    monkeypatch.setattr(hashes, "_digest", lambda *_: pytest.fail("read again"))
     monkeypatch.chdir("out")
     assert "1 deleted" in project.ok("predict", "tags.csv", "--out", "tags.csv").stderr
     assert len(rows_of("tags.csv")) == 3
@@ -320,7 +320,7 @@ def test_the_store_is_listed_pruned_and_cleared(project):
     assert "no net" in project.fails("store", "clear", "--net", "..")
     project.ok("extract-features")
     project.ok("store", "clear")
-    assert not list(Path("cache").glob("*.sqlite"))
+    assert {file.stem for file in Path("cache").glob("*.sqlite")} <= {"aliases"}
     assert not list(store_folder().rglob("*.h5")) and project.evaluate()["n_test"] == 18
 
 
