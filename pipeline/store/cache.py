@@ -69,16 +69,15 @@ class Table:
         if values and may_write():
             encoded = zip(map(os.fsencode, values), values.values(), strict=True)
             rows = [(name, _checksum(name, value) + value) for name, value in encoded]
-            with self._tolerating_errors(), self._connect() as database:
-                with database:
+            with self._tolerating_errors():
+                self.file.parent.mkdir(parents=True, exist_ok=True)
+                self.file.touch(0o600)  # tables hold the paths and thumbnails of private images
+                with self._connect() as database, database:
                     database.executemany("INSERT OR REPLACE INTO checked VALUES (?, ?)", rows)
                 values = {key: value for key, value in values.items() if key in self._unwritten}
         self._unwritten.update(values)
 
     def _connect(self) -> closing[sqlite3.Connection]:
-        if may_write() and not self.file.exists():
-            self.file.parent.mkdir(parents=True, exist_ok=True)
-            self.file.touch(0o600)  # tables hold the paths and thumbnails of private photos
         address = f"{self.file.as_uri()}?mode={'rw' if may_write() else 'ro'}"
         database = sqlite3.connect(address, timeout=120, uri=True)
         database.execute(

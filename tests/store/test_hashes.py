@@ -77,7 +77,7 @@ def test_what_is_not_a_file_is_named(tmp_path, make):
         content_hash(tmp_path / "odd")
 
 
-def test_a_damaged_cache_is_named_and_made_again(tmp_path, capsys):
+def test_a_damaged_cache_is_named_and_made_again(tmp_path, capsys, settled):
     table = write(locations.cache() / "hashes.sqlite", b"not a database" * 100)
     for _ in range(2):
         assert content_hash(write(tmp_path / "a", b"one")) == "7692c3ad3540bb803c020b3aee66cd88"

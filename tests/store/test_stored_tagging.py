@@ -56,7 +56,8 @@ def no_net(monkeypatch):
     def refuse(*_, **__):
         raise AssertionError("an image went through a net, though its features are stored")
 
-    monkeypatch.setattr("torch.nn.functional.conv2d", refuse)
+    # Not the layers themselves: loading a net to learn its id probes them with a blank.
+    monkeypatch.setattr("pipeline.encoding.engine.Engine.__call__", refuse)
     monkeypatch.setattr("onnxruntime.InferenceSession", refuse)
 
 

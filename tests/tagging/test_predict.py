@@ -320,7 +320,7 @@ def test_the_store_is_listed_pruned_and_cleared(project):
     assert "no net" in project.fails("store", "clear", "--net", "..")
     project.ok("extract-features")
     project.ok("store", "clear")
-    assert {file.stem for file in Path("cache").glob("*.sqlite")} <= {"aliases"}
+    assert not list(Path("cache").glob("*.sqlite"))
     assert not list(store_folder().rglob("*.h5")) and project.evaluate()["n_test"] == 18
 
 
