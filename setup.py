@@ -33,6 +33,7 @@ setup(
         "jinja2>=3.1",
         "joblib>=1.3",
         "liblinear-official>=2.47",
+        "lxml>=5",
         "matplotlib>=3.8",
         "numpy>=2",
         "onnx>=1.17",

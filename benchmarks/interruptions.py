@@ -3,6 +3,7 @@
 import hashlib
 import os
 import random
+import re
 import shutil
 import signal
 import subprocess
@@ -110,7 +111,9 @@ def outcome(folder: Path) -> dict:
                 for output, rows in shard["outputs"].items():
                     for key, row in zip(shard["hash"][:], rows[:], strict=True):
                         found.setdefault((name.parent, output, key), []).append(row.tobytes())
-        elif path.suffix in (".csv", ".xmp", ".tmp", ".bytes"):
+        elif path.suffix == ".xmp":  # without the time of writing
+            found[name] = re.sub(rb">\d{16}<", b"><", path.read_bytes())
+        elif path.suffix in (".csv", ".tmp", ".bytes"):
             found[name] = path.read_bytes()
     return found
 

@@ -1,4 +1,4 @@
-"""The commands that put a model to work."""
+"""The commands `predict`, `search` and `cam`."""
 
 import os
 from pathlib import Path
@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+import pipeline
 from pipeline.cli.export import export
 from pipeline.cli.options import (
     float32_option,
@@ -51,45 +52,33 @@ def _trained(
 
     if sum(map(bool, (model, run_name or head, siglip))) > 1:
         raise click.UsageError(ONE_MODEL)
-    if siglip:
-        return None
-    run = None
-    if run_name or head or (not model and Workspace().current()[0]):
-        run = open_model_run(run_name)
-        log(f"Head: {run.require_head(head)}")
-
-    from pipeline.tagging.predictor import Predictor
-
     if model:
-        return Predictor.load(model, float32, lazy=True)
-    return Predictor.from_run(run, head, float32, lazy=True) if run else None
+        return pipeline.Predictor.load(model, float32, lazy=True)
+    if siglip or not (run_name or head or Workspace().current()[0]):
+        return None
+    run = open_model_run(run_name)
+    log(f"Head: {run.require_head(head)}")
+    return pipeline.Predictor.from_run(run, head, float32, lazy=True)
 
 
 def _predictor(
-    model: Path | None,
-    labels: str | None,
-    run_name: str | None,
-    head: str | None,
-    siglip: str | None,
-    float32: bool = False,
-    closed_set: bool = False,
+    labels: str | None, float32: bool = False, closed_set: bool = False, **source: Any
 ) -> tuple["Predictor", dict[str, str]]:
     """The model that the options name and, for the Places categories, indoor or outdoor."""
-    if labels is not None and (model or run_name or head):
+    if labels is not None and (source["model"] or source["run_name"] or source["head"]):
         raise click.UsageError(ONE_MODEL)
-    if labels is None and (trained := _trained(model, run_name, head, siglip, float32)):
-        if closed_set:
-            trained.classifier.rejects_unfamiliar = False
+    if labels is None and (trained := _trained(float32=float32, **source)):
+        trained.classifier.rejects_unfamiliar &= not closed_set
         return trained, {}
 
     from pipeline.datasets.benchmarks.layouts import places_categories
     from pipeline.tagging.zero_shot import zero_shot_predictor
 
-    if labels is not None:
-        return zero_shot_predictor(label_names(labels), float32, closed_set, siglip), {}
-    log("No run, --model or --labels: tagging with the 365 Places categories.")
-    settings = places_categories()
-    return zero_shot_predictor(list(settings), float32, closed_set, siglip), settings
+    if labels is None:
+        log("No run, --model or --labels: tagging with the 365 Places categories.")
+    settings = places_categories() if labels is None else {}
+    names = list(settings) if labels is None else label_names(labels)
+    return zero_shot_predictor(names, float32, closed_set, source["siglip"]), settings
 
 
 def extract_photos(paths: tuple[Path, ...], float32: bool, **source: Any) -> None:
@@ -110,7 +99,7 @@ def _require_suffix(path: Path | None, *suffixes: str) -> None:
 
 
 def require_present(paths: tuple[Path, ...]) -> None:
-    """Among others a missing file gets its error row. If all are missing, it is a slip."""
+    """Stop if none of `paths` exists. A missing file among others only gets an error row."""
     if not any(map(os.path.lexists, paths)):
         from pipeline.datasets.readers.paths import URL, url_error
 
@@ -142,6 +131,9 @@ def require_present(paths: tuple[Path, ...]) -> None:
     type=click.Path(path_type=Path),
     help="Make a folder of links for each class.",
 )
+@click.option(
+    "--replace-keywords", is_flag=True, help="Also withdraw keywords and links of other classes."
+)
 @no_store_option
 @float32_option
 @run_option
@@ -149,14 +141,17 @@ def require_present(paths: tuple[Path, ...]) -> None:
 def predict(paths: tuple[Path, ...], no_store: bool, **options: Any) -> None:
     """Label image files, folder trees, and lists of them (.txt, .csv).
 
-    Each picture goes through the nets once. Its features are stored, so that tagging it again,
+    Each image goes through the nets once. Its features are stored, so that tagging it again,
     also with other labels or a new head on the same nets, takes almost no time.
     """
-    outputs = {key: options.pop(key) for key in ("out", "top_k", "precision", "xmp", "sort_into")}
+    keys = ("out", "top_k", "precision", "xmp", "sort_into", "replace_keywords")
+    outputs = {key: options.pop(key) for key in keys}
     _require_suffix(outputs["out"], ".csv", ".jsonl")
     require_present(paths)
     if options["closed_set"] and outputs["precision"]:
         raise click.UsageError('--precision needs the answer "unknown": leave --closed-set out.')
+    if outputs["replace_keywords"] and not (outputs["xmp"] or outputs["sort_into"]):
+        raise click.UsageError("--replace-keywords needs --xmp or --sort-into.")
     from pipeline.store.cache import read_only_cache
 
     with read_only_cache(no_store):
@@ -169,23 +164,25 @@ def predict(paths: tuple[Path, ...], no_store: bool, **options: Any) -> None:
 @click.command()
 @paths_argument
 @click.option("--text", metavar="PHRASE", help='What to look for, such as "red barn".')
-@click.option("--like", type=click.Path(path_type=Path), help="A picture to look for.")
+@click.option("--like", multiple=True, metavar="PATH", help="An example, or a folder. Repeatable.")
 @click.option("--top", type=click.IntRange(1), default=20, show_default=True, help="Rows to list.")
 @click.option("--out", type=click.Path(path_type=Path), help="FILE.csv, and not stdout.")
 @siglip_option
 @no_store_option
 @float32_option
 def search(paths: tuple[Path, ...], no_store: bool, **options: Any) -> None:
-    """List the pictures that are most like a phrase or an example."""
-    if bool((options["text"] or "").strip()) == bool(options["like"]):
-        raise click.UsageError("Give either --text PHRASE or --like PICTURE.")
+    """List the images that are most like a phrase or some examples."""
+    text, like = (options["text"] or "").strip(), options["like"]
+    if bool(text) == bool(like):
+        raise click.UsageError("Give either --text PHRASE or --like IMAGE.")
     _require_suffix(options["out"], ".csv")
     require_present(paths)
     from pipeline.store.cache import read_only_cache
-    from pipeline.tagging import search as step
+    from pipeline.tagging import inputs, search, zero_shot
 
     with read_only_cache(no_store):
-        step.search(paths, **options)
+        model = zero_shot.DualEncoder(options["siglip"], options["float32"])
+        search.search(model, paths, text or inputs.expand(like), options["top"], options["out"])
 
 
 @click.command()
@@ -201,7 +198,7 @@ def search(paths: tuple[Path, ...], no_store: bool, **options: Any) -> None:
 @run_option
 @repairing
 def cam(paths: tuple[Path, ...], out: Path, label: str | None, **source: Any) -> None:
-    """Draw class activation maps over pictures."""
+    """Draw class activation maps over images."""
     require_present(paths)
     predictor, _ = _predictor(**source)
     from pipeline.tagging.cam import draw_maps
@@ -212,7 +209,7 @@ def cam(paths: tuple[Path, ...], out: Path, label: str | None, **source: Any) ->
         click.echo(f"{line}: {click.format_filename(target)}" if target else line, err=not target)
         failures += target is None
     if failures:
-        raise click.ClickException(f"{failures} picture(s) could not be read.")
+        raise click.ClickException(f"{failures} image(s) could not be read.")
 
 
 COMMANDS = [predict, search, cam, export]

@@ -1,4 +1,4 @@
-"""Class activation maps, drawn over pictures."""
+"""`pipeline cam`: class activation maps, drawn over images."""
 
 import io
 from collections.abc import Iterator, Sequence
@@ -18,13 +18,9 @@ LONGEST_SIDE = 1024
 def draw_maps(
     predictor: Predictor, paths: Sequence[Path], out: Path, label: str | None = None
 ) -> Iterator[tuple[Path, str, Path | None]]:
-    """For each picture: itself, then the class and the map's file, or the error and None.
+    """Draw a map of the class `label`, or else of the best one, for each image under `paths`.
 
-    Args:
-        predictor: the model.
-        paths: pictures, folders and lists.
-        out: the folder for the maps. It may lie among the pictures, as a walk passes maps over.
-        label: the class to show; by default each picture's best.
+    Yields the image with its class and its map in the folder `out`, or with its error and None.
     """
     if label is not None and label not in predictor.classes:
         raise UserError(f"The model has no class {label!r}.")
@@ -33,10 +29,10 @@ def draw_maps(
         if prediction.error:
             yield file, prediction.error, None
             continue
-        picture = open_image(file, LONGEST_SIDE, predictor.views.colour_profiles)
-        picture.thumbnail((LONGEST_SIDE, LONGEST_SIDE))
+        image = open_image(file, LONGEST_SIDE, predictor.views.colour_profiles)
+        image.thumbnail((LONGEST_SIDE, LONGEST_SIDE))
         shown = label or prediction.top[0][0]
-        drawn = overlay(picture, activation_map(predictor, picture, predictor.classes.index(shown)))
+        drawn = overlay(image, activation_map(predictor, image, predictor.classes.index(shown)))
         drawn.info.clear()
         drawn.save(encoded := io.BytesIO(), "PNG")
         # Named by content, so that no namesake, other model or other class writes over a map.

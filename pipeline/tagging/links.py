@@ -5,20 +5,15 @@ says. Nothing else is ever removed. Old links go first, then the list is saved, 
 are made, so that a killed process leaves no link unlisted.
 """
 
-# Paths are strings here: pathlib takes seconds longer over 200,000 of them.
-# ruff: noqa: PTH103, PTH106, PTH108, PTH110, PTH112, PTH115, PTH118, PTH119, PTH120, PTH122
-# ruff: noqa: PTH211
-
-import errno
 import hashlib
 import os
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
-from functools import cache
-from itertools import count
+from functools import cache, reduce
+from itertools import count, islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -28,19 +23,18 @@ from pipeline.runtime.errors import UserError
 from pipeline.store.artefacts import Info, read_json, save_json
 from pipeline.store.atomic import sweep
 from pipeline.store.locks import wait_lock
-from pipeline.tagging.outcomes import Outcomes
+from pipeline.tagging.output import Outcomes
 from pipeline.tagging.presence import Presence
 
 LOCK = ".scene-pipeline-links.lock"
 MAX_NAME_BYTES = 255
 # A leading dot would hide a name, or lead out of the folder.
 UNSAFE_IN_NAME = re.compile(r"^\.+|[\x00-\x1f\x7f\\]")
-NO_SYMLINKS = (errno.EPERM, errno.EOPNOTSUPP, errno.ENOTSUP, errno.ENOSYS)
 
 
 class _Link(NamedTuple):
     name: str  # relative to the sorted folder
-    photo: str
+    image: str
     label: str
 
 
@@ -63,42 +57,48 @@ def check_sort_folder(folder: Path) -> None:
 
 
 def sort_into(
-    folder: Path, tags: Iterable[tuple[str, str | None]], named: Iterable[Path] = ()
+    folder: Path,
+    tags: Iterable[tuple[str, Collection[str]]],
+    scope: Collection[str] | None,
+    named: Iterable[Path],
 ) -> Counter[str]:
-    """Link each photo as `folder/CLASS/name`, and bring earlier links up to date.
+    """Link each image as `folder/CLASS/name`, and bring earlier links up to date.
 
     Args:
-        folder: Where the class folders go. It is made if need be.
-        tags: Each photo's path and its class. With None the photo has no link.
-        named: The paths that the user gave to the command. Without them the links into a deleted
-            sub-folder stay, as it cannot be told from an unmounted disk.
+        folder: where the class folders go. It is made if need be.
+        tags: each image's path, and the names of its class and tags.
+        scope: the names that the command speaks for. Our other links stay, unless it is None.
+        named: the paths that the user gave to the command, for `Presence`.
 
     Returns:
-        The number of links that were "made", "unchanged", "removed", "kept from earlier",
-        "not made" and "not removed". A changed class is one link removed and one made.
+        The number of links by outcome. A changed class is one link removed and one made.
     """
     check_sort_folder(folder)
     folder.mkdir(parents=True, exist_ok=True)
-    top = os.path.realpath(folder)
-    outcomes = Outcomes()
-    with wait_lock(folder / LOCK, f"sorting photos into {folder}"):
+    with wait_lock(folder / LOCK, f"sorting images into {folder}"):
         sweep(folder, f".{SORTED_LINKS}.*.tmp")
         stored = _read_list(folder)
-        presence = Presence(named, stored["presence"])
-        links = _intact_links(top, stored)
-        labels = _labels_by_photo(top, tags, links, presence)
-        links = _remove_outdated(top, links, labels, presence, outcomes)
-        names = _Names(top, _remove_empty_folders(top, stored["folders"]))
-        new = _plan(names, links, labels, outcomes)
+        presence, tree = Presence(named, stored["presence"]), _Tree(folder, stored)
+        # By absolute path, so that an image has one link however it was named, even by that link.
+        real, wanted = cache(os.path.realpath), {}
+        ours = {f"{tree.top}/{link.name}": link.image for link in tree.links}
+        for path, names in tags:
+            image = os.path.join(real(os.path.dirname(path)), os.path.basename(path))
+            if image not in ours:
+                presence.saw(path)
+            wanted[ours.get(image, image)] = names
+        tree.remove_outdated(wanted, None if scope is None else set(scope), presence)
+        new = tree.plan(wanted)
 
         by_class: dict[str, dict[str, str]] = {}
-        for link in sorted(links + new):
-            by_class.setdefault(link.label, {})[link.name] = link.photo
-        updated = {"links": by_class, "folders": sorted(names.made), "presence": presence.record}
+        for link in sorted(tree.links + new):
+            by_class.setdefault(link.label, {})[link.name] = link.image
+        updated = {"links": by_class, "folders": sorted(tree.folders), "presence": presence.record}
         if updated != stored:
             save_json(folder / SORTED_LINKS, "links", updated)
-        _make_links(top, new, outcomes)
-    return outcomes.counts
+        tree.make(new)
+    message = "No link could be made (FAT, exFAT and some network shares have no symbolic links)"
+    return tree.outcomes.require(message, "made", "removed", "unchanged")
 
 
 def _read_list(folder: Path) -> Info:
@@ -108,151 +108,103 @@ def _read_list(folder: Path) -> Info:
         return {"links": {}, "folders": [], "presence": {}}
 
 
-def _intact_links(top: str, stored: Info) -> list[_Link]:
-    """The listed links that the user has not moved, replaced or deleted."""
-    is_inside = cache(_is_inside)
-    return [
-        _Link(name, photo, label)
-        for label, links in stored["links"].items()
-        for name, photo in links.items()
-        if is_inside(top, os.path.dirname(name)) and _target(f"{top}/{name}") == photo
-    ]
+class _Tree:
+    """The sorted folder `top`, with those of our `links` and `folders` that the user has left."""
 
-
-def _labels_by_photo(
-    top: str, tags: Iterable[tuple[str, str | None]], links: list[_Link], presence: Presence
-) -> dict[str, str | None]:
-    """Keyed by absolute path, so that a photo has one link however it was named."""
-    real = cache(os.path.realpath)
-    ours = {f"{top}/{link.name}": link.photo for link in links}
-    labels = {}
-    for path, label in tags:
-        parent, name = os.path.split(path)
-        photo = os.path.join(real(parent), name)
-        if photo not in ours:
-            presence.saw(path)
-        labels[ours.get(photo, photo)] = label
-    return labels
-
-
-def _remove_outdated(
-    top: str,
-    links: list[_Link],
-    labels: dict[str, str | None],
-    presence: Presence,
-    outcomes: Outcomes,
-) -> list[_Link]:
-    """Returns the links that remain."""
-    remaining = []
-    for link in progress("Checking links", len(links), "link", iterable=links):
-        is_deleted = presence.is_deleted(link.photo)
-        if not is_deleted and labels.get(link.photo, link.label) == link.label:
-            outcomes.add("unchanged" if link.photo in labels else "kept from earlier")
-            remaining.append(link)
-            continue
-        path = f"{top}/{link.name}"
-        try:
-            if _target(path) == link.photo:  # the user may have replaced it since it was checked
-                os.unlink(path)
-                outcomes.add("removed")
-        except OSError as error:
-            outcomes.add_problem("not removed", path, error)
-            remaining.append(link)
-    return remaining
-
-
-def _remove_empty_folders(top: str, made: list[str]) -> set[str]:
-    """Returns those of our folders that remain."""
-    inside = [name for name in made if _is_inside(top, name)]
-    for name in sorted(inside, reverse=True):
-        with suppress(OSError):
-            os.rmdir(f"{top}/{name}")
-    return {name for name in inside if os.path.isdir(f"{top}/{name}")}
-
-
-class _Names:
-    """Chooses free names. Case and Unicode form do not count, as some file systems ignore them."""
-
-    def __init__(self, top: str, made: set[str]) -> None:
-        self.top = top
-        self.made = made
+    def __init__(self, folder: Path, stored: Info) -> None:
+        self.top, self.outcomes = os.path.realpath(folder), Outcomes()
+        # Nothing is touched through a link to a folder, or through `..`.
+        is_inside = cache(lambda name: os.path.realpath(self._path(name)) == self._path(name))
+        self.folders = set(filter(is_inside, stored["folders"]))
+        self.links = [
+            _Link(name, image, label)
+            for label, links in stored["links"].items()
+            for name, image in links.items()
+            if is_inside(os.path.dirname(name)) and self._target(name) == image
+        ]
         self._taken = cache(self._list)
 
-    def class_folder(self, label: str) -> str:
-        folder = ""
-        for part in [part for part in label.split("/") if part] or [""]:
-            folder = self._subfolder(folder, part)
-        return folder
+    def remove_outdated(
+        self, wanted: dict[str, Collection[str]], scope: set[str] | None, presence: Presence
+    ) -> None:
+        """Remove the links to deleted images, the unwanted ones in `scope`, and emptied folders."""
+        counts, removed = self.outcomes.counts, set()
+        for link in progress("Checking links", len(self.links), "link", iterable=self.links):
+            is_unwanted = link.image in wanted and link.label not in wanted[link.image]
+            is_withdrawn = is_unwanted and (scope is None or link.label in scope)
+            if not presence.is_deleted(link.image) and not is_withdrawn:
+                kept = "unchanged" if link.image in wanted else "kept from earlier"
+                counts[Outcomes.OTHERS if is_unwanted else kept] += 1
+                continue
+            with self.outcomes.attempt("not removed", self._path(link.name)):
+                if self._target(link.name) == link.image:  # the user may have just replaced it
+                    os.unlink(self._path(link.name))
+                    counts["removed"] += 1
+                removed.add(link)
+        self.links = [link for link in self.links if link not in removed]
+        for name in sorted(self.folders, reverse=True):
+            with suppress(OSError):
+                os.rmdir(self._path(name))
+        self.folders = {name for name in self.folders if os.path.isdir(self._path(name))}
 
-    def link(self, folder: str, photo: str) -> str | None:
-        """None if the user has put the photo, or a link to it, there already."""
-        taken = self._taken(folder)
-        candidates = _candidates(*os.path.splitext(os.path.basename(photo)), key=photo)
-        while _folded(name := next(candidates)) in taken:
-            path = f"{self.top}/{folder}/{name}"
-            if photo in (path, _target(path)):
-                return None
-        taken.add(_folded(name))
-        return f"{folder}/{name}"
+    def plan(self, wanted: dict[str, Collection[str]]) -> list[_Link]:
+        """Name the missing links, in sorted order, so that a rerun names them alike."""
+        missing = {(label, image) for image, labels in wanted.items() for label in labels}
+        missing -= {(link.label, link.image) for link in self.links}
+        folders = {}
+        for label in sorted({label for label, _ in missing}):
+            parts = [part for part in label.split("/") if part] or [""]
+            folders[label] = reduce(self._subfolder, parts, "")
+        new = []
+        for label, image in sorted(missing):
+            taken = self._taken(folders[label])
+            for name in _candidates(*os.path.splitext(os.path.basename(image)), key=image):
+                link = f"{folders[label]}/{name}"
+                if _folded(name) not in taken:
+                    taken[_folded(name)] = name
+                    new.append(_Link(link, image, label))
+                    break
+                if image in (self._path(link), self._target(link)):  # the user has put it there
+                    self.outcomes.counts["unchanged"] += 1
+                    break
+        return new
+
+    def make(self, links: list[_Link]) -> None:
+        """Make `links` and their folders."""
+        make_folder = cache(lambda folder: os.makedirs(folder, exist_ok=True))
+        for link in progress("Making links", len(links), "link", iterable=links):
+            with self.outcomes.attempt("not made", path := self._path(link.name)):
+                make_folder(os.path.dirname(path))
+                os.symlink(link.image, path)
+                self.outcomes.counts["made"] += 1
 
     def _subfolder(self, parent: str, part: str) -> str:
-        candidates = _candidates(part, "", key=part)
-        first_two = [os.path.join(parent, next(candidates)) for _ in range(2)]
-        for folder in reversed(first_two):  # a class stays in the folder that it was once given
-            if folder in self.made:
+        """The folder for one level of a class: ours, a new one, or the user's of that name."""
+        for name in islice(_candidates(part, "", key=part), 2):
+            if (folder := os.path.join(parent, name)) in self.folders:
                 return folder
-        taken = self._taken(parent)
-        candidates = _candidates(part, "", key=part)
+        taken, candidates = self._taken(parent), _candidates(part, "", key=part)
         while _folded(name := next(candidates)) in taken:
-            folder = os.path.join(parent, name)
-            if folder in self.made or self._is_plain_folder(parent, name):
+            path = self._path(folder := os.path.join(parent, name))
+            is_plain = os.path.isdir(path) and not os.path.islink(path)
+            if folder in self.folders or (is_plain and taken[_folded(name)] == name):
                 return folder
-        taken.add(_folded(name))
-        self.made.add(folder := os.path.join(parent, name))
+        taken[_folded(name)] = name
+        self.folders.add(folder := os.path.join(parent, name))
         return folder
 
-    def _is_plain_folder(self, parent: str, name: str) -> bool:
-        return any(e.name == name and e.is_dir(follow_symlinks=False) for e in self._scan(parent))
+    def _list(self, folder: str) -> dict[str, str]:
+        with suppress(OSError):
+            return {_folded(name): name for name in os.listdir(self._path(folder))}
+        return {}
 
-    def _list(self, folder: str) -> set[str]:
-        return {_folded(entry.name) for entry in self._scan(folder)}
+    def _path(self, name: str) -> str:
+        return f"{self.top}/{name}"
 
-    def _scan(self, folder: str) -> Iterator[os.DirEntry[str]]:
-        with suppress(OSError), os.scandir(f"{self.top}/{folder}") as entries:
-            yield from entries
-
-
-def _plan(
-    names: _Names, links: list[_Link], labels: dict[str, str | None], outcomes: Outcomes
-) -> list[_Link]:
-    """The missing links. They are named in sorted order, so that a rerun names them alike."""
-    linked = {(link.label, link.photo) for link in links}
-    missing = sorted({(c, photo) for photo, c in labels.items() if c is not None} - linked)
-    folders = {label: names.class_folder(label) for label in sorted({c for c, _ in missing})}
-    new = []
-    for label, photo in missing:
-        if name := names.link(folders[label], photo):
-            new.append(_Link(name, photo, label))
-        else:
-            outcomes.add("unchanged")
-    return new
-
-
-def _make_links(top: str, links: list[_Link], outcomes: Outcomes) -> None:
-    make_folder = cache(lambda folder: os.makedirs(folder, exist_ok=True))
-    for link in progress("Making links", len(links), "link", iterable=links):
-        path = f"{top}/{link.name}"
-        try:
-            make_folder(os.path.dirname(path))
-            os.symlink(link.photo, path)
-            outcomes.add("made")
-        except OSError as error:
-            if error.errno in NO_SYMLINKS and not outcomes.counts["made"]:
-                raise UserError(
-                    f"Cannot sort into {top}: its file system has no symbolic links (FAT, exFAT "
-                    "and some network shares). Choose a folder on another disk."
-                ) from None
-            outcomes.add_problem("not made", path, error)
+    def _target(self, name: str) -> str | None:
+        with suppress(OSError):
+            return os.readlink(self._path(name))
+        return None
 
 
 def _candidates(stem: str, suffix: str, key: str) -> Iterator[str]:
@@ -275,16 +227,5 @@ def _encoded(text: str) -> bytes:
 
 
 def _folded(name: str) -> str:
+    """`name` without letter case and Unicode form, which some file systems ignore."""
     return unicodedata.normalize("NFD", name).casefold()
-
-
-def _is_inside(top: str, folder: str) -> bool:
-    """False if `folder` leads through a link or `..`."""
-    return os.path.realpath(f"{top}/{folder}") == os.path.join(top, folder)
-
-
-def _target(path: str) -> str | None:
-    try:
-        return os.readlink(path)
-    except OSError:
-        return None

@@ -1,27 +1,70 @@
-"""The file that `predict --out` writes, and the hidden record of what it holds.
+"""What the commands write: rows of CSV or JSON, the `--out` file, and counts of other files.
 
-The record tells an edited file from one that may be replaced, and lets a later command keep the
-pictures of earlier ones.
+A hidden record beside the `--out` file tells an edited file from one that may be replaced, and
+lets a later command keep the rows of earlier ones.
 """
 
-# Paths are strings here: pathlib takes seconds longer over 200,000 of them.
-# ruff: noqa: PTH100, PTH117, PTH118
-
+import errno
 import glob
 import hashlib
+import json
 import os
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
-from typing import NamedTuple, NoReturn
+from typing import NamedTuple
 
+from pipeline.datasets.spreadsheets import csv_line, path_cell
+from pipeline.runtime.console import log
 from pipeline.runtime.errors import UserError
 from pipeline.store.artefacts import Info, read_json, save_json
 from pipeline.store.atomic import replacing, sweep
 from pipeline.store.locks import try_lock
 from pipeline.store.migrations import output_from_journal
+from pipeline.tagging.answers import Prediction
+
+PROBLEMS_SHOWN = 5
+
+
+class RowFormat(NamedTuple):
+    """The columns of `predict`'s output."""
+
+    as_json: bool  # JSON Lines, and not CSV
+    calibrated: bool  # whether the model's scores are probabilities
+    ranks: int  # how many of the best classes get columns of their own
+    settings: Mapping[str, str]  # "indoor" or "outdoor" by class, for the Places categories
+
+    def header(self) -> bytes:
+        """The first line, if the format has one."""
+        return b"" if self.as_json else csv_line(self._cells("", Prediction())).encode()
+
+    def line(self, path: str, prediction: Prediction) -> bytes:
+        """The line for the file `path` and its `prediction`."""
+        if self.as_json:
+            text = json.dumps(self._cells(path, prediction), ensure_ascii=False) + "\n"
+        else:
+            text = csv_line(self._cells(path_cell(path), prediction).values())
+        return text.encode(errors="backslashreplace")  # a file's name need not be UTF-8
+
+    def _cells(self, path: str, prediction: Prediction) -> dict[str, object]:
+        cells: dict[str, object] = {
+            "path": path,
+            "label": prediction.label,
+            "confidence": prediction.confidence and round(prediction.confidence, 6),
+            "error": prediction.error,
+            "calibrated": None if prediction.error else self.calibrated,
+        }
+        if self.calibrated:
+            cells["familiar"] = prediction.familiar
+        if self.settings:
+            cells["setting"] = self.settings.get(prediction.label or "")
+        for n in range(self.ranks):
+            label, score = prediction.top[n] if prediction.top else (None, None)
+            cells |= {f"label_{n + 1}": label, f"confidence_{n + 1}": score and round(score, 6)}
+        return cells
 
 
 class NotOurs(UserError):
@@ -34,7 +77,7 @@ class NotOurs(UserError):
 
 
 class Entry(NamedTuple):
-    """A row of an output: its `path` as written, the file's content `hash`, and its answer."""
+    """A row of an output: its `path` as written, the image's `hash`, and its answer."""
 
     path: str
     hash: str = ""
@@ -46,7 +89,7 @@ class OutputPaths:
     """Turns paths from the working directory into paths from the folder of `out`, and back."""
 
     def __init__(self, out: Path) -> None:
-        self._folder, self._real = os.path.dirname(out), cache(os.path.realpath)  # noqa: PTH120
+        self._folder, self._real = os.path.dirname(out), cache(os.path.realpath)
         self._seen_from_out = cache(self._relative)
 
     def written(self, file: str) -> str:
@@ -61,7 +104,7 @@ class OutputPaths:
         return os.path.join(self._folder, written)
 
     def identity(self, file: str) -> tuple[str, str]:
-        """Equal for two paths to one `file`. A link beside its target is a file of its own."""
+        """The real folder and the name of `file`, which are the same for any path to it."""
         folder, name = os.path.split(file)
         return self._real(folder), name
 
@@ -73,7 +116,7 @@ class OutputPaths:
 
 
 class Output:
-    """The CSV or JSON Lines file `path`, which `claim` found free to be written.
+    """The CSV or JSON Lines file `path`. Raises NotOurs unless its record matches its content.
 
     Attributes:
         entries: its rows now.
@@ -81,59 +124,42 @@ class Output:
     """
 
     def __init__(self, path: Path) -> None:
-        self.path = path
-        self._record_path = path.with_name(f".{path.name}.json")
-        self._journal_path = path.with_name(f".{path.name}.journal")
-        self._folder = os.path.realpath(path.parent)
-        self._digest = _digest(path)
-        record = self._read_record() if self._digest else {}
-        self.presence = record.get("presence", {})
-        self.entries = [Entry(*row) for row in record.get("rows", [])]
-        if (before := record.get("folder", self._folder)) != self._folder:
-            self.entries = [self._moved_along(entry, before) for entry in self.entries]
-
-    def _read_record(self) -> Info:
-        if self._record_path.exists():
+        self.path, self._digest = path, _digest(path)
+        self._record_path, self._journal_path = _hidden(path, "json"), _hidden(path, "journal")
+        record: Info = {"digests": [None], "rows": []}
+        if self._digest and self._record_path.exists():
             record = read_json(self._record_path, "output")
-        else:
-            record = output_from_journal(self._journal_path, self.path)
-        return record if self._digest in record["digests"] else self.refuse()
-
-    def refuse(self) -> NoReturn:
-        """Stop, as the file holds something that must not be replaced."""
-        raise NotOurs(self.path)
-
-    def _moved_along(self, entry: Entry, before: str) -> Entry:
-        """A library may have moved together with its tags."""
-        inside = entry.path.removeprefix(os.path.join(before, ""))
-        if inside == entry.path or os.path.lexists(entry.path):
-            return entry
-        return entry._replace(path=os.path.join(self._folder, inside))
+        elif self._digest:
+            record = output_from_journal(self._journal_path, path)
+        if self._digest not in record["digests"]:
+            raise NotOurs(path)
+        self.presence = record.get("presence", {})
+        self.entries = [Entry(*row) for row in record["rows"]]
 
     def write(self, lines: Iterable[bytes], entries: Sequence[Entry], presence: Info) -> None:
-        """Replace the file by `lines`. Once those are read, `entries` must describe its rows."""
+        """Replace the file by `lines`, and its record by `entries`, which `lines` may fill in."""
         with replacing(self.path.resolve()) as scratch:
             with scratch.open("wb") as file:
                 file.writelines(lines)
             if _digest(self.path) not in (self._digest, None):  # a job can take hours
-                self.refuse()
+                raise NotOurs(self.path)
             if self.path.exists():
                 scratch.chmod(self.path.stat().st_mode)
             # The record goes first and allows both contents, so a kill between the two is harmless.
-            record: Info = {"digests": [self._digest, _digest(scratch)], "folder": self._folder}
-            record |= {"presence": presence, "rows": entries}
+            digests = [self._digest, _digest(scratch)]
+            record = {"digests": digests, "presence": presence, "rows": entries}
             save_json(self._record_path, "output", record, indent=None)
         self._journal_path.unlink(missing_ok=True)
 
 
 @contextmanager
 def claim(path: Path) -> Iterator[Output]:
-    """The output `path`, once it is certain that this process may write there."""
-    ours = (path.with_name(f".{path.name}.{end}").exists() for end in ("json", "journal"))
-    if _digest(path) and not any(ours):  # before the lock file is made
+    """Lock and open the output `path`. Raises NotOurs for a file that must not be replaced."""
+    # Checked first, so that no lock file is left beside a file of the user's.
+    if _digest(path) and not any(_hidden(path, end).exists() for end in ("json", "journal")):
         raise NotOurs(path)
     path.parent.mkdir(parents=True, exist_ok=True)
-    with try_lock(path.with_name(f".{path.name}.lock"), f"writing {path}"):
+    with try_lock(_hidden(path, "lock"), f"writing {path}"):
         for name in (path.name, f".{path.name}.json"):
             sweep(path.parent, f".{glob.escape(name)}.*.tmp")
         yield Output(path)
@@ -147,12 +173,49 @@ def claim_for_listing(path: Path | None) -> Iterator[Callable[[Iterable[bytes]],
         return
     with claim(path) as output:
         if output.entries:
-            output.refuse()
+            raise NotOurs(path)
         yield lambda lines: output.write(lines, [], {})
 
 
+class Outcomes:
+    """What became of each sidecar or link, in `counts`. One bad file does not stop the rest."""
+
+    OTHERS = "of other classes kept (--replace-keywords removes them)"
+
+    def __init__(self) -> None:
+        self.counts: Counter[str] = Counter()
+        self._problems: list[str] = []
+
+    @contextmanager
+    def attempt(self, failure: str, path: str) -> Iterator[None]:
+        """Count an OSError of the block as `failure`, and a ValueError as "left alone"."""
+        try:
+            yield
+            return
+        except ValueError as error:
+            failure, reason = "left alone", str(error)
+        except OSError as error:
+            if error.errno in (errno.ENOSPC, errno.EDQUOT):  # every other file would fail too
+                raise OSError(error.errno, error.strerror, path) from None
+            reason = (error.strerror or str(error)).lower()
+        self.counts[failure] += 1
+        self._problems.append(f"{path}: {reason}.")
+        if len(self._problems) <= PROBLEMS_SHOWN:
+            log(f"{failure.capitalize()}: {self._problems[-1]}")
+
+    def require(self, message: str, *successes: str) -> Counter[str]:
+        """Return the counts. If there were problems and no `successes`, fail with `message`."""
+        if self._problems and not any(self.counts[outcome] for outcome in successes):
+            raise UserError(f"{message}: {self._problems[0]}")
+        return +self.counts
+
+
+def _hidden(path: Path, suffix: str) -> Path:
+    return path.with_name(f".{path.name}.{suffix}")
+
+
 def _digest(path: Path) -> str | None:
-    """None for a file that is missing or empty, which holds nothing to lose."""
+    """The file's SHA-256, or None if it is missing or empty, and so holds nothing to lose."""
     if path.exists() and not path.is_file():
         raise NotOurs(path)
     if not path.exists() or path.stat().st_size == 0:

@@ -5,62 +5,32 @@ import sys
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
-from pipeline.encoding.extraction import StoredImages, store_images
+from pipeline.encoding.extraction import store_images
 from pipeline.runtime.console import log
 from pipeline.runtime.errors import UserError
 from pipeline.store.shared import store_size
 from pipeline.tagging.answers import UNKNOWN, Prediction
 from pipeline.tagging.inputs import expand
 from pipeline.tagging.links import check_sort_folder, sort_into
-from pipeline.tagging.output import Entry, Output, OutputPaths, claim
+from pipeline.tagging.output import Entry, Output, OutputPaths, RowFormat, claim
 from pipeline.tagging.predictor import Predictor
 from pipeline.tagging.presence import Presence
-from pipeline.tagging.rows import RowFormat
 from pipeline.tagging.xmp.sidecars import write_sidecars
 
 
-@dataclass(frozen=True)
-class Options:
-    """What `predict` is to write.
+class Options(NamedTuple):
+    """What `predict` is to write."""
 
-    Attributes:
-        out: a .csv or .jsonl file, in place of stdout.
-        top_k: how many of the best classes to list.
-        precision: the share of answers other than "unknown" that should be right.
-        xmp: write a sidecar beside each photo.
-        sort_into: a folder for one folder of links a class.
-        settings: "indoor" or "outdoor" by label, for the Places categories.
-    """
-
-    out: Path | None = None
-    top_k: int = 1
-    precision: float | None = None
-    xmp: bool = False
-    sort_into: Path | None = None
-    settings: Mapping[str, str] = field(default_factory=dict)
-
-
-@dataclass
-class _Job:
-    """The files that get a row, and what the output said of each before."""
-
-    files: list[str]
-    entries: list[Entry]
-    is_named: list[bool]  # by this command, and not only by an earlier one
-    n_deleted: int = 0
-    moved: set[int] = field(default_factory=set)  # rows that are listed under a new path
-
-
-@dataclass
-class _Written:
-    """The rows so far, how many there are of each kind, and the tags for sidecars and links."""
-
-    entries: list[Entry] = field(default_factory=list)
-    counts: Counter[str] = field(default_factory=Counter)
-    tags: list[tuple[str, str | None]] = field(default_factory=list)
+    out: Path | None = None  # a .csv or .jsonl file, in place of stdout
+    top_k: int = 1  # how many of the best classes to list
+    precision: float | None = None  # the share of answers other than "unknown" that should be right
+    xmp: bool = False  # write a sidecar beside each image
+    sort_into: Path | None = None  # a folder for one folder of links a class
+    replace_keywords: bool = False  # also withdraw our keywords and links of other classes
+    settings: Mapping[str, str] = {}  # "indoor" or "outdoor" by class, for the Places categories
 
 
 def predict(predictor: Predictor, paths: Sequence[Path], options: Options) -> None:
@@ -69,125 +39,108 @@ def predict(predictor: Predictor, paths: Sequence[Path], options: Options) -> No
     if options.sort_into:
         check_sort_folder(options.sort_into)
         if options.sort_into.resolve() in (path.resolve() for path in paths):
-            raise UserError("The links would be taken for photos: sort into a folder of their own.")
+            raise UserError("The links would be taken for images: sort into a folder of their own.")
     named = expand(paths)
     if not predictor.classifier.is_calibrated:
         log("These scores are uncalibrated: they rank the labels, and are not probabilities.")
     with claim(options.out) if options.out else nullcontext() as output:
         presence = Presence(paths, output.presence if output else None)
-        job = _gather(named, output, presence)
-        stored = store_images(predictor.encoders, job.files, [e.hash for e in job.entries])
-        job.moved = _moved(job, stored, presence)
-        written = _Written()
-        lines = _lines(predictor, job, stored, options, written)
+        job = _Job(predictor, named, output, presence)
         if output:
-            output.write(lines, written.entries, presence.record)
+            output.write(job.lines(options), job.entries, presence.record)
         else:
-            sys.stdout.buffer.writelines(lines)
+            sys.stdout.buffer.writelines(job.lines(options))
             sys.stdout.buffer.flush()
-    log(f"{len(written.entries)} file(s): {_counted(written.counts)}.")
-    if job.n_deleted:
-        log(f"{job.n_deleted} deleted file(s) are no longer listed.")
-    if job.moved:
-        log(f"{len(job.moved)} file(s) have moved, and are listed at their new place.")
-    if away := [n for n in stored.absent - job.moved if job.entries[n].label]:
-        log(
-            f"{len(away)} file(s) are not there now, such as {job.files[min(away)]}. They stay "
-            "listed, as their disk may be unmounted."
-        )
-    where = f"Features are stored in {store_size()}." if stored.is_kept else "Nothing was stored."
-    log(f"{stored.computed} went through the nets. {where}")
-    if options.xmp:
-        log(f"Sidecars: {_counted(write_sidecars(written.tags))}.")
+    log(f"{len(job.entries)} file(s): {_counted(job.counts)}.")
+    kept = f"Features are stored in {store_size()}" if job.stored.is_kept else "Nothing was stored"
+    log(f"{job.stored.computed} went through the nets. {kept}.")
+    scope = None if options.replace_keywords else predictor.classes
     if options.sort_into:
-        links = sort_into(options.sort_into, written.tags, paths)
+        links = sort_into(options.sort_into, job.tags, scope, paths)
         log(f"Links in {options.sort_into}: {_counted(links)}.")
+    if options.xmp:
+        log(f"Sidecars: {_counted(write_sidecars(job.tags, scope))}.")
 
 
-def _gather(named: list[str], output: Output | None, presence: Presence) -> _Job:
-    """The output's pictures that are not deleted, in their order, and then the new ones."""
-    if output is None:
-        return _Job(named, [Entry(file) for file in named], [True] * len(named))
-    paths, job = OutputPaths(output.path), _Job([], [], [])
-    new = {paths.identity(file): file for file in named}
-    for file in named:
-        if os.path.lexists(file):
-            presence.saw(file)
+class _Job:
+    """The images that get a row, with their `stored` features and the `counts` of their answers.
 
-    def add(file: str, entry: Entry, is_named: bool) -> None:
-        job.files.append(file)
-        job.entries.append(entry._replace(path=paths.written(file)) if is_named else entry)
-        job.is_named.append(is_named)
-
-    listed = set()
-    for entry in output.entries:
-        file = paths.file(entry.path)
-        if (identity := paths.identity(file)) in listed:
-            continue
-        listed.add(identity)
-        again = new.pop(identity, None)
-        if entry.label and presence.is_deleted(file):
-            job.n_deleted += 1
-        elif again or entry.label or not presence.is_deleted(file):
-            add(again or file, entry, bool(again))
-    for file in new.values():
-        add(file, Entry(""), True)
-    return job
-
-
-def _moved(job: _Job, stored: StoredImages, presence: Presence) -> set[int]:
-    """The rows of missing files whose content has turned up under a new path.
-
-    A copy does not stand for a file on a disk that is unmounted.
+    Attributes:
+        entries: the rows that `lines` has yielded so far.
+        tags: the named images among them, each with the names for its keywords and links.
     """
-    if not stored.absent:
-        return set()
-    arrived = {stored.hashes[n] for n, entry in enumerate(job.entries) if not entry.hash} - {b""}
-    return {
-        n
-        for n in stored.absent
-        if stored.hashes[n] in arrived and presence.is_off_its_disk(job.files[n])
-    }
+
+    def __init__(
+        self, predictor: Predictor, named: list[str], output: Output | None, presence: Presence
+    ) -> None:
+        self.entries: list[Entry] = []
+        self.tags: list[tuple[str, tuple[str, ...]]] = []
+        self._predictor, self._named, self.counts = predictor, set(named), Counter[str]()
+        # Each file, with what the output said of it.
+        self._before = _gather(named, output, presence) if output else {f: Entry(f) for f in named}
+        files, hashes = list(self._before), [entry.hash for entry in self._before.values()]
+        self.stored = stored = store_images(predictor.encoders, files, hashes)
+        # A missing file has moved if its content has turned up, and its own disk is mounted.
+        arrived = {new for new, old in zip(stored.hashes, hashes, strict=True) if new and not old}
+        absent = {files[n]: stored.hashes[n] for n in sorted(stored.absent)}
+        self._moved = {f for f in absent if absent[f] in arrived and presence.is_off_its_disk(f)}
+        if self._moved:
+            log(f"{len(self._moved)} file(s) have moved, and are listed at their new place.")
+        if away := [f for f in absent if f not in self._moved and self._before[f].label]:
+            log(
+                f"{len(away)} file(s) are not there now, such as {away[0]}. They stay listed, as "
+                "their disk may be unmounted."
+            )
+
+    def lines(self, options: Options) -> Iterator[bytes]:
+        """Score the images, and yield the output's lines."""
+        predictor, stored, counts, error = self._predictor, self.stored, self.counts, ""
+        # Where the label may be "unknown", the best class gets a column of its own.
+        abstains = options.precision or predictor.classifier.rejects_unfamiliar
+        ranks = min(options.top_k, len(predictor.classes)) if options.top_k > 1 or abstains else 0
+        as_json = options.out is not None and options.out.suffix.lower() == ".jsonl"
+        rows = RowFormat(as_json, predictor.classifier.is_calibrated, ranks, options.settings)
+        answers = predictor.predict_stored(stored, options.top_k, options.precision)
+        yield rows.header()
+        for n, (file, answer) in enumerate(zip(self._before, answers, strict=True)):
+            if file in self._moved:
+                continue
+            entry = self._before[file]
+            if answer.error and n in stored.absent and entry.label:
+                reason = "not there now, so this is an earlier answer"
+                answer = Prediction(entry.label, entry.confidence, error=reason)
+                counts["kept from before"] += 1
+            elif answer.error:
+                error = error or f": {file} ({answer.error})"
+                counts["failed"] += 1
+            else:
+                best = answer.top[0][0]
+                counts["labelled" if answer.label == best else UNKNOWN] += 1
+                if file in self._named and n not in stored.absent:
+                    is_sure = answer.label == best and answer.familiar is not False
+                    self.tags.append((file, (best,) if is_sure else ()))
+            content = stored.hashes[n].decode()
+            self.entries.append(Entry(entry.path, content, answer.label, answer.confidence))
+            yield rows.line(entry.path, answer)
+        if not (counts["labelled"] or counts[UNKNOWN]):
+            raise UserError(f"No image could be labelled{error}.")
 
 
-def _lines(
-    predictor: Predictor,
-    job: _Job,
-    stored: StoredImages,
-    options: Options,
-    written: _Written,
-) -> Iterator[bytes]:
-    """The output's lines. On the way, `written` is filled in."""
-    classifier, top_k, counts = predictor.classifier, options.top_k, written.counts
-    # Where the label may be "unknown", the best class gets a column of its own.
-    abstains = bool(options.precision) or classifier.rejects_unfamiliar
-    ranks = min(top_k, len(predictor.classes)) if top_k > 1 or abstains else 0
-    as_json = options.out is not None and options.out.suffix.lower() == ".jsonl"
-    rows = RowFormat(as_json, classifier.is_calibrated, ranks, options.settings)
-    predictions, error = predictor.predict_stored(stored, top_k, options.precision), ""
-    yield rows.header()
-    for n, (file, prediction) in enumerate(zip(job.files, predictions, strict=True)):
-        if n in job.moved:
-            continue
-        entry, is_away = job.entries[n], n in stored.absent
-        if prediction.error and is_away and entry.label:
-            reason = "not there now, so this is an earlier answer"
-            prediction = Prediction(entry.label, entry.confidence, error=reason)
-            counts["kept from before"] += 1
-        elif prediction.error:
-            error = error or f"{file} ({prediction.error})"
-            counts["failed"] += 1
+def _gather(named: list[str], output: Output, presence: Presence) -> dict[str, Entry]:
+    """The row of each file of `output` that is not deleted, and then of each new one."""
+    paths, rows, deleted = OutputPaths(output.path), {}, 0
+    for file in filter(os.path.lexists, named):
+        presence.saw(file)
+    new = {paths.identity(file): file for file in named}
+    for identity, entry in {paths.identity(paths.file(e.path)): e for e in output.entries}.items():
+        again, file = new.pop(identity, None), paths.file(entry.path)
+        if (entry.label or not again) and presence.is_deleted(file):
+            deleted += bool(entry.label)
         else:
-            is_unknown = prediction.label != prediction.top[0][0]
-            counts[UNKNOWN if is_unknown else "labelled"] += 1
-            if job.is_named[n] and not is_away and (options.xmp or options.sort_into):
-                is_doubtful = is_unknown or prediction.familiar is False
-                written.tags.append((file, None if is_doubtful else prediction.label))
-        content = stored.hashes[n].decode()
-        written.entries.append(Entry(entry.path, content, prediction.label, prediction.confidence))
-        yield rows.line(entry.path, prediction)
-    if not (counts["labelled"] or counts[UNKNOWN]):
-        raise UserError(f"No picture could be labelled{f': {error}' if error else ''}.")
+            rows[again or file] = entry._replace(path=paths.written(again)) if again else entry
+    if deleted:
+        log(f"{deleted} deleted file(s) are no longer listed.")
+    return rows | {file: Entry(paths.written(file)) for file in new.values()}
 
 
 def _counted(counts: Counter[str]) -> str:

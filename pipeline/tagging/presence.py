@@ -1,24 +1,14 @@
-"""Telling a deleted photo from one whose disk is not there at the moment.
+"""Telling a deleted image from one whose disk is not there at the moment.
 
 A missing file looks the same in both cases, so two facts are recorded about each folder while
-its photos are present: its disk, and its library (the folder that the user named, or the target
-of a link that leads out of it). A missing photo is deleted if that disk is mounted and that
-library still holds a picture. In any doubt it is not.
-
-    presence = Presence(named=paths_of_the_command, recorded=stored.get("presence"))
-    for photo in photos_of_this_command:
-        presence.saw(photo)
-    kept = [photo for photo in other_photos_in_the_output if not presence.is_deleted(photo)]
-    stored["presence"] = presence.record  # plain JSON, one entry a folder
-
-Paths are absolute, or relative to the working directory.
+its images are present: its disk, and its library (the folder that the user named, or the target
+of a link that leads out of it). A missing image is deleted if that disk is mounted and that
+library still holds an image. In any doubt it is not.
 """
-
-# Paths are strings here: pathlib takes seconds longer over 200,000 of them.
-# ruff: noqa: PTH112, PTH113, PTH118, PTH120
 
 import os
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
@@ -33,64 +23,47 @@ class Presence:
         recorded: The `record` of the last command that wrote the same output.
 
     Attributes:
-        record: The library and the disk of each folder with a photo that was seen or kept.
+        record: The library and the disk of each folder with an image that was seen or kept.
     """
 
-    def __init__(
-        self, named: Iterable[Path] = (), recorded: Mapping[str, list[str]] | None = None
-    ) -> None:
+    def __init__(self, named: Iterable[Path], recorded: Mapping[str, list[str]] | None) -> None:
         self.record: dict[str, list[str]] = {}
         self._known = dict(recorded or {})
         self._libraries = {os.path.realpath(path) for path in named if os.path.isdir(path)}
         self._libraries |= {library for library, _ in self._known.values()}
-        self._seen: set[str] = set()
-        self._real = cache(os.path.realpath)
-        self._library = cache(self._find_library)
-        self._disk = cache(self._find_disk)
-        self._is_available = cache(self._check_available)
-        self._has_pictures = cache(_has_pictures)
+        self._real, self._has_images = cache(os.path.realpath), cache(_has_images)
+        self._library, self._disk = cache(self._find_library), cache(self._find_disk)
 
-    def saw(self, photo: str) -> None:
-        """Record where `photo`, which exists now, lies. Call this before any `is_deleted`."""
-        folder = os.path.dirname(photo)
-        if folder not in self._seen:
-            self._seen.add(folder)
-            real = self._real(folder)
+    def saw(self, image: str) -> None:
+        """Record the library and disk of `image`, which exists. Call this before `is_deleted`."""
+        if (real := self._real(folder := os.path.dirname(image))) not in self.record:
             self._known[real] = self.record[real] = [self._library(folder), self._disk(real)]
 
-    def is_deleted(self, photo: str) -> bool:
-        """Whether `photo` is certainly gone. If it is not, its folder stays in `record`."""
-        folder = os.path.dirname(photo)
-        if self._is_available(folder) and _is_missing(photo):
-            return True
-        if (real := self._real(folder)) in self._known:
+    def is_deleted(self, image: str) -> bool:
+        """Whether `image` is certainly gone. If it is not, its folder stays in `record`."""
+        real = self._real(os.path.dirname(image))
+        if self.is_off_its_disk(image):
+            library = self._known.get(real, [""])[0]
+            if self._has_images(library) if library else _has_files(real):
+                return True
+        if real in self._known:
             self.record[real] = self._known[real]
         return False
 
-    def is_off_its_disk(self, photo: str) -> bool:
-        """Whether `photo` is missing although the disk that it was seen on is mounted."""
-        real = self._real(os.path.dirname(photo))
-        return (
-            real in self._known and self._disk(real) == self._known[real][1] and _is_missing(photo)
-        )
-
-    def _check_available(self, folder: str) -> bool:
-        real = self._real(folder)
+    def is_off_its_disk(self, image: str) -> bool:
+        """Whether `image` is missing although the disk that it was seen on, if any, is mounted."""
         try:
-            if real in self._known:
-                library, disk = self._known[real]
-                if self._disk(real) != disk:
-                    return False
-            else:
-                library = self._library(folder)
-                if _is_empty(_nearest_existing(real)):  # it may be a mount point
-                    return False
-            return self._has_pictures(library) if library else not _is_empty(real)
-        except OSError:
-            return False
+            os.lstat(image)  # a dangling link is not missing
+        except (FileNotFoundError, NotADirectoryError):
+            real = self._real(os.path.dirname(image))
+            with suppress(OSError):
+                return real not in self._known or self._disk(real) == self._known[real][1]
+        except OSError:  # nor is a file on a stale or forbidden mount
+            pass
+        return False
 
     def _find_library(self, folder: str) -> str:
-        """The outermost library above `folder`, or "" for photos that were named one by one."""
+        """The outermost library above `folder`, or "" for images that were named one by one."""
         real = self._real(folder)
         parent, name = os.path.split(folder)
         if name in ("", ".", "..") and folder != real:
@@ -107,27 +80,13 @@ class Presence:
         return f"{real}:{os.statvfs(real).f_fsid}" if os.path.ismount(real) else self._disk(parent)
 
 
-def _is_missing(path: str) -> bool:
-    """A dangling link is not missing, nor is a file on a stale or forbidden mount."""
-    try:
-        os.lstat(path)
-    except OSError as error:
-        return isinstance(error, FileNotFoundError | NotADirectoryError)
+def _has_files(folder: str) -> bool:
+    with suppress(OSError), os.scandir(folder) as entries:
+        return any(not entry.name.startswith(".") for entry in entries)
     return False
 
 
-def _nearest_existing(folder: str) -> str:
-    while _is_missing(folder):
-        folder = os.path.dirname(folder)
-    return folder
-
-
-def _is_empty(folder: str) -> bool:
-    with os.scandir(folder) as entries:
-        return all(entry.name.startswith(".") for entry in entries)
-
-
-def _has_pictures(library: str) -> bool:
+def _has_images(library: str) -> bool:
     return any(
         os.path.isfile(os.path.join(library, *folder.names, image))
         for folder in Walker().visit(Path(library))

@@ -18,6 +18,7 @@ from pipeline.runtime import device
 
 SAMPLE = Path(__file__).parents[1] / "fixtures/second-2.tar.xz"
 TAG = ("predict", "library", "--xmp", "--sort-into", "sorted", "--out", "tags.csv")
+KEYWORDS = ".//{*}hierarchicalSubject//{*}li"
 RUNS = ("default", "reviewed", "caffe", "joint")
 
 
@@ -78,8 +79,8 @@ def rows_of(name):
 
 def keywords(image):
     sidecar = Path(f"{image}.xmp")
-    items = ElementTree.parse(sidecar).iterfind(".//{*}TagsList//{*}li") if sidecar.exists() else ()
-    return {item.text for item in items}
+    items = ElementTree.parse(sidecar).iterfind(KEYWORDS) if sidecar.exists() else ()
+    return {item.text.replace("|", "/") for item in items}
 
 
 def links():
@@ -159,7 +160,7 @@ def test_the_same_tags_leave_keywords_and_links_as_they_are(project, no_net):
 
 def test_other_tags_replace_the_stored_keywords_and_links_but_not_the_users(project, no_net):
     assert keywords("library/0-00.jpg") == {"holiday", "beach"}
-    project.ok(*TAG, "--labels", ",".join(TINTS))
+    project.ok(*TAG, "--replace-keywords", "--labels", ",".join(TINTS))
     rows = rows_of("tags.csv")
     assert keywords("library/0-00.jpg") == {"holiday", "forest"}
     assert 'Rating="4"' in Path("library/0-00.jpg.xmp").read_text()

@@ -11,6 +11,7 @@ from pipeline.images.walk import SORTED_LINKS
 from pipeline.runtime.errors import UserError
 from pipeline.store.locks import wait_lock
 from pipeline.tagging.links import LOCK, check_sort_folder, sort_into
+from pipeline.tagging.output import Outcomes
 
 A, B, NAMESAKE = "lib/a.jpg", "lib/2019/b.jpg", "lib/2020/a.jpg"
 OUT = Path("sorted")
@@ -24,8 +25,9 @@ def library(tmp_path, monkeypatch):
         Path(photo).write_text(photo)
 
 
-def sort(tags, named="lib"):
-    return sort_into(OUT, tags.items(), [Path(named)])
+def sort(tags, named="lib", scope=None):
+    names = [(image, [] if name is None else [name]) for image, name in tags.items()]
+    return sort_into(OUT, names, scope, [Path(named)])
 
 
 def links():
@@ -42,13 +44,20 @@ def test_links_follow_the_labels():
     assert Path(B).read_text() == B
 
 
+def test_a_command_changes_only_the_links_in_its_scope():
+    assert sort_into(OUT, [(A, ["sea", "night"])], ["sea", "forest", "night"], []) == {"made": 2}
+    assert sort({A: "cat"}, scope=["cat", "dog"]) == {"made": 1, Outcomes.OTHERS: 2}
+    sort({A: None}, scope=["sea", "forest"])
+    assert links() == {"night/a.jpg": A, "cat/a.jpg": A}
+
+
 def test_a_rerun_from_elsewhere_writes_nothing(monkeypatch, tmp_path):
     sort({A: "beach"})
     files = [tmp_path / OUT / name for name in ("beach", "beach/a.jpg", SORTED_LINKS)]
     before = [(path.lstat().st_ino, path.lstat().st_mtime_ns) for path in files]
     Path("alias").symlink_to("lib")
     monkeypatch.chdir("other")
-    counts = sort_into(tmp_path / OUT, [("../alias/a.jpg", "beach")], [Path("../alias")])
+    counts = sort_into(tmp_path / OUT, [("../alias/a.jpg", ["beach"])], None, [Path("../alias")])
     assert counts == {"unchanged": 1}
     assert [(path.lstat().st_ino, path.lstat().st_mtime_ns) for path in files] == before
 
@@ -188,11 +197,12 @@ def test_a_file_system_without_links_is_named(monkeypatch):
 
 
 def test_a_link_that_cannot_be_made_is_counted(monkeypatch, capsys):
+    sort({B: "lake"})
     with monkeypatch.context() as patch:
         refuse_links(patch, errno.EACCES)
-        assert sort({A: "beach", B: "lake"}) == {"not made": 2}
+        assert sort({A: "beach", B: "lake"}) == {"not made": 1, "unchanged": 1}
     assert "beach/a.jpg: permission denied" in capsys.readouterr().err
-    assert sort({A: "beach", B: "lake"}) == {"made": 2}
+    assert sort({A: "beach", B: "lake"}) == {"made": 1, "unchanged": 1}
 
 
 def test_a_bad_folder_is_refused_and_nothing_is_written(monkeypatch, tmp_path):

@@ -7,7 +7,9 @@ import shutil
 from pathlib import Path
 
 import pytest
+from PIL import Image
 from support import TINTS, draw_picture
+from xmp_support import values
 
 from pipeline import Predictor
 from pipeline.encoding import extraction
@@ -85,7 +87,8 @@ def test_a_picture_is_decoded_once_wherever_it_moves(project, decoded, monkeypat
     monkeypatch.chdir("elsewhere")
     monkeypatch.setenv("PIPELINE_WORKSPACE", "features")
     again = project.predict("renamed", "--model", "../model.safetensors")
-    assert [row["confidence"] for row in again] == [row["confidence"] for row in first[:4]]
+    confidences = [[float(row["confidence"]) for row in rows] for rows in (again, first[:4])]
+    assert confidences[0] == pytest.approx(confidences[1], abs=2e-6)  # batches of other sizes
     assert len(decoded) == 4
 
 
@@ -283,6 +286,41 @@ def test_pictures_of_no_class_are_unknown_and_get_no_keyword_or_link(project):
         for link in Path("sorted").rglob("*.jpg")
     }
     assert links == tagged
+
+
+def test_a_second_label_set_keeps_the_first(project, tiny_siglip):
+    def tag(labels, *options):
+        words = ("--labels", labels, "--closed-set", "--xmp", "--sort-into", "sorted", *options)
+        errors = project.ok("predict", "new", *words).stderr
+        linked = {link.parent.name for link in Path("sorted").rglob("0.jpg")}
+        assert set(values("dc:subject", "new/0.jpg.xmp")) == linked
+        return len(linked), errors.count("1 of other classes kept (--replace-keywords")
+
+    draw_new(1)
+    assert [tag("sea,forest"), tag("cat,dog")] == [(1, 0), (2, 2)]
+    assert tag("cat,dog", "--replace-keywords") == (1, 0)
+    assert "needs --xmp" in project.fails("predict", "new", "--replace-keywords")
+    Path("new/0.jpg.xmp").write_text("<html/>")
+    assert "No sidecar could be written" in project.fails("predict", "new", "--xmp")
+
+
+def test_search_takes_several_examples_and_lists_no_copy_or_blank(project, tiny_siglip):
+    def found(*words):
+        rows = csv.DictReader(project.ok("search", "new", *words).stdout.splitlines())
+        return {row["path"]: float(row["score"]) for row in rows}
+
+    files = [str(file) for file in draw_new(3)]
+    shutil.copy("new/0.jpg", "new/copy.jpg")
+    Image.new("RGB", (60, 60)).save("new/black.jpg")
+    Path("examples").mkdir()
+    first, second = (shutil.copy(file, "examples") for file in files[:2])
+    scores = found("--like", first, "--like", second)
+    assert sorted(scores) == files and scores == found("--like", "examples")
+    assert scores[files[0]] == pytest.approx(scores[files[1]], abs=1e-5) and scores[files[0]] < 1
+    assert next(iter(found("--like", "new/black.jpg"))) == "new/black.jpg"
+    as_blank = found("--text", "blank")["new/black.jpg"]
+    listed = [found("--text", text).get("new/black.jpg") for text in ("barn", "a sea", "xyz", "q")]
+    assert None in listed and all(score >= as_blank for score in listed if score is not None)
 
 
 def test_a_job_that_labels_nothing_fails_and_writes_nothing(project, monkeypatch):

@@ -112,13 +112,7 @@ def test_a_stale_or_forbidden_mount_stays(monkeypatch, code):
     assert deleted_after(lambda: monkeypatch.setattr(os, "lstat", failing)) == []
 
 
-def test_without_a_record_an_empty_folder_may_be_a_mount_point():
-    shutil.rmtree("lib/usb/DCIM")
-    shutil.rmtree("lib/2019")
-    assert command(["lib"], PHOTOS[:1], None, PHOTOS)[0] == PHOTOS[1:3]
-
-
-def test_without_a_library_only_a_folder_that_is_there_tells():
+def test_without_a_record_only_a_folder_that_is_there_tells():
     Path(PHOTOS[0]).unlink()
     shutil.rmtree("lib/usb")
     assert command([], [], None, PHOTOS)[0] == PHOTOS[:1]

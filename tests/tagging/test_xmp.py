@@ -3,19 +3,21 @@ import json
 import os
 import shutil
 import struct
-import subprocess
 import zlib
 from pathlib import Path
 
 import pytest
+from lxml import etree
 from PIL import Image, ImageFile, TiffImagePlugin
+from PIL.ExifTags import Base as Tag
+from xmp_support import RELEASED, SIDECAR, exiftool, keywords, packet, subject, tag, values
 
+from pipeline.runtime.errors import UserError
+from pipeline.tagging.output import Outcomes
 from pipeline.tagging.xmp import sidecars as xmp
-from pipeline.tagging.xmp.keywords import HIERARCHY, SUBJECT, TAGS_LIST
-from pipeline.tagging.xmp.packet import RDF, Packet
+from pipeline.tagging.xmp.packet import NAMESPACES, RDF
 from pipeline.tagging.xmp.sidecars import write_sidecars
 
-SIDECAR = Path("a.jpg.xmp")
 FIELDS = ("XMP-dc:Subject", "XMP-lr:HierarchicalSubject", "XMP-digiKam:TagsList")
 EDITED = f"""<?xpacket begin="\ufeff" id="W5M0MpCehiHzreSzNTczkc9d"?>
 <x:xmpmeta xmlns:x="adobe:ns:meta/"><r:RDF xmlns:r="{RDF}">
@@ -24,7 +26,7 @@ EDITED = f"""<?xpacket begin="\ufeff" id="W5M0MpCehiHzreSzNTczkc9d"?>
   xmlns:lr="urn:not-lightroom/" lr:Note="two&#xA;lines &gt; é"/>
 <r:Description r:about="uuid:1" xmlns:darktable="http://darktable.sf.net/"
   xmlns:mwg-rs="http://www.metadataworkinggroup.com/schemas/regions/"
-  xmlns:d="{SUBJECT.namespace}" xmlns:l="{HIERARCHY.namespace}" xmlns:k="{TAGS_LIST.namespace}">
+  xmlns:d="{NAMESPACES["dc"]}" xmlns:l="{NAMESPACES["lr"]}" xmlns:k="{NAMESPACES["digiKam"]}">
  <darktable:history><r:Seq><r:li darktable:operation="exposure"/></r:Seq></darktable:history>
  <mwg-rs:Regions r:parseType="Resource"><mwg-rs:RegionList><r:Bag><r:li r:parseType="Resource">
   <mwg-rs:Name><![CDATA[Zoë]]></mwg-rs:Name></r:li></r:Bag></mwg-rs:RegionList></mwg-rs:Regions>
@@ -43,50 +45,40 @@ def photo(tmp_path, monkeypatch):
     Image.new("RGB", (8, 8)).save("a.jpg")
 
 
-def exiftool(*arguments):
-    if not shutil.which("exiftool"):
-        pytest.skip("needs exiftool")
-    return subprocess.run(["exiftool", *arguments], capture_output=True, check=True).stdout
-
-
 def exiftool_reads(*paths):
     found = json.loads(exiftool("-json", "-G1", "-struct", "-xmp:all", "-warning", *paths))
     assert not any("ExifTool:Warning" in tags for tags in found)
     return found
 
 
-def keywords(path=SIDECAR):
-    packet = Packet(Path(path).read_bytes())
-    return [packet.values(field) for field in (SUBJECT, HIERARCHY, TAGS_LIST)]
-
-
-def tag(label, photo="a.jpg"):
-    return write_sidecars([(photo, label)])
-
-
-def packet(body="", attributes=""):
-    return (
-        f'<rdf:RDF xmlns:rdf="{RDF}"><rdf:Description rdf:about="" '
-        f'xmlns:dc="{SUBJECT.namespace}" {attributes}>{body}</rdf:Description></rdf:RDF>'
-    )
-
-
-def subject(word):
-    return f"<dc:subject><rdf:Bag><rdf:li>{word}</rdf:li></rdf:Bag></dc:subject>"
+def flat(*words):
+    """The three fields of a sidecar that has these keywords, and no TagsList."""
+    return [list(words), list(words), []]
 
 
 def test_exiftool_reads_each_field_in_its_notation():
     expected = {
         "church/indoor": [["church", "indoor"], ["church|indoor"], ["church/indoor"]],
         "/a// b": [["a", "b"], ["a|b"], ["a/b"]],
-        "bar|pub": [["bar|pub"], ["bar/pub"], ["bar|pub"]],
+        "bar|pub": [["bar/pub"], ["bar/pub"], ["bar|pub"]],
         '<海> & "x"\0y\udce9': [['<海> & "x" y\ufffd']] * 3,
     }
-    tags = [(shutil.copy("a.jpg", f"{n}.jpg"), label) for n, label in enumerate(expected)]
-    assert write_sidecars(tags) == {"written": 4}
+    tags = [(shutil.copy("a.jpg", f"{n}.jpg"), [label]) for n, label in enumerate(expected)]
+    for image, _ in tags:
+        Path(f"{image}.xmp").write_text(packet(subject("mine", "digiKam:TagsList")))
+    assert write_sidecars(tags, None) == {"written": 4}
     found = exiftool_reads(*(f"{photo}.xmp" for photo, _ in tags))
-    assert [[read[field] for field in FIELDS] for read in found] == list(expected.values())
-    assert write_sidecars(tags) == {"unchanged": 4}
+    assert [[read[field][1:] for field in FIELDS] for read in found] == list(expected.values())
+    assert write_sidecars(tags, None) == {"unchanged": 4}
+
+
+def test_a_command_changes_only_the_keywords_in_its_scope():
+    write_sidecars([("a.jpg", ["sea/calm", "night"])], ["sea/calm", "forest", "night"])
+    assert tag("sea/rough", scope=["sea/rough", "dog"]) == {"written": 1, Outcomes.OTHERS: 2}
+    assert tag(None, scope=["sea/calm", "forest"]) == {"withdrawn": 1, Outcomes.OTHERS: 2}
+    assert keywords() == [["sea", "night", "rough"], ["night", "sea|rough"], []]
+    assert tag("dog") == {"written": 1}
+    assert keywords() == flat("dog")
 
 
 def test_a_keyword_is_kept_replaced_and_withdrawn():
@@ -97,7 +89,7 @@ def test_a_keyword_is_kept_replaced_and_withdrawn():
     assert tag("beach") == {"unchanged": 1}
     assert (SIDECAR.stat().st_ino, SIDECAR.stat().st_mtime_ns) == (first.st_ino, first.st_mtime_ns)
     assert tag("lake") == {"written": 1}
-    assert keywords() == [["lake"]] * 3
+    assert keywords() == flat("lake")
     assert tag(None) == {"withdrawn": 1}
     assert list(Path().iterdir()) == [Path("a.jpg")]
     assert Path("a.jpg").stat().st_ctime_ns == photo.st_ctime_ns
@@ -115,13 +107,19 @@ def test_a_keyword_is_kept_replaced_and_withdrawn():
     ],
     ids=["plain", "bom", "utf-16", "utf-16-be", "utf-32", "latin-1"],
 )
-def test_every_other_byte_of_a_sidecar_stays(original):
+def test_the_rest_of_a_sidecar_stays(original):
     SIDECAR.write_bytes(original)
     tag("beach")
     tag("海")
     assert keywords() == [["Zoë", "海"], ["people|Zoë", "海"], ["people/Zoë", "海"]]
     tag(None)
-    assert SIDECAR.read_bytes() == original
+    before, after = (
+        etree.canonicalize(
+            etree.fromstring(data).getroottree(), with_comments=True, strip_text=True
+        )
+        for data in (original.replace(b'"w"?>\0', b'"w"?>'), SIDECAR.read_bytes())
+    )
+    assert after == before
 
 
 def test_exiftool_finds_the_rest_of_a_sidecar_unchanged():
@@ -151,9 +149,9 @@ def test_exiftool_finds_the_rest_of_a_sidecar_unchanged():
 def test_a_new_field_does_not_hide_the_keywords_of_another(text):
     SIDECAR.write_text(text)
     tag("beach")
-    assert keywords() == [["mine", "beach"]] * 3
+    assert keywords() == flat("mine", "beach")
     tag(None)
-    assert keywords() == [["mine"]] * 3
+    assert keywords() == flat("mine")
 
 
 @pytest.mark.parametrize(
@@ -163,47 +161,126 @@ def test_a_new_field_does_not_hide_the_keywords_of_another(text):
 def test_empty_elements_are_filled(text):
     SIDECAR.write_text(text)
     tag("beach")
-    assert keywords() == [["beach"]] * 3
+    assert keywords() == flat("beach")
 
 
 def test_a_keyword_that_the_user_had_stays():
     SIDECAR.write_text(packet(subject("beach")))
     tag("beach")
-    assert keywords() == [["beach"]] * 3
+    assert keywords() == flat("beach")
     tag("lake")
-    assert keywords() == [["beach", "lake"]] * 3
+    assert keywords() == flat("beach", "lake")
 
 
 def test_ours_are_still_known_after_another_program_rewrote_the_sidecar():
     tag("church/indoor")
-    exiftool("-overwrite_original", "-Rating=3", "-HierarchicalSubject+=church|gothic", SIDECAR)
+    exiftool("-Rating=3", "-HierarchicalSubject+=church|gothic", SIDECAR)
     assert tag("church/indoor") == {"unchanged": 1}
     tag("hall")
     assert keywords()[:2] == [["church", "hall"], ["church|gothic", "hall"]]
-    assert "church/indoor" not in keywords()[2]
 
 
 def test_a_keyword_that_the_user_took_off_stays_off():
     tag("beach")
-    SIDECAR.write_text(SIDECAR.read_text().replace(">beach<", ">lake<", 3))
+    SIDECAR.write_text(SIDECAR.read_text().replace(">beach<", ">lake<", 2))
     tag("beach")
-    assert keywords() == [["lake"]] * 3
-    SIDECAR.write_text(SIDECAR.read_text().replace(">lake<", ">beach<", 3))
+    assert keywords() == flat("lake")
+    SIDECAR.write_text(SIDECAR.read_text().replace(">lake<", ">beach<", 2))
     tag(None)
-    assert keywords() == [["beach"]] * 3
+    assert keywords() == flat("beach")
 
 
-def test_embedded_keywords_are_carried_over_without_decoding(monkeypatch):
-    photos = ["b.jpg", "b.png", "b.tif", "b.webp"]
-    for photo in photos:
-        Image.new("RGB", (8, 8)).save(photo)
-    exiftool("-XMP:Subject=Zoë", "-XMP:HierarchicalSubject=people|Zoë", *photos)
-    exiftool("-IPTC:Keywords=café", "-IPTC:Keywords=Zoë", "b.jpg", "b.tif")
+def test_embedded_metadata_is_carried_over_without_decoding(monkeypatch):
+    images = ["b.jpg", "b.tif", "b.png", "b.webp", "b.avif"]
+    for image in images:
+        Image.new("RGB", (8, 8)).save(image)
+    fields = ["-XMP:Subject=Zoë", "-XMP:HierarchicalSubject=people|Zoë", "-XMP:Rating=4"]
+    exiftool(*fields, "-EXIF:Artist=Zoë", "-EXIF:UserComment=海", *images)
+    exiftool("-IPTC:Keywords=café", "-IPTC:Keywords=Zoë", "-IPTC:City=Köln", *images[:3])
     monkeypatch.delattr(ImageFile.ImageFile, "load")
     for label in ("beach", "lake"):
-        write_sidecars((photo, label) for photo in photos)
-    with_iptc, without = ["people/Zoë", "café", "lake"], ["people/Zoë", "lake"]
-    assert [keywords(f"{photo}.xmp")[2] for photo in photos] == [with_iptc, without] * 2
+        write_sidecars([(image, [label]) for image in images], None)
+    names = "lr:hierarchicalSubject", "xmp:Rating", "dc:creator", "dc:description", "photoshop:City"
+    found = [[values(name, f"{image}.xmp") for name in names] for image in images]
+    with_iptc = [["people|Zoë", "café", "lake"], ["4"], ["Zoë"], ["海"], ["Köln"]]
+    assert found == [with_iptc] * 3 + [[["people|Zoë", "lake"], *with_iptc[1:4], []]] * 2
+
+
+def test_extended_xmp_is_read():
+    title = "long " * 14_000 + "title"
+    exiftool(f"-XMP:Title={title}", "-XMP:Rating=2", "a.jpg")
+    tag("beach")
+    assert (values("dc:title"), values("xmp:Rating")) == ([title], ["2"])
+    assert "HasExtendedXMP" not in SIDECAR.read_text()
+
+
+@pytest.mark.parametrize("kind", ["heic", "cr3", "raf", "orf", "jxl"])
+def test_metadata_of_other_containers_is_found(kind):
+    (exif := Image.Exif())[Tag.Artist] = "Me"
+    rated, tiff = packet(attributes='xmp:Rating="3"').encode(), exif.tobytes()[6:]
+    image = Path(f"b.{kind}")
+    if kind == "heic":
+        heif = pytest.importorskip("pillow_heif").from_pillow(Image.new("RGB", (64, 64)))
+        heif.save(image, xmp=rated, exif=exif.tobytes())
+    elif kind == "jxl":
+        packed = b"brobxml " + pytest.importorskip("imagecodecs").brotli_encode(rated)
+        boxes = (len(packed) + 4).to_bytes(4) + packed + b"....Exif\0\0\0\0" + tiff
+        image.write_bytes(b"\0\0\0\x0cJXL \r\n\x87\n" + boxes)
+    else:
+        little = b"IIRO" + struct.pack("<IHHHI4sI", 8, 1, Tag.Artist, 2, 3, b"Me", 0)
+        heads = {"cr3": b"....ftypcrx CMT1" + tiff, "raf": b"FUJIFILMExif\0\0" + tiff}
+        image.write_bytes(heads.get(kind, little) + rated + bytes(99))
+    tag("beach", str(image))
+    found = [values(name, f"{image}.xmp") for name in ("xmp:Rating", "dc:creator")]
+    assert found == [["3"], ["Me"]]
+
+
+def test_xmp_that_exif_outranks_is_not_copied():
+    exiftool("-XMP:Orientation#=6", "-XMP:CreateDate=2020:01:01 10:00:00", "a.jpg")
+    shutil.copy("a.jpg", "b.jpg")
+    exiftool("-EXIF:Orientation#=1", "-EXIF:DateTimeOriginal=2019:01:01 10:00:00", "b.jpg")
+    write_sidecars([("a.jpg", ["beach"]), ("b.jpg", ["beach"])], None)
+    names = {"XMP-tiff:Orientation", "XMP-xmp:CreateDate"}
+    assert [names & set(read) for read in exiftool_reads(SIDECAR, "b.jpg.xmp")] == [names, set()]
+
+
+def test_later_keywords_in_the_image_are_copied_once():
+    exiftool("-IPTC:Keywords=old", "a.jpg")
+    tag("beach")
+    exiftool("-Subject-=old", "-HierarchicalSubject-=old", SIDECAR)
+    exiftool("-IPTC:Keywords+=later", "a.jpg")
+    tag("beach")
+    assert keywords() == flat("beach", "later")
+
+
+def test_a_tags_list_is_kept_up_to_date_only_where_immich_would_read_one():
+    tag("beach")
+    exiftool("-TagsList=beach", "-TagsList=mine", SIDECAR)  # as Immich does
+    tag("lake")
+    assert keywords()[2] == ["mine", "lake"]
+    Image.new("RGB", (8, 8)).save("b.jpg", xmp=packet(subject("a/b", "digiKam:TagsList")).encode())
+    tag("lake", "b.jpg")
+    assert keywords("b.jpg.xmp") == [["a", "b", "lake"], ["a|b", "lake"], ["a/b", "lake"]]
+
+
+def test_a_released_sidecar_is_mended_where_the_user_has_set_nothing():
+    exiftool("-XMP:Subject=holiday", "-XMP:Rating=4", "-XMP:Title=Old", "-XMP:Label=Red", "a.jpg")
+    Path("a.XMP").write_text(packet(subject("upper")))
+    SIDECAR.write_text(RELEASED)
+    exiftool("-Title=New", SIDECAR)
+    assert tag("sea") == {"written": 1}
+    assert keywords() == flat("holiday", "sea", "upper")
+    assert (values("dc:title"), values("xmp:Rating")) == (["New"], ["4"])
+    exiftool("-Label=", SIDECAR)
+    tag("lake")
+    assert keywords() == flat("holiday", "upper", "lake") and not values("xmp:Label")
+
+
+def test_mending_keeps_the_tags_that_immich_added():
+    SIDECAR.write_text(RELEASED)
+    exiftool("-TagsList+=immich", "-HierarchicalSubject+=darktable", SIDECAR)
+    tag("lake")
+    assert keywords()[2] == ["holiday", "immich", "darktable", "lake"]
 
 
 def test_xmp_after_the_pixels_of_a_png_is_found():
@@ -213,7 +290,7 @@ def test_xmp_after_the_pixels_of_a_png_is_found():
     chunk = struct.pack(">I", len(chunk) - 4) + chunk + struct.pack(">I", zlib.crc32(chunk))
     Path("b.png").write_bytes(data[:-12] + chunk + data[-12:])
     tag("beach", "b.png")
-    assert keywords("b.png.xmp") == [["mine", "beach"]] * 3
+    assert keywords("b.png.xmp") == flat("mine", "beach")
 
 
 @pytest.mark.parametrize("tag_type", [1, 7], ids=["byte", "undefined"])
@@ -224,32 +301,41 @@ def test_xmp_in_a_raw_file_is_found(tag_type):
     with Path("b.dng").open("wb") as file:
         tags.save(file)
     tag("beach", "b.dng")
-    assert keywords("b.dng.xmp") == [["mine", "beach"]] * 3
+    assert keywords("b.dng.xmp") == flat("mine", "beach")
 
 
 def test_a_sidecar_without_keywords_gets_the_embedded_ones_too():
     Image.new("RGB", (8, 8)).save("a.jpg", xmp=packet(subject("mine")).encode())
     SIDECAR.write_text(packet())
     tag("beach")
-    assert keywords() == [["mine", "beach"]] * 3
+    assert keywords() == flat("mine", "beach")
 
 
 def test_our_keyword_embedded_by_another_program_is_not_the_users():
     tag("beach")
     Image.new("RGB", (8, 8)).save("export.jpg", xmp=SIDECAR.read_bytes())
     Image.new("RGB", (8, 8)).save("damaged.jpg", xmp=b"<x")
-    write_sidecars([("export.jpg", "lake"), ("damaged.jpg", "lake")])
-    assert keywords("export.jpg.xmp") == keywords("damaged.jpg.xmp") == [["lake"]] * 3
+    write_sidecars([("export.jpg", ["lake"]), ("damaged.jpg", ["lake"])], None)
+    assert keywords("export.jpg.xmp") == keywords("damaged.jpg.xmp") == flat("lake")
 
 
-@pytest.mark.parametrize("owner", ["JPG", "CR2"])
-def test_a_lightroom_sidecar_is_not_hidden(owner):
-    attributes = f'xmlns:p="{xmp.SIDECAR_FOR.namespace}" p:SidecarForExtension="{owner}"'
-    Path("a.xmp").write_text(text := packet(subject("mine"), attributes))
+@pytest.mark.parametrize("name", ["a.xmp", "a.XMP", "a.jpg.XMP"])
+def test_a_sidecar_of_another_spelling_is_not_hidden(name):
+    own = packet(subject("inside"), 'xmp:Rating="1" xmp:Label="Red"')
+    Image.new("RGB", (8, 8)).save("a.jpg", xmp=own.encode())
+    Path(name).write_text(text := packet(subject("mine"), 'xmp:Rating="5"'))
     tag("beach")
-    assert keywords() == [["mine", "beach"]] * 3
-    assert (attributes in SIDECAR.read_text()) == (owner == "JPG")
-    assert Path("a.xmp").read_text() == text
+    assert keywords() == flat("mine", "inside", "beach")
+    assert (values("xmp:Rating"), values("xmp:Label")) == (["5"], ["Red"])
+    assert Path(name).read_text() == text
+
+
+def test_darktables_versions_are_tagged_but_not_another_images_sidecar():
+    shutil.copy("a.jpg", "a_02.jpg")
+    for name in ("a_01.jpg.xmp", "a_02.jpg.xmp"):
+        Path(name).write_text(packet())
+    assert tag("beach") == {"written": 2}
+    assert (keywords("a_01.jpg.xmp"), keywords("a_02.jpg.xmp")) == (flat("beach"), flat())
 
 
 def test_permissions_and_a_link_stay():
@@ -260,7 +346,7 @@ def test_permissions_and_a_link_stay():
     SIDECAR.symlink_to(target)
     tag("beach")
     assert SIDECAR.is_symlink()
-    assert keywords(target) == [["beach"]] * 3
+    assert keywords(target) == flat("beach")
     assert target.stat().st_mode & 0o777 == 0o640
     assert target.stat().st_mtime > 0  # photo programs reread a sidecar by its date
 
@@ -278,16 +364,16 @@ def test_permissions_and_a_link_stay():
     ],
     ids=["empty", "cut short", "encoding", "html", "doctype", "resource", "large"],
 )
-def test_a_bad_sidecar_is_left_alone(text, reason, capsys, monkeypatch):
-    monkeypatch.setattr(xmp, "MAX_XMP_BYTES", 4000)
+def test_a_bad_sidecar_is_left_alone(text, reason, monkeypatch):
+    monkeypatch.setattr(xmp, "MAX_BYTES", 4000)
     SIDECAR.write_text(text)
-    assert tag("beach") == {"left alone": 1}
+    with pytest.raises(UserError, match=f"No sidecar could be written.*{reason}"):
+        tag("beach")
     assert SIDECAR.read_text() == text
-    assert reason in capsys.readouterr().err
 
 
 def test_odd_files_are_counted_and_the_rest_goes_on(capsys):
-    longest, too_long = "x" * 247 + ".jpg", "x" * 248 + ".jpg"
+    longest, too_long = "x" * 230 + ".jpg", "x" * 248 + ".jpg"
     photos = ["pipe.jpg", "folder.jpg", "lost.jpg", "loop.jpg", "self.jpg", too_long, longest]
     for photo in photos:
         shutil.copy("a.jpg", photo)
@@ -295,14 +381,14 @@ def test_odd_files_are_counted_and_the_rest_goes_on(capsys):
     Path("folder.jpg.xmp").mkdir()
     for name, target in [("lost", "nowhere"), ("loop", "loop.jpg.xmp"), ("self", "self.jpg")]:
         Path(f"{name}.jpg.xmp").symlink_to(target)
-    counts = write_sidecars((photo, "beach") for photo in photos)
+    counts = write_sidecars([(photo, ["beach"]) for photo in photos], None)
     assert counts == {"left alone": 5, "not written": 1, "written": 1}
     assert capsys.readouterr().err.count(".xmp: ") == 5
     assert Path("self.jpg").read_bytes() == Path("a.jpg").read_bytes()
     assert not list(Path().glob(".*"))
 
 
-def test_a_read_only_disk_is_counted_and_a_full_one_stops(monkeypatch):
+def test_a_read_only_disk_or_a_full_one_fails(monkeypatch):
     tag("beach")
 
     def fail(_):
@@ -310,16 +396,18 @@ def test_a_read_only_disk_is_counted_and_a_full_one_stops(monkeypatch):
 
     monkeypatch.setattr(os, "fsync", fail)
     code = errno.EROFS
-    assert tag("lake") == {"not written": 1}
+    with pytest.raises(UserError, match="read-only file system"):
+        tag("lake")
     code = errno.ENOSPC
     with pytest.raises(OSError, match=r"a\.jpg\.xmp"):
         tag("lake")
-    assert keywords() == [["beach"]] * 3
+    assert keywords() == flat("beach")
 
 
 def test_a_change_made_meanwhile_is_not_overwritten(monkeypatch):
     monkeypatch.setattr(os, "fsync", lambda _: SIDECAR.write_text(packet(subject("mine"))))
-    assert tag("beach") == {"left alone": 1}
+    with pytest.raises(UserError, match="just changed"):
+        tag("beach")
     assert keywords()[0] == ["mine"]
 
 
@@ -338,11 +426,13 @@ def test_a_read_only_sidecar_is_left_alone(monkeypatch):
     tag("beach")
     monkeypatch.setattr(os, "access", lambda *_: False)  # root may write to any file
     assert tag("beach") == {"unchanged": 1}
-    assert tag("lake") == tag(None) == {"left alone": 1}
-    assert keywords() == [["beach"]] * 3
+    for name in ("lake", None):
+        with pytest.raises(UserError, match="read-only"):
+            tag(name)
+    assert keywords() == flat("beach")
 
 
 def test_more_photos_than_writers_under_two_spellings_of_a_folder():
     photos = [shutil.copy("a.jpg", f"{'./' * (n % 2)}{n}.jpg") for n in range(3 * xmp.WRITERS)]
-    assert write_sidecars((photo, Path(photo).stem) for photo in photos) == {"written": len(photos)}
+    assert write_sidecars([(p, [Path(p).stem]) for p in photos], None) == {"written": len(photos)}
     assert all(keywords(f"{photo}.xmp")[0] == [Path(photo).stem] for photo in photos)

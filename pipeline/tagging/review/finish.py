@@ -17,11 +17,11 @@ from pipeline.runtime.device import seeded
 from pipeline.runtime.errors import UserError
 from pipeline.store.features import FeatureStore
 from pipeline.tagging.output import NotOurs, OutputPaths, claim_for_listing
-from pipeline.tagging.ranking import NET
 from pipeline.tagging.review.labelling import Review
 from pipeline.tagging.review.labels import NONE
 from pipeline.tagging.review.model import UNDECIDED, Model
 from pipeline.tagging.review.tags import Tags
+from pipeline.tagging.search import NET
 from pipeline.tagging.xmp.sidecars import write_sidecars
 
 COLUMNS = ("path", "label", "confidence", "error", "calibrated", "source")
@@ -65,12 +65,13 @@ def write_tags(review: Review) -> Counter[str]:
 
 def write_keywords(review: Review) -> Counter[str]:
     """Write each tag into its photo's XMP sidecar. Returns the counts of `write_sidecars`."""
-    library = review.library
-    return write_sidecars(
-        (library.files[n], None if label == NONE else label)
-        for n, label, source in _answers(_final(review)[0])
+    library, tags = review.library, _final(review)[0]
+    names = (
+        (library.files[n], [label] if label and label != NONE else [])
+        for n, label, source in _answers(tags)
         if source and n not in library.errors
     )
+    return write_sidecars(names, tags.names)
 
 
 def export_model(review: Review) -> Classifier:

@@ -19,7 +19,7 @@ from pipeline.images.identity import image_hashes
 from pipeline.runtime.errors import UserError
 from pipeline.store.artefacts import digest
 from pipeline.store.shared import SharedStore
-from pipeline.tagging.ranking import NET
+from pipeline.tagging.search import NET
 from pipeline.tagging.zero_shot import DualEncoder
 
 CHUNK_ROWS = 2048

@@ -23,8 +23,8 @@ from pipeline.heads.label_errors import LabelCheck, check_scores, limited_rows
 from pipeline.heads.ood import Rejector
 from pipeline.heads.zero_shot import MARGIN, zero_shot_rejector
 from pipeline.nets.siglip_text import prompt
-from pipeline.tagging.ranking import FEATURE
 from pipeline.tagging.review.library import Library
+from pipeline.tagging.search import FEATURE
 
 UNDECIDED = -1  # in an array of class numbers, where the number of classes stands for none of them
 PSEUDO_LABELS = 10  # a class

@@ -8,10 +8,10 @@ import numpy as np
 
 from pipeline.runtime.errors import UserError
 from pipeline.store.artefacts import Info
-from pipeline.tagging.ranking import text_query
 from pipeline.tagging.review.labelling import Review
 from pipeline.tagging.review.model import UNDECIDED
 from pipeline.tagging.review.tags import Tags
+from pipeline.tagging.search import text_query
 
 PAGE_SIZE = 24
 SCORES_SHOWN = 6
@@ -58,7 +58,7 @@ def page(review: Review, view: View) -> Info:
     elif view.kind in ("text", "like"):
         found, is_waiting = np.flatnonzero(library.ready & unseen), False
         if view.kind == "text":
-            query = text_query(view.name)
+            query = text_query(library.siglip.text, view.name)
         elif library.ready[review.checked_number(view.like)]:
             query = library.vectors[view.like].float()
         else:

@@ -1,72 +1,158 @@
-"""The keywords stored inside a photo. Only its metadata is read, never its pixels."""
+"""The XMP, IPTC and EXIF metadata inside an image file, as XMP. No pixel is decoded."""
 
+import re
 import struct
-import zlib
+from collections.abc import Iterator
 from contextlib import suppress
-from typing import BinaryIO
+from pathlib import Path
+from typing import Any, BinaryIO
 
-from PIL import ExifTags, Image, IptcImagePlugin
+from PIL import Image
+from PIL.ExifTags import IFD
+from PIL.ExifTags import Base as Tag
 from PIL.JpegImagePlugin import JpegImageFile
+from PIL.PngImagePlugin import PngStream
+from PIL.TiffImagePlugin import ImageFileDirectory_v1
 
 from pipeline.images import formats
 from pipeline.images.decode import read_header
-from pipeline.tagging.xmp.keywords import Keyword, keyword_of, merged, users_keywords
-from pipeline.tagging.xmp.packet import BadPacket, Packet
+from pipeline.tagging.xmp.packet import MAX_BYTES, NOT_IN_XML, Packet
 
-IPTC_KEYWORDS = (2, 25)
-PNG_XMP = b"XML:com.adobe.xmp\0"
-MAX_XMP_BYTES = 16 * 2**20
-
-
-def embedded_keywords(photo: str) -> list[Keyword]:
-    """The XMP and IPTC keywords of the file `photo`. Damaged metadata gives none."""
-    from_xmp: list[Keyword] = []
-    from_iptc: list[Keyword] = []
-    with open(photo, "rb") as file:  # noqa: PTH123
-        head = file.read(formats.SIGNATURE_BYTES)
-        file.seek(0)
-        xmp, image = None, None
-        with suppress(Exception):  # Pillow's parsers raise many kinds on damaged files
-            if head.startswith(b"\x89PNG"):
-                xmp = _png_xmp(file)
-            elif formats.is_tiff(head):  # by its tags, as Pillow cannot open most RAW files
-                (tags := Image.Exif()).load_from_fp(file)
-                xmp = tags.get(ExifTags.Base.XMLPacket)
-                image = read_header(file)
-            else:
-                image = JpegImageFile(file) if head.startswith(b"\xff\xd8") else read_header(file)
-                xmp = image.info.get("xmp")
-            if image:
-                from_iptc = _iptc_keywords(image)
-    if isinstance(xmp, str | bytes):
-        with suppress(BadPacket):
-            from_xmp = users_keywords(Packet(xmp.encode() if isinstance(xmp, str) else xmp))
-    return merged(from_xmp, from_iptc)
+EXTENDED_XMP = b"http://ns.adobe.com/xmp/extension/\0"  # then a digest, a length and an offset
+SCANNED_BYTES = 2**21  # the formats that Pillow cannot read have their metadata at the start
+# IPTC's datasets by XMP property, in darktable's order of preference.
+IPTC_ARRAYS = {
+    "dc:title": ("Alt", [5]),
+    "dc:description": ("Alt", [120]),
+    "dc:rights": ("Alt", [116]),
+    "dc:creator": ("Seq", [80, 122, 118]),
+}
+IPTC_PHOTOSHOP = {90: "City", 95: "State", 101: "Country", 105: "Headline", 110: "Credit"}
+IPTC_KEYWORDS = 25
+# In the image, EXIF takes precedence over these. In a sidecar, Immich would prefer them to EXIF.
+BELOW_EXIF = {Tag.Orientation: "Orientation", Tag.DateTimeOriginal: "DateTimeOriginal|CreateDate"}
 
 
-def _iptc_keywords(image: Image.Image) -> list[Keyword]:
-    found = (IptcImagePlugin.getiptcinfo(image) or {}).get(IPTC_KEYWORDS, [])  # type: ignore[arg-type]
-    values = found if isinstance(found, list) else [found]
-    return [keyword_of([_iptc_text(value)]) for value in values if value]
+def embedded_metadata(image: str) -> list[Packet]:
+    """The XMP of the file `image`, then its IPTC and EXIF. Damaged metadata is passed over."""
+    blocks, tags, xmp = dict[str, Any](), dict[int, Any](), Packet()
+    with Path(image).open("rb") as file, suppress(Exception):  # Pillow's parsers raise many kinds
+        blocks.update(_blocks(file))
+        tags.update(_exif_tags(blocks["exif"]))
+    outranked = "|".join(names for tag, names in BELOW_EXIF.items() if tag in tags)
+    for data in filter(None, (blocks.get("xmp"), blocks.get("extended"))):
+        with suppress(ValueError):
+            xmp.fill_from(Packet(data), f"}}({outranked})$")
+    return [xmp, _converted(blocks.get("iptc") or b"", tags)]
 
 
-def _iptc_text(value: bytes) -> str:
-    """Many programs write UTF-8 without saying so, and older ones the Windows code page."""
-    try:
-        return value.decode()
-    except UnicodeDecodeError:
-        return value.decode("cp1252", "replace")
+def _blocks(file: BinaryIO) -> Iterator[tuple[Any, Any]]:
+    """The file's "xmp", "extended" (XMP), "iptc" and "exif" blocks, among others."""
+    head = file.read(formats.SIGNATURE_BYTES)
+    file.seek(0)
+    if head.startswith(b"\xff\xd8"):
+        jpeg = JpegImageFile(file)
+        yield from jpeg.info.items()
+        yield "iptc", jpeg.info.get("photoshop", {}).get(0x0404)
+        parts = [s[len(EXTENDED_XMP) + 36 :] for _, s in jpeg.applist if s.startswith(EXTENDED_XMP)]
+        yield "extended", b"".join(part[4:] for part in sorted(parts))
+    elif head.startswith(b"\x89PNG"):
+        yield from _png_blocks(file)
+    elif formats.is_tiff(head):  # by its tags, as Pillow cannot open most RAW files
+        (exif := Image.Exif()).load_from_fp(file)
+        yield "exif", exif
+        file.seek((raw := ImageFileDirectory_v1(exif.head)).next)
+        raw.load(file)  # as bytes, whatever type the writer has given them
+        yield "xmp", raw.tagdata.get(Tag.XMLPacket)
+        yield "iptc", raw.tagdata.get(Tag.IPTCNAA)
+    elif re.match(rb"(?s)RIFF|....ftyp(?!crx)", head):
+        yield from read_header(file).info.items()
+    else:
+        yield from _scanned_blocks(file.read(SCANNED_BYTES))
 
 
-def _png_xmp(file: BinaryIO) -> bytes | None:
-    """Pillow finds a chunk that follows the pixels only by decoding them."""
+def _png_blocks(file: BinaryIO) -> Iterator[tuple[Any, Any]]:
+    """Read chunk by chunk, as Pillow decodes the pixels to reach the chunks that follow them."""
     file.seek(8)
-    while len(header := file.read(8)) == 8:
-        length, kind = struct.unpack(">I4s", header)
-        following = file.tell() + length + 4
-        if kind == b"iTXt" and length <= MAX_XMP_BYTES and file.read(len(PNG_XMP)) == PNG_XMP:
-            body = file.read(length - len(PNG_XMP))
-            text = body[2:].split(b"\0", 2)[2]  # after two flags, a language and a translation
-            return zlib.decompressobj().decompress(text, MAX_XMP_BYTES) if body[0] else text
-        file.seek(following)
-    return None
+    stream = PngStream(file)
+    with suppress(struct.error, SyntaxError):  # the end of the file
+        while True:
+            kind, start, length = stream.read()
+            if kind in (b"iTXt", b"tEXt", b"zTXt", b"eXIf") and length <= MAX_BYTES:
+                with suppress(ValueError):
+                    stream.call(kind, start, length)
+            file.seek(start + length + 4)
+    yield from stream.im_info.items()
+    for key, text in stream.im_text.items():
+        if key.startswith("Raw profile type "):  # as Exiv2 and ImageMagick write them
+            yield key.split()[-1].replace("APP1", "exif"), bytes.fromhex(text.split("\n", 3)[3])
+
+
+def _scanned_blocks(data: bytes) -> Iterator[tuple[str, bytes]]:
+    """Find the blocks by their first bytes, as in CR3, RAF, ORF, RW2 and JPEG XL files."""
+    if formats.JXL.matches(data):
+        from imagecodecs import brotli_decode
+
+        for box in re.finditer(rb"(?s)(....)brob(Exif|xml )", data):
+            packed = data[box.end() : box.start() + int.from_bytes(box[1])]
+            data += box[2] + brotli_decode(packed, out=SCANNED_BYTES)
+    if start := re.search(rb"<x:x[am]pmeta", data):
+        yield "xmp", b"".join(data[start.start() :].partition(b"</" + start[0][1:] + b">")[:2])
+    if data.startswith(b"IIR"):  # ORF is TIFF with another signature
+        yield "exif", b"II*\0" + data[4:]
+    elif start := re.search(rb"(Exif\0+|CMT1)(?=II\*\0|MM\0\*)", data):
+        yield "exif", data[start.end() :]
+
+
+def _exif_tags(block: bytes | Image.Exif) -> Iterator[tuple[int, Any]]:
+    exif = block if isinstance(block, Image.Exif) else Image.Exif()
+    if isinstance(block, bytes):
+        exif.load(block)
+    yield from ((tag, exif[tag]) for tag in exif if tag != Tag.IPTCNAA)  # Pillow warns of its type
+    yield from (inner := exif.get_ifd(IFD.Exif)).items()
+    comment = inner.get(Tag.UserComment, b"")  # eight bytes name its character set
+    wide = "utf-16-be" if exif.endian == ">" else "utf-16-le"
+    text = comment[8:].decode(wide).encode() if comment[:7] == b"UNICODE" else comment[8:]
+    yield Tag.UserComment, "" if NOT_IN_XML.search(_text(text)) else text  # some cameras' is binary
+    owner = re.search(rb"(?s)\x09\0\x02\0 \0\0\0(....)", inner.get(Tag.MakerNote, b""))
+    if owner and exif.get(Tag.Make) == "Canon":  # the maker note's entry for OwnerName
+        exif.fp.seek(int.from_bytes(owner[1], "little"))
+        yield Tag.CameraOwnerName, exif.fp.read(32).partition(b"\0")[0]
+
+
+def _converted(iptc: bytes, exif: dict[int, Any]) -> Packet:
+    """The fields of IPTC and EXIF that photo programs stop showing once there is a sidecar."""
+    datasets: dict[int, list[str]] = {}
+    position = 0
+    while record := re.compile(rb"(?s)\x1c\x02(.)(..)").search(iptc, position):
+        position = record.end() + int.from_bytes(record[2])
+        datasets.setdefault(record[1][0], []).append(_text(iptc[record.end() : position]))
+    from_exif = {
+        "dc:description": [exif.get(Tag.UserComment), exif.get(Tag.ImageDescription)],
+        "dc:rights": [exif.get(Tag.Copyright)],
+        "dc:creator": [exif.get(Tag.Artist), exif.get(Tag.CameraOwnerName)],
+    }
+    packet = Packet()
+    for name, (array, numbers) in IPTC_ARRAYS.items():
+        choices = [*map(datasets.get, numbers), *([_text(raw)] for raw in from_exif.get(name, []))]
+        packet.put(name, next((texts for texts in choices if texts and all(texts)), []), array)
+    for number, name in IPTC_PHOTOSHOP.items():
+        packet.put(f"photoshop:{name}", datasets.get(number, [])[:1], None)
+    windows = exif.get(Tag.XPKeywords)
+    keywords = windows.decode("utf-16-le", "ignore").split(";") if type(windows) is bytes else []
+    packet.put("dc:subject", datasets.get(IPTC_KEYWORDS, []) + keywords)
+    if isinstance(stars := exif.get(Tag.Rating), int):
+        packet.put("xmp:Rating", [str(stars if stars <= 5 else -1)], None)
+    elif isinstance(percent := exif.get(Tag.RatingPercent), int):
+        packet.put("xmp:Rating", [str(percent // 20)], None)
+    return packet
+
+
+def _text(value: object) -> str:
+    """Many programs write UTF-8 without saying so, and older ones the Windows code page."""
+    raw = value.encode("latin-1", "replace") if isinstance(value, str) else value  # Pillow's codec
+    raw = raw.replace(b"\0", b" ").strip() if isinstance(raw, bytes) else b""
+    try:
+        return raw.decode()
+    except UnicodeDecodeError:
+        return raw.decode("cp1252", "replace")

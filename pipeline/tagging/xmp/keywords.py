@@ -1,94 +1,128 @@
-"""The three XMP keyword fields: which keywords are the user's, and which we may replace.
+"""The keywords of a sidecar: which are the user's, and which we may replace.
 
-The sidecar itself records the class and the items that we added to each field. If a photo program
-drops that record, the keywords become the user's, so nothing of theirs is ever removed.
+A keyword is written as in lr:hierarchicalSubject, such as "church|indoor". The sidecar itself
+records what we added. If a photo program drops that record, the keywords become the user's.
 """
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable
 
-from pipeline.tagging.xmp.packet import Packet, Property
+from pipeline.tagging.xmp import darktable
+from pipeline.tagging.xmp.packet import NOT_IN_XML, Packet, qualified
 
-Keyword = tuple[str, ...]  # its levels, from the top
+SUBJECT, HIERARCHY, TAGS_LIST = FIELDS = "dc:subject", "lr:hierarchicalSubject", "digiKam:TagsList"
+# The record.
+TAGGED_AS = "scenePipeline:TaggedAs"  # the image's names, also those that the user took off
+ADDED = "scenePipeline:AddedHierarchicalSubject"  # the keywords that are ours
+ADDED_LEVELS = "scenePipeline:AddedSubject"  # the items of dc:subject that are ours
+WITHDRAWN = "scenePipeline:Withdrawn"  # our earlier keywords, which darktable may write back
+COPIED = "scenePipeline:Copied"  # the user's keywords elsewhere, when they were last read
+WRITTEN = "scenePipeline:Written"  # Unix time in microseconds
 
-SUBJECT = Property("http://purl.org/dc/elements/1.1/", "subject", "dc")
-HIERARCHY = Property("http://ns.adobe.com/lightroom/1.0/", "hierarchicalSubject", "lr")
-TAGS_LIST = Property("http://www.digikam.org/ns/1.0/", "TagsList", "digiKam", "Seq")
-
-NAMESPACE = "urn:scene-pipeline:xmp/"
-TAGGED_AS = Property(NAMESPACE, "TaggedAs", "scenePipeline")
-ADDED = {
-    SUBJECT: Property(NAMESPACE, "AddedSubject", "scenePipeline"),
-    HIERARCHY: Property(NAMESPACE, "AddedHierarchicalSubject", "scenePipeline"),
-    TAGS_LIST: Property(NAMESPACE, "AddedTagsList", "scenePipeline"),
-}
-
-
-def keyword_of(levels: Iterable[str]) -> Keyword:
-    """The `levels` that are not empty, without the characters that XML cannot hold."""
-    spaced = (re.sub(r"[\x00-\x1f\x7f]", " ", level).strip() for level in levels)
-    return tuple(re.sub("[\ud800-\udfff\ufffe\uffff]", "\ufffd", s) for s in spaced if s)
+# Neither hierarchy has an escape, so a separator inside a name becomes the other one.
+SWAP_SEPARATORS = str.maketrans("/|", "|/")
+WHOLE_COMMA = str.maketrans(",", "\u201a")  # darktable cuts at a comma, but not at this lookalike
 
 
-def has_keywords(packet: Packet) -> bool:
-    """Whether `packet` has a keyword, or had one of ours."""
-    return any(packet.values(prop) for prop in (*ADDED, TAGGED_AS))
+def keyword_of(name: str) -> str:
+    """The keyword for the class or tag `name`, whose levels are separated by slashes."""
+    text = NOT_IN_XML.sub("\ufffd", re.sub(r"[\x00-\x1f\x7f]", " ", name)).translate(WHOLE_COMMA)
+    return "|".join(filter(None, map(str.strip, text.translate(SWAP_SEPARATORS).split("|"))))
 
 
-def users_keywords(packet: Packet) -> list[Keyword]:
-    """The keywords in any field of `packet` that we did not add."""
-    found = [keyword_of(item.split("|")) for item in _users_items(packet, HIERARCHY)]
-    listed = _items(TAGS_LIST, found)
-    found += [keyword_of(i.split("/")) for i in _users_items(packet, TAGS_LIST) if i not in listed]
-    return merged(found, [keyword_of([item]) for item in _users_items(packet, SUBJECT)])
+def users_keywords(*packets: Packet) -> list[str]:
+    """The keywords of `packets` that we did not add, less those that repeat an earlier one."""
+    found: list[str] = []
+    for packet in packets:
+        known = {k.translate(WHOLE_COMMA) for k in (*found, *_items(SUBJECT, found))}
+        known.update(packet.values(ADDED))
+        found += [k for k in _keywords(packet) if k.translate(WHOLE_COMMA) not in known]
+    return found
 
 
-def merged(*sources: Sequence[Keyword]) -> list[Keyword]:
-    """The keywords of all `sources`, less flat ones that repeat a level of an earlier source."""
-    keywords: dict[Keyword, None] = {}
-    for source in sources:
-        levels = {(level,) for keyword in keywords for level in keyword}
-        keywords |= dict.fromkeys(k for k in source if k and k not in levels)
-    return list(keywords)
-
-
-def retag(packet: Packet, keyword: Keyword, inherited: Sequence[Keyword] = ()) -> bytes:
-    """The packet with `keyword` in place of the one that we added before.
+def retag(
+    packet: Packet,
+    wanted: Collection[str],
+    scope: Collection[str] | None,
+    inherited: Collection[str] = (),
+    tags_list: bool = False,
+) -> int:
+    """Put `wanted` in place of our keywords in `scope`. Returns how many others of ours remain.
 
     Args:
-        packet: The sidecar as it is.
-        keyword: The class, or () to add none.
-        inherited: The user's keywords from elsewhere, which the sidecar would hide.
+        packet: the sidecar.
+        wanted: the image's keywords. One that the user has taken off stays off.
+        scope: the keywords that may be withdrawn, or None for all of ours.
+        inherited: the user's keywords from elsewhere, which the sidecar would hide.
+        tags_list: create digiKam:TagsList. Immich prefers it, and darktable never updates it.
     """
-    tagged_as = ["/".join(keyword)] if keyword else []
-    is_same_class = packet.values(TAGGED_AS) == tagged_as
-    users = users_keywords(packet)
-    wanted = {TAGGED_AS: tagged_as}
-    for field, added in ADDED.items():
-        present = packet.values(field)
-        ours = [item for item in packet.values(added) if item in present]
-        if is_same_class:  # a keyword that the user took off stays off
-            wanted[added] = ours
-            continue
-        theirs = [item for item in present if item not in ours]
-        if field == SUBJECT:  # a keyword of the user's may have come to share a level with ours
-            theirs += [item for item in _items(field, users) if item in ours]
-        if keyword and not present:  # programs read one field only, so a new one must be whole
-            theirs += _items(field, users)
-        theirs += _items(field, inherited)
-        wanted[added] = [item for item in _items(field, [keyword]) if item not in theirs]
-        wanted[field] = theirs + wanted[added]
-    return packet.with_values(dict(sorted(wanted.items(), key=lambda i: i[0] not in ADDED)))
+    present, hierarchy = _keywords(packet), set(packet.values(HIERARCHY))
+    tagged = set(_items(TAGS_LIST, packet.values(TAGGED_AS)))
+    ours, withdrawn = set(packet.values(ADDED)), set(packet.values(WITHDRAWN))
+    our_levels = set(packet.values(ADDED_LEVELS))
+    if darktable.has_overwritten(packet, written_at(packet)):
+        tagged -= ours - hierarchy
+        ours |= withdrawn & hierarchy
+        our_levels.update(_items(SUBJECT, withdrawn & hierarchy))
+    gone = {k for k in tagged | ours if scope is None or k.translate(WHOLE_COMMA) in scope}
+    gone -= set(wanted)
+    removed, new = ours & gone, [k for k in wanted if k not in tagged]
+    inherited = [k for k in inherited if k not in ours]
+    theirs = [k for k in present if k not in ours] + inherited
+    keywords = [k for k in present if k not in removed] + inherited + new
+    ours = {k for k in keywords if k not in theirs}
+
+    our_levels |= set(_items(SUBJECT, new)) - {*packet.values(SUBJECT), *_items(SUBJECT, theirs)}
+    for field in FIELDS:
+        items, extra = packet.values(field), inherited + new
+        if items or field != TAGS_LIST or tags_list:
+            stale = our_levels if field == SUBJECT else set(_items(field, removed))
+            stale = stale.difference(_items(field, keywords))
+            if extra and not items:  # programs read one field only, so a new one must be whole
+                extra = keywords
+            items = [item for item in items if item not in stale] + _items(field, extra)
+            packet.put(field, items, "Seq" if field == TAGS_LIST else "Bag")
+
+    if packet.values(darktable.IMPORTED):
+        packet.put(WITHDRAWN, sorted((withdrawn | removed) - set(keywords)))
+    packet.put(TAGGED_AS, _items(TAGS_LIST, sorted((tagged - gone).union(wanted))))
+    packet.put(ADDED, sorted(ours))
+    packet.put(ADDED_LEVELS, sorted(our_levels.intersection(_items(SUBJECT, ours))))
+    return len(ours.difference(wanted))
 
 
-def _users_items(packet: Packet, field: Property) -> list[str]:
-    ours = packet.values(ADDED[field])
-    return [item for item in packet.values(field) if item not in ours]
+def written_at(packet: Packet) -> int:
+    """When we last changed `packet`, in microseconds, or 0 if it does not say."""
+    return int(text) if (text := "".join(packet.values(WRITTEN))).isdecimal() else 0
 
 
-def _items(field: Property, keywords: Sequence[Keyword]) -> list[str]:
-    """Neither hierarchy has an escape, so a separator inside a name becomes the other one."""
+def is_from_release(packet: Packet) -> bool:
+    """Whether release 0.2 wrote `packet`: its record has no time, or only its keywords are left."""
+    is_bare = packet.names() == set(map(qualified, FIELDS))
+    return is_bare or bool(packet.values(TAGGED_AS) and not written_at(packet))
+
+
+def mend_tags_list(packet: Packet, is_needed: bool) -> None:
+    """Remove the TagsList of release 0.2, unless it `is_needed` or has keywords of its own."""
+    listed, added = packet.values(TAGS_LIST), packet.values("scenePipeline:AddedTagsList")
+    hierarchy = _items(TAGS_LIST, packet.values(HIERARCHY))
+    if listed and not added:  # the user had the keyword there
+        packet.put(ADDED, [])
+    elif listed and set(added) <= set(listed):  # or else the user has edited the list since
+        is_needed |= not set(listed) <= {*hierarchy, *added}
+        packet.put(TAGS_LIST, listed + hierarchy if is_needed else [])
+    packet.put("scenePipeline:AddedTagsList", [])
+
+
+def _keywords(packet: Packet) -> list[str]:
+    """The keywords in any field. An item of dc:subject may be only a level of another keyword."""
+    nested = packet.values(HIERARCHY) + _items(TAGS_LIST, packet.values(TAGS_LIST))
+    levels = {*_items(SUBJECT, nested), *packet.values(ADDED_LEVELS)}
+    return list(dict.fromkeys(nested + [k for k in packet.values(SUBJECT) if k not in levels]))
+
+
+def _items(field: str, keywords: Iterable[str]) -> list[str]:
+    """`keywords` as `field` holds them. For TAGS_LIST this is its own inverse."""
     if field == SUBJECT:
-        return list(dict.fromkeys(level for keyword in keywords for level in keyword))
-    separator, substitute = ("|", "/") if field == HIERARCHY else ("/", "|")
-    return [separator.join(s.replace(separator, substitute) for s in k) for k in keywords if k]
+        return [level for keyword in keywords for level in keyword.split("|") if level]
+    return [k.translate(SWAP_SEPARATORS) if field == TAGS_LIST else k for k in keywords]

@@ -1,234 +1,132 @@
-"""Reading and editing the lists of text in an XMP packet.
-
-Edits are spliced into the original text, so every other byte stays as it was. A DOM would not do:
-minidom writes an attribute's line breaks unescaped, and the next reader takes them for spaces.
-"""
+"""Reading and editing the top-level properties of an XMP packet."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import NamedTuple
-from xml.parsers import expat
-from xml.sax.saxutils import escape, quoteattr
+from collections.abc import Sequence
+from copy import deepcopy
+from functools import cache
 
+from lxml import etree
+
+NAMESPACES = {
+    "darktable": "http://darktable.sf.net/",
+    "dc": "http://purl.org/dc/elements/1.1/",
+    "digiKam": "http://www.digikam.org/ns/1.0/",
+    "lr": "http://ns.adobe.com/lightroom/1.0/",
+    "photoshop": "http://ns.adobe.com/photoshop/1.0/",
+    "scenePipeline": "urn:scene-pipeline:xmp/",
+    "xmp": "http://ns.adobe.com/xap/1.0/",
+}
 RDF = "http://www.w3.org/1999/02/22-rdf-syntax-ns#"
-EMPTY_PACKET = f"""<?xml version="1.0" encoding="UTF-8"?>
-<x:xmpmeta xmlns:x="adobe:ns:meta/">
- <rdf:RDF xmlns:rdf="{RDF}">
- </rdf:RDF>
-</x:xmpmeta>
-""".encode()
-
-_ATTRIBUTE = re.compile(rb"""\s+([^\s=]+)\s*=\s*(?:"[^"]*"|'[^']*')""")
-_START_TAG = re.compile(rb"<([^\s/>]+)(?:%s)*\s*/?>" % _ATTRIBUTE.pattern)
-_DECLARED_ENCODING = re.compile(rb"""<\?xml[^>]*encoding\s*=\s*["']([\w.-]+)""")
-
-_Edit = tuple[int, int, bytes]  # start, end and replacement
+ABOUT, DESCRIPTION, ITEM = (f"{{{RDF}}}{name}" for name in ("about", "Description", "li"))
+ARRAYS = [f"{{{RDF}}}{kind}" for kind in ("Bag", "Seq", "Alt")]
+LANGUAGE = "{http://www.w3.org/XML/1998/namespace}lang"
+EMPTY = f'<x:xmpmeta xmlns:x="adobe:ns:meta/"><rdf:RDF xmlns:rdf="{RDF}"/></x:xmpmeta>'.encode()
+NOT_IN_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
+MAX_BYTES = 16 * 2**20
 
 
 class BadPacket(ValueError):
     """Data that cannot be edited safely. The message gives the reason."""
 
 
-class Property(NamedTuple):
-    """A top-level property: its namespace and name, and the prefix and array type to write."""
-
-    namespace: str
-    name: str
-    prefix: str
-    array: str = "Bag"
-
-
-@dataclass(eq=False)
-class _Element:
-    name: tuple[str, ...]  # namespace and local name
-    attributes: dict[tuple[str, ...], tuple[str, str]]  # name -> (name as written, value)
-    tag: re.Match[bytes]
-    content_end: int = 0
-    end: int = 0
-    text: str = ""
-    children: list["_Element"] = field(default_factory=list)
-
-    @property
-    def prefix(self) -> str:
-        return "".join(self.tag[1].decode().rpartition(":")[:2])
+@cache
+def qualified(name: str) -> str:
+    """The property `name`, such as "dc:title", in lxml's form "{namespace}title"."""
+    prefix, local = name.split(":")
+    return f"{{{NAMESPACES[prefix]}}}{local}"
 
 
 class Packet:
-    """The XMP in `data`, in any encoding. Raises BadPacket if it is something else."""
+    """The XMP in `data`. Raises BadPacket if `data` is anything else.
 
-    def __init__(self, data: bytes) -> None:
-        self._encoding = _encoding(data)
+    Attributes:
+        descriptions: the rdf:Description elements, whose attributes and children are properties.
+        is_changed: whether it has been edited.
+    """
+
+    def __init__(self, data: bytes = EMPTY) -> None:
+        parser = etree.XMLParser(resolve_entities=False, load_dtd=False, no_network=True)
+        data = data if b"\0" in data[:4] else data.rstrip(b"\0")  # padding, unless it is UTF-16
         try:
-            self._xml = data.decode(self._encoding).encode()
-            root = _parse(self._xml.rstrip(b"\0 \t\r\n"))
-        except (UnicodeError, LookupError, expat.ExpatError) as error:
-            raise BadPacket(f"it cannot be parsed ({error})") from None
-        candidates = root.children if root.name[0] == "adobe:ns:meta/" else [root]
-        found = [element for element in candidates if element.name == (RDF, "RDF")]
-        if len(found) != 1:
+            self._tree = etree.fromstring(data, parser).getroottree()
+        except etree.XMLSyntaxError as error:
+            raise BadPacket(f"it cannot be parsed ({error.msg})") from None
+        if self._tree.docinfo.doctype:
+            raise BadPacket("it has a DOCTYPE, which XMP does not allow")
+        root = self._tree.getroot()
+        self._rdf = root.find(f"{{{RDF}}}RDF") if root.tag.startswith("{adobe:ns:meta/}") else root
+        if self._rdf is None or self._rdf.tag != f"{{{RDF}}}RDF":
             raise BadPacket("it is not XMP")
-        self._rdf = found[0]
+        self.descriptions = self._rdf.findall("*") or [etree.SubElement(self._rdf, DESCRIPTION)]
+        self.descriptions[0].set(ABOUT, self.descriptions[0].get(ABOUT, ""))
+        self.is_changed = False
 
-    def values(self, prop: Property) -> list[str]:
-        """The items of the array `prop`. A simple value counts as one item."""
-        values = []
-        for description in self._rdf.children:
-            if prop[:2] in description.attributes:
-                values.append(description.attributes[prop[:2]][1])
-            for element in description.children:
-                if element.name == prop[:2]:
-                    array = _array(element)
-                    values += [item.text for item in (array.children if array else [element])]
-        return [value.strip() for value in values if value.strip()]
+    def __bytes__(self) -> bytes:
+        etree.indent(self._tree, " ")
+        encoding = self._tree.docinfo.encoding
+        return etree.tostring(self._tree, encoding=encoding, xml_declaration=True)
 
-    def with_values(self, wanted: Mapping[Property, Sequence[str]]) -> bytes:
-        """The packet with each property holding its `wanted` items. An emptied one is removed."""
-        edits: list[_Edit] = []
-        dropped: set[_Element] = set()
-        new = {}
-        for prop, values in wanted.items():
-            if set(values) != set(self.values(prop)):
-                edits += self._remove_attributes(prop)
-                if missing := self._edit_arrays(prop, values, edits, dropped):
-                    new[prop] = missing
-        for description in self._rdf.children:
-            gone = [element for element in description.children if element in dropped]
-            is_bare = set(description.attributes) <= {(RDF, "about")}
-            if gone and gone == description.children and is_bare:
-                gone = [description]
-            edits += [self._removal(element) for element in gone]
-        if new:
-            edits.append(self._addition(self._rdf, self._description(new)))
-        xml = self._xml
-        for start, end, replacement in sorted(edits, reverse=True):
-            xml = xml[:start] + replacement + xml[end:]
-        return xml.decode().encode(self._encoding, "xmlcharrefreplace")
+    def names(self) -> set[str]:
+        """The qualified names of its properties."""
+        children = {child.tag for child in self._rdf.iterfind("*/*")}
+        return children.union(*(each.attrib for each in self.descriptions)) - {ABOUT}
 
-    def _edit_arrays(
-        self, prop: Property, values: Sequence[str], edits: list[_Edit], dropped: set[_Element]
-    ) -> list[str]:
-        """Extends `edits` and `dropped`. Returns the values that no existing array can take."""
-        arrays = []
-        for element in (e for d in self._rdf.children for e in d.children if e.name == prop[:2]):
-            array = _array(element)
-            if array and (values or any(_is_qualified(item) for item in array.children)):
-                arrays.append(array)
+    def values(self, name: str) -> list[str]:
+        """The items of the array `name`. A simple value counts as one item."""
+        texts = [each.get(qualified(name), "") for each in self.descriptions]
+        for element in self._elements(name):
+            texts += [item.text or "" for item in element.findall(f"*/{ITEM}") or [element]]
+        return [text.strip() for text in texts if text.strip()]
+
+    def put(self, name: str, values: Sequence[str], array: str | None = "Bag") -> None:
+        """Make `values` the items of `name`. A property with no item left is removed.
+
+        Args:
+            name: the property.
+            values: its texts. Items that it has already keep their place and their qualifiers.
+            array: "Bag", "Seq" or "Alt" for a property that is new, or None for a simple value.
+        """
+        values = [text for value in values if (text := NOT_IN_XML.sub("", value).strip())]
+        if (missing := dict.fromkeys(values)).keys() == set(self.values(name)):
+            return
+        self.is_changed = True
+        for description in self.descriptions:
+            description.attrib.pop(qualified(name), None)
+        target = None
+        for element in self._elements(name):
+            items = next(element.iterchildren(ARRAYS), None)
+            if items is None and (len(element) or element.attrib) and not element.get(LANGUAGE):
+                raise BadPacket(f"its {name} is not a list of text")
+            for item in element.findall(f"*/{ITEM}"):
+                missing.pop(text := (item.text or "").strip(), None)
+                if text and text not in values:
+                    item.getparent().remove(item)
+            if items is not None and (len(items) or missing):
+                target = items
             else:
-                dropped.add(element)
-        missing = dict.fromkeys(values)
-        for item in (item for array in arrays for item in array.children):
-            text = item.text.strip()
-            missing.pop(text, None)
-            if text and text not in values:
-                edits.append(self._removal(item))
-        if arrays and missing:
-            edits.append(self._addition(arrays[0], _items(list(missing), arrays[0].prefix)))
-        return [] if arrays else list(missing)
+                element.getparent().remove(element)
+        if missing and target is None:
+            prefix = name.partition(":")[0]  # declared here, so that it cannot clash
+            namespace = {prefix: NAMESPACES[prefix]}
+            element = etree.SubElement(self.descriptions[0], qualified(name), nsmap=namespace)
+            target = etree.SubElement(element, f"{{{RDF}}}{array}") if array else element
+        for text in missing:
+            language = {LANGUAGE: "x-default"} if array == "Alt" else {}
+            (etree.SubElement(target, ITEM, language) if array else target).text = text  # type: ignore
 
-    def _remove_attributes(self, prop: Property) -> Iterator[_Edit]:
-        for description in self._rdf.children:
-            if prop[:2] in description.attributes:
-                written = description.attributes[prop[:2]][0].encode()
-                for match in _ATTRIBUTE.finditer(self._xml, *description.tag.span()):
-                    if match[1] == written:
-                        yield match.start(), match.end(), b""
+    def fill_from(self, other: "Packet", skipped: str) -> None:
+        """Copy the properties that only `other` has, except for names that match `skipped`."""
+        for description in map(deepcopy, other.descriptions):
+            unwanted = self.names() | {name for name in other.names() if re.search(skipped, name)}
+            for name in unwanted:
+                description.attrib.pop(name, None)
+            description[:] = [each for each in description.findall("*") if each.tag not in unwanted]
+            description.set(ABOUT, self.descriptions[0].get(ABOUT))  # all must agree on it
+            if len(description) or len(description.attrib) > 1:
+                etree.cleanup_namespaces(description)
+                self._rdf.append(description)
+                self.descriptions.append(description)
+                self.is_changed = True
 
-    def _description(self, properties: Mapping[Property, list[str]]) -> str:
-        """A description of its own, as its prefixes then cannot clash with the packet's."""
-        key = (RDF, "about")  # all descriptions must agree on it
-        about = next((d.attributes[key][1] for d in self._rdf.children if key in d.attributes), "")
-        namespaces = {prop.prefix: prop.namespace for prop in properties}
-        if self._rdf.prefix != "rdf:":
-            namespaces["rdf"] = RDF
-        text = f"\n  <rdf:Description rdf:about={quoteattr(about)}"
-        text += "".join(f'\n    xmlns:{prefix}="{uri}"' for prefix, uri in namespaces.items()) + ">"
-        for prop, values in properties.items():
-            text += f"\n   <{prop.prefix}:{prop.name}>\n    <rdf:{prop.array}>"
-            text += _items(values, "rdf:")
-            text += f"\n    </rdf:{prop.array}>\n   </{prop.prefix}:{prop.name}>"
-        return text + "\n  </rdf:Description>"
-
-    def _addition(self, parent: _Element, text: str) -> _Edit:
-        if parent.tag[0].endswith(b"/>"):
-            return parent.end - 2, parent.end, b">%s</%s>" % (text.encode(), parent.tag[1])
-        position = self._before_space(parent.content_end)
-        return position, position, text.encode()
-
-    def _removal(self, element: _Element) -> _Edit:
-        return self._before_space(element.tag.start()), element.end, b""
-
-    def _before_space(self, position: int) -> int:
-        while self._xml[position - 1] in b" \t\r\n":
-            position -= 1
-        return position
-
-
-def _items(values: Sequence[str], prefix: str) -> str:
-    texts = (escape(value, {"\r": "&#13;"}) for value in values)
-    return "".join(f"\n     <{prefix}li>{text}</{prefix}li>" for text in texts)
-
-
-def _is_qualified(item: _Element) -> bool:
-    """An item whose value is not its text. It is never edited."""
-    return not item.text.strip() and bool(item.children or item.attributes)
-
-
-def _array(element: _Element) -> _Element | None:
-    """The array in a property's element, or None if it has a simple value."""
-    if not element.children and not _is_qualified(element):
-        return None
-    kinds = [(RDF, name) for name in ("Bag", "Seq", "Alt")]
-    if len(element.children) == 1 and element.children[0].name in kinds:
-        return element.children[0]
-    raise BadPacket(f"its {element.tag[1].decode()} is not a list of text")
-
-
-def _encoding(data: bytes) -> str:
-    """A codec that keeps the byte order mark as a character, so that it is written back."""
-    for name in ("utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be"):
-        if data.startswith(("\ufeff".encode(name), "<".encode(name))):
-            return name
-    declared = _DECLARED_ENCODING.match(data)
-    name = declared[1].decode() if declared else "utf-8"
-    return "utf-8" if name.lower().startswith("utf") else name
-
-
-def _parse(xml: bytes) -> _Element:
-    parser = expat.ParserCreate("utf-8", namespace_separator="\x01")
-    parser.namespace_prefixes = True
-    parser.buffer_text = True
-    roots: list[_Element] = []
-    stack: list[_Element] = []
-
-    def start(name: str, attributes: dict[str, str]) -> None:
-        tag = _START_TAG.match(xml, parser.CurrentByteIndex)
-        assert tag  # expat has just accepted it
-        element = _Element(tuple(name.split("\x01")[:2]), {}, tag)
-        for key, value in attributes.items():
-            parts = key.split("\x01")  # namespace, name and prefix, or only a name
-            element.attributes[tuple(parts[:2])] = (":".join(parts[:0:-1]), value)
-        (stack[-1].children if stack else roots).append(element)
-        stack.append(element)
-
-    def end(name: str) -> None:
-        element = stack.pop()
-        if element.tag[0].endswith(b"/>"):
-            element.end = element.tag.end()
-        else:
-            element.content_end = parser.CurrentByteIndex
-            element.end = xml.index(b">", element.content_end) + 1
-
-    def text(data: str) -> None:
-        if not stack[-1].children:
-            stack[-1].text += data
-
-    def doctype(*_: object) -> None:
-        raise BadPacket("it has a DOCTYPE, which XMP does not allow")
-
-    parser.StartElementHandler = start
-    parser.EndElementHandler = end
-    parser.CharacterDataHandler = text
-    parser.StartDoctypeDeclHandler = doctype
-    parser.Parse(xml, True)
-    return roots[0]
+    def _elements(self, name: str) -> list[etree._Element]:
+        return [found for each in self.descriptions for found in each.iterchildren(qualified(name))]

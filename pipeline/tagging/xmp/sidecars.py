@@ -1,208 +1,202 @@
-"""`predict --xmp`: each photo's class as a keyword in the sidecar `photo.jpg.xmp`."""
+"""`predict --xmp`: each image's class and tags as keywords in the sidecar `photo.jpg.xmp`.
 
-# Paths are strings here: pathlib takes seconds longer over 200,000 of them.
-# ruff: noqa: PTH105, PTH108, PTH110, PTH114, PTH116, PTH118, PTH120, PTH122, PTH123
+Photo programs stop reading an image's other metadata once it has this sidecar, so a new sidecar
+starts as a copy of that metadata.
+"""
 
-import errno
 import os
-import secrets
+import re
 import shutil
-import stat
+import time
 from collections import Counter, deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from functools import cache, lru_cache
 from pathlib import Path
-from typing import NamedTuple
 
 from pipeline.images.walk import is_image_name
 from pipeline.runtime.console import progress
-from pipeline.store.atomic import sweep
-from pipeline.tagging.outcomes import Outcomes
-from pipeline.tagging.xmp.embedded import MAX_XMP_BYTES, embedded_keywords
-from pipeline.tagging.xmp.keywords import (
-    Keyword,
-    has_keywords,
-    keyword_of,
-    merged,
-    retag,
-    users_keywords,
+from pipeline.store.atomic import replacing
+from pipeline.tagging.output import Outcomes
+from pipeline.tagging.xmp import darktable, keywords
+from pipeline.tagging.xmp.embedded import embedded_metadata
+from pipeline.tagging.xmp.packet import EMPTY, MAX_BYTES, BadPacket, Packet
+
+SCRATCH = re.compile(r"\.(.+\.xmp\.\d+|scene-pipeline-xmp\.\w+)\.tmp")  # of `replacing`, or of 0.2
+VERSION_SIDECAR = re.compile(r"(.+)_\d{2,4}(\.[^.]+)\.xmp")  # darktable's photo_01.jpg.xmp
+# Besides keywords: edits that darktable would apply a second time, and data about the file's bytes.
+NOT_COPIED = (
+    r"}(subject|hierarchicalSubject|TagsList|SidecarForExtension|HasExtendedXMP|Thumbnails)$"
+    r"|scene-pipeline|darktable.sf.net/}(?!colorlabels)|ns.google.com/photos/(?!1.0/panorama)"
 )
-from pipeline.tagging.xmp.packet import EMPTY_PACKET, BadPacket, Packet, Property
-
-# Not named after the sidecar, whose name may be as long as a name can be.
-SCRATCH = ".scene-pipeline-xmp.{}.tmp"
-SIDECAR_FOR = Property("http://ns.adobe.com/photoshop/1.0/", "SidecarForExtension", "photoshop")
 MAX_CACHED_BYTES = 4096
-# A write mostly waits for the disk, which can flush many files in one go.
-WRITERS = 16
+WRITERS = 16  # a write mostly waits for the disk, which can flush many files in one go
 
 
-def write_sidecars(tags: Iterable[tuple[str, str | None]]) -> Counter[str]:
-    """Put each photo's class into its sidecar, in place of the one that we put there before.
+def write_sidecars(
+    tags: Iterable[tuple[str, Collection[str]]], scope: Collection[str] | None
+) -> Counter[str]:
+    """Bring each image's keywords up to date. Raises a UserError if no sidecar could be written.
 
     Args:
-        tags: Each photo's path and its class. With None our keyword is withdrawn.
+        tags: each image's path, and the names of its class and tags.
+        scope: the names that the command speaks for. Our other keywords stay, unless it is None.
 
     Returns:
-        The number of sidecars that were "written", "unchanged", "withdrawn", "left alone" (they
-        cannot be edited safely) and "not written" (the system refused). A photo without a class
-        and without a sidecar is not counted.
+        The number of sidecars "written", "unchanged", "withdrawn", "left alone" (they cannot be
+        edited safely) and "not written" (the system refused), and of keywords in `Outcomes.OTHERS`.
     """
-    tags = list(tags)
-    planner = _Planner()
-    outcomes = Outcomes()
+    tags, editor, outcomes = list(tags), _Editor(scope), Outcomes()
     pending: deque[tuple[str, str, Future[None]]] = deque()
 
-    def finish_oldest() -> None:
-        photo, outcome, write = pending.popleft()
-        with _counting_problems(outcomes, photo):
-            write.result()
-            outcomes.add(outcome)
+    def finish_writes(left: int) -> None:
+        while len(pending) > left:
+            path, outcome, write = pending.popleft()
+            with outcomes.attempt("not written", path):
+                write.result()
+                outcomes.counts[outcome] += 1
 
     with ThreadPoolExecutor(WRITERS) as pool:
-        for photo, label in progress("Writing sidecars", len(tags), "photo", iterable=tags):
-            with _counting_problems(outcomes, photo):
-                change = planner.plan(photo, label)
-                if change.old != change.new:
-                    outcome = "written" if label else "withdrawn"
-                    pending.append((photo, outcome, pool.submit(_apply, *change)))
-                elif change.old is not None:
-                    outcomes.add("unchanged")
-            if len(pending) > 2 * WRITERS:
-                finish_oldest()
-        while pending:
-            finish_oldest()
-    return outcomes.counts
+        for image, names in progress("Writing sidecars", len(tags), "image", iterable=tags):
+            for path in editor.sidecars_of(image):
+                with outcomes.attempt("not written", path):
+                    old = _read(path)
+                    new, others = editor.edit(image, old, names)
+                    outcomes.counts[Outcomes.OTHERS] += others
+                    if new != old:
+                        outcome = "written" if names else "withdrawn"
+                        pending.append((path, outcome, pool.submit(_write, path, old, new)))
+                    elif old is not None:
+                        outcomes.counts["unchanged"] += 1
+            finish_writes(2 * WRITERS)
+        finish_writes(0)
+    return outcomes.require("No sidecar could be written", "written", "withdrawn", "unchanged")
 
 
-@contextmanager
-def _counting_problems(outcomes: Outcomes, photo: str) -> Iterator[None]:
-    try:
-        yield
-    except BadPacket as error:
-        outcomes.add_problem("left alone", f"{photo}.xmp", error)
-    except OSError as error:
-        outcomes.add_problem("not written", f"{photo}.xmp", error)
+class _Editor:
+    """Works out the new content of sidecars, for one command."""
+
+    def __init__(self, scope: Collection[str] | None) -> None:
+        self._keyword = cache(keywords.keyword_of)
+        self._scope = None if scope is None else set(map(self._keyword, scope))
+        self._now = time.time_ns() // 1000
+        self._edited = darktable.edited_images()
+        self._real, self._list = cache(os.path.realpath), cache(_list_sidecars)
+        # Sidecars that hold nothing but our keywords are alike, and are parsed once.
+        self._cached_edit = lru_cache(maxsize=8192)(self._edit)
+
+    def sidecars_of(self, image: str) -> list[str]:
+        """The path of the sidecar of `image`, and those of its other versions in darktable."""
+        folder, name = os.path.split(image)
+        versions = self._list(self._real(folder))[1].get(name, [])
+        return [f"{image}.xmp", *(os.path.join(folder, version) for version in versions)]
+
+    def edit(self, image: str, old: bytes | None, names: Iterable[str]) -> tuple[bytes | None, int]:
+        """The sidecar's new content, or None for no file, and our keywords outside the scope."""
+        wanted = tuple(map(self._keyword, names))
+        if old is None and not wanted:
+            return None, 0
+        folder, name = os.path.split(image)
+        stem, listed = os.path.splitext(name)[0], self._list(self._real(folder))[0]
+        spellings = [f"{name}.XMP"] + [f"{stem}.xmp", f"{stem}.XMP"] * (not is_image_name(stem))
+        paths = [os.path.join(folder, spelling) for spelling in spellings if spelling in listed]
+        edit = self._cached_edit if len(old or b"") <= MAX_CACHED_BYTES else self._edit
+        new, others, up_to = edit(old, wanted)
+        if any(os.stat(path).st_ctime_ns // 1000 > up_to for path in (image, *paths)):
+            sources = [(image, packet) for packet in embedded_metadata(image) if packet.names()]
+            for path in reversed(paths):
+                with suppress(BadPacket):
+                    sources.insert(0, (path, Packet(_read(path) or b"")))
+            if sources:
+                new, others, _ = self._edit(old, wanted, sources)
+        is_edited = (self._real(folder), name) in self._edited
+        if new != old and is_edited and b"darktable:history" not in (old or b""):
+            raise BadPacket(
+                "darktable would lose its edits of this image, which are only in its database. "
+                'Select the image there, and use "write sidecar files" first'
+            )
+        return new, others
+
+    def _edit(
+        self, old: bytes | None, wanted: tuple[str, ...], sources: Sequence[tuple[str, Packet]] = ()
+    ) -> tuple[bytes | None, int, float]:
+        """Edit a sidecar, given the image's other metadata as `sources`, each with its file.
+
+        Returns as `edit` does, and the time before which a change to a source is of no account.
+        """
+        packet = Packet(EMPTY if old is None else old)
+        written, is_released = keywords.written_at(packet), keywords.is_from_release(packet)
+        if not (wanted or written or is_released):
+            return old, 0, float("inf")
+        packets = [each for _, each in sources]
+        found, known = keywords.users_keywords(*packets), packet.values(keywords.COPIED)
+        # Immich would prefer the image's own TagsList to the fields of a sidecar without one.
+        embedded = [each for path, each in sources if not path.lower().endswith(".xmp")]
+        tags_list = any(each.values(keywords.TAGS_LIST) for each in embedded)
+        if is_released:  # it copied keywords from everywhere but a file ending in .XMP
+            known = keywords.users_keywords(*(p for path, p in sources if path[-4:] != ".XMP"))
+            keywords.mend_tags_list(packet, tags_list)
+            darktable.mend_rating(packet, keywords.TAGGED_AS, packets)
+        elif not written and any(map(packet.values, (keywords.HIERARCHY, keywords.TAGS_LIST))):
+            known = found  # the user's sidecar takes precedence over them already
+        for each in packets if old is None or is_released else ():
+            packet.fill_from(each, NOT_COPIED)
+        inherited = [keyword for keyword in found if keyword not in known]
+        others = keywords.retag(packet, wanted, self._scope, inherited, tags_list)
+
+        if not any(map(packet.values, (keywords.TAGGED_AS, keywords.WITHDRAWN))):
+            packet.put(keywords.COPIED, [])
+            packet.put(keywords.WRITTEN, [])
+        elif packet.is_changed or not written:
+            packet.put(keywords.COPIED, known + found)
+            packet.put(keywords.WRITTEN, [str(self._now)], None)
+            darktable.mark(packet, self._now)
+        if not packet.is_changed:
+            return old, others, written
+        return bytes(packet) if packet.names() else None, others, written
 
 
-class _Change(NamedTuple):
-    path: str
-    old: bytes | None  # None stands for no file
-    new: bytes | None
-
-
-class _Planner:
-    def __init__(self) -> None:
-        self._real = cache(os.path.realpath)
-        self._sweep_once = cache(_sweep)
-        self._keyword = cache(lambda label: keyword_of((label or "").split("/")))
-        # The sidecars that hold nothing but a class are alike, and are parsed once.
-        self._cached_edit = lru_cache(maxsize=8192)(_edit)
-
-    def plan(self, photo: str, label: str | None) -> _Change:
-        path = f"{photo}.xmp"
-        is_link = os.path.islink(path)
-        if is_link and not os.path.exists(path := os.path.realpath(path)):
-            raise BadPacket("it is a link that leads nowhere")
-        # By its real path, as a second sweep would catch our own writes in progress.
-        self._sweep_once(self._real(os.path.dirname(path)))
-        keyword = self._keyword(label)
-        old = _read(path)
-        if old is None and not keyword:
-            return _Change(path, None, None)
-
-        base, inherited = _from_lightroom(photo) if old is None else (old, [])
-        edit = self._cached_edit if len(base) <= MAX_CACHED_BYTES else _edit
-        new, had_keywords = edit(base, keyword, ())
-        is_first = old is None or not had_keywords  # from now on it hides the photo's keywords
-        if keyword and is_first and (inherited := merged(inherited, embedded_keywords(photo))):
-            new, _ = edit(base, keyword, tuple(inherited))
-        is_emptied = new == EMPTY_PACKET and new != old and not is_link
-        return _Change(path, old, None if is_emptied else new)
-
-
-def _edit(data: bytes, keyword: Keyword, inherited: tuple[Keyword, ...]) -> tuple[bytes, bool]:
-    packet = Packet(data)
-    return retag(packet, keyword, inherited), has_keywords(packet)
-
-
-def _from_lightroom(photo: str) -> tuple[bytes, list[Keyword]]:
-    """What a new sidecar starts from, and further keywords for it.
-
-    A program that reads both names stops reading `photo.xmp` once `photo.jpg.xmp` exists, so that
-    file is copied. If it belongs to a raw file of the same name, only its keywords are.
-    """
-    stem, suffix = os.path.splitext(photo)
-    with suppress(BadPacket, OSError):
-        if not is_image_name(stem) and (data := _read(f"{stem}.xmp")):
-            packet = Packet(data)
-            keywords = users_keywords(packet)
-            if all(f".{owner.lower()}" == suffix.lower() for owner in packet.values(SIDECAR_FOR)):
-                return data, keywords
-            return EMPTY_PACKET, keywords
-    return EMPTY_PACKET, []
+def _list_sidecars(folder: str) -> tuple[set[str], dict[str, list[str]]]:
+    """The sidecars in `folder`, and the versions' sidecars by image. Removes old scratch files."""
+    names: set[str] = set()
+    versions: dict[str, list[str]] = {}
+    with suppress(OSError):
+        names = set(os.listdir(folder))
+    for name in names:
+        if SCRATCH.fullmatch(name):
+            with suppress(OSError):
+                os.unlink(os.path.join(folder, name))
+        elif (match := VERSION_SIDECAR.fullmatch(name)) and name[:-4] not in names:
+            versions.setdefault(match[1] + match[2], []).append(name)
+    return {name for name in names if name.endswith((".xmp", ".XMP"))}, versions
 
 
 def _read(path: str) -> bytes | None:
-    try:
-        status = os.stat(path)
-    except OSError as error:
-        if error.errno in (errno.ENOENT, errno.ENAMETOOLONG):
-            return None
-        raise
-    if not stat.S_ISREG(status.st_mode):  # opening a pipe would wait for ever
-        raise BadPacket("it is not a regular file")
-    if status.st_size > MAX_XMP_BYTES:
-        raise BadPacket(f"it is larger than {MAX_XMP_BYTES // 2**20} MB")
+    if not os.path.lexists(path):
+        return None
+    if not os.path.isfile(path):  # opening a pipe would wait for ever
+        raise BadPacket("it is not a regular file, or a link to one")
+    if os.path.getsize(path) > MAX_BYTES:
+        raise BadPacket(f"it is larger than {MAX_BYTES // 2**20} MB")
     with open(path, "rb") as file:
         return file.read()
 
 
-def _apply(path: str, old: bytes | None, new: bytes | None) -> None:
+def _write(path: str, old: bytes | None, new: bytes | None) -> None:
+    """Replace `old` by `new` atomically, with the old file's owner and permissions."""
     if old is not None and not os.access(path, os.W_OK):
         raise BadPacket("it is read-only")
-    if new is None:
-        _check_unchanged(path, old, new)
-        Path(path).unlink(missing_ok=True)
-    else:
-        _replace(path, old, new)
-
-
-def _check_unchanged(path: str, old: bytes | None, new: bytes | None) -> None:
-    if _read(path) not in (old, new):
-        raise BadPacket("another program has just changed it")
-
-
-def _replace(path: str, old: bytes | None, new: bytes) -> None:
-    """Atomically, with the old file's owner and permissions."""
-    scratch = os.path.join(os.path.dirname(path), SCRATCH.format(secrets.token_hex(8)))
-    try:
-        with open(scratch, "xb") as file:
-            if old is not None:
-                _copy_permissions(path, scratch)
-            file.write(new)
-            file.flush()
-            os.fsync(file.fileno())
-        _check_unchanged(path, old, new)
-        os.replace(scratch, path)
-    except BaseException:
-        with suppress(OSError):
-            os.unlink(scratch)
-        raise
-
-
-def _copy_permissions(source: str, target: str) -> None:
-    """As far as the user's rights and the file system allow."""
-    status = os.stat(source)
-    with suppress(OSError):
-        os.chown(target, -1, status.st_gid)
-        os.chown(target, status.st_uid, -1)
-    with suppress(OSError):
-        shutil.copystat(source, target)
-
-
-def _sweep(folder: str) -> None:
-    with suppress(OSError):
-        sweep(Path(folder), SCRATCH.format("*"))
+    if new is None and not os.path.islink(path) and _read(path) == old:
+        return os.unlink(path)
+    with replacing(Path(os.path.realpath(path))) as scratch, scratch.open("xb") as file:
+        if old is not None:
+            with suppress(OSError):  # the user's rights or the file system may not allow it
+                shutil.copystat(path, scratch)
+                os.chown(scratch, -1, os.stat(path).st_gid)
+                os.chown(scratch, os.stat(path).st_uid, -1)
+        file.write(new or EMPTY)
+        file.flush()
+        os.fsync(file.fileno())  # the slow part, so it comes before the check
+        if _read(path) not in (old, new):
+            raise BadPacket("another program has just changed it")
