@@ -116,7 +116,7 @@ def _complete_views(views: Table, crop: int | None, resize: int | None) -> None:
 
 
 def _definition(net: Table) -> "Definition":
-    """The net's own, or the training form of it that its solver file names."""
+    """Read the definition of `net`, or the train_val form of it that its solver file names."""
     from pipeline.nets.caffe.definition import read_definition
     from pipeline.nets.caffe.published import published_definition
 
@@ -166,7 +166,7 @@ def _mean_file(definition: "Definition") -> str:
 
 
 def _locate(named: str, owner: Path) -> Path | None:
-    """A file that the file `owner` names. Published files keep their authors' folders."""
+    """Find the file that `owner` names, also beside `owner`: published paths are the authors'."""
     places = (owner.parent / named, Path(named), owner.parent / PureWindowsPath(named).name)
     return next((place.absolute() for place in places if place.is_file()), None)
 

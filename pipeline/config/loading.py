@@ -70,7 +70,7 @@ def load_recipe(
 
 
 def _checked_by_registry(recipe: Recipe, name: str) -> Recipe:
-    """Heads, losses and backbones check their own settings. Heads get their defaults filled in."""
+    """Check the settings of each head, loss and backbone, and fill in the heads' defaults."""
     heads = {}
     for head, spec in recipe.heads.items():
         with _naming(name, "heads", head):
@@ -187,7 +187,7 @@ def _read(path: Path, children: tuple[Path, ...] = ()) -> Table:
 
 
 def _anchor_files(table: Table, folder: Path) -> None:
-    """Files that a recipe names lie beside it, wherever the command is run."""
+    """Make the paths in `table` absolute, for files that lie in the recipe's `folder`."""
     for key, value in table.items():
         if isinstance(value, dict):
             _anchor_files(value, folder)

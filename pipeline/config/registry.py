@@ -120,7 +120,6 @@ LOSSES = Registry("loss", "pipeline.training.losses", "pipeline.methods.fosnet")
 BACKBONES = Registry(
     "backbone",
     "pipeline.nets.caffe_net",
-    "pipeline.nets.googlenet",
     "pipeline.nets.siglip",
     "pipeline.nets.timm_backbone",
 )

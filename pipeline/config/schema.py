@@ -50,7 +50,7 @@ def _with_output_name(value: Any) -> Any:
 
 
 def one_or_several(value: Any) -> Any:
-    """A recipe may give a single value in place of a list of one."""
+    """Wrap a single `value` in a list, so that a recipe may leave out the brackets."""
     return [value] if isinstance(value, str | int | float) else value
 
 
@@ -65,7 +65,7 @@ class Settings(BaseModel):
 
 
 class Views(Settings):
-    """An image is resized to a square, and its views are crops of that."""
+    """The [views] table: how an image is resized to a square, and which crops are taken."""
 
     resize: Annotated[int, Field(ge=16, le=2048)] = 256
     crop: Annotated[int, Field(ge=16)] = 224

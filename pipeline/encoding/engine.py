@@ -10,8 +10,7 @@ from torch import Tensor, nn
 from pipeline.config.schema import DType, Views
 from pipeline.encoding import rewrites
 from pipeline.encoding.compiling import compile_net, compiled_is_faster, compiling_pays, count_flops
-from pipeline.nets.base import Net, Outputs, Windows
-from pipeline.nets.views import cut_views, to_rgb
+from pipeline.nets.base import Net, Outputs, Windows, cut_views, to_rgb
 from pipeline.runtime import matmul
 from pipeline.runtime.device import (
     autocast,

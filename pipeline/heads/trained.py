@@ -18,8 +18,7 @@ from pipeline.runtime.errors import UserError
 from pipeline.training.loop import Training, train
 from pipeline.training.losses import Metrics, classification
 from pipeline.training.optimizers import parameter_groups
-from pipeline.training.sampler import Sampler
-from pipeline.training.schedule import Schedule
+from pipeline.training.schedule import Sampler, Schedule
 
 SAMPLE_ROWS = 2000  # enough for an input's typical size and mean
 

@@ -36,7 +36,7 @@ AUXILIARY_WIDTH = 512
 class StagesNet(BackboneNet):
     """Any CNN with a classifier at each of its last three strides.
 
-    The paper's own net, `models.googlenet.GoogLeNet`, has the three classifiers already.
+    The paper's own net, `nets.caffe_net.GoogLeNet`, has the three classifiers already.
 
     Args:
         backbone: the CNN.
@@ -125,7 +125,7 @@ class ProductRule(Head):
 
     @classmethod
     def step(cls, settings: Any) -> str:
-        """A net's own classifier needs no fusing, so it comes with the features."""
+        """The command that fits the head. A single classifier needs no fusing."""
         return "extract-features" if len(settings.inputs) == 1 else "fuse"
 
 

@@ -1,4 +1,4 @@
-"""What every net is, and how it describes itself."""
+"""What every net is, how it describes itself, and the tensors that it takes."""
 
 from dataclasses import dataclass
 from typing import Any, Self
@@ -8,7 +8,8 @@ import torch.nn.functional as F
 from pydantic import Field
 from torch import Tensor, nn
 
-from pipeline.config.schema import Kind, Multipliers, Settings
+from pipeline.config.schema import Kind, Multipliers, Settings, Views
+from pipeline.images.transforms import corners
 from pipeline.runtime.errors import UserError
 
 Outputs = dict[str, Tensor]
@@ -158,3 +159,19 @@ def tokens_as_map(tokens: Tensor) -> Tensor:
     """[n, side * side, channels] to [n, channels, side, side]."""
     side = round(tokens.shape[1] ** 0.5)
     return tokens.transpose(1, 2).unflatten(2, (side, side))
+
+
+def to_rgb(pixels: Tensor) -> Tensor:
+    """[n, height, width, 3] in 0..255 to [n, 3, height, width] in 0..1, channels last in memory."""
+    return pixels.permute(0, 3, 1, 2).float() / 255
+
+
+def cut_views(images: Tensor, views: Views) -> Tensor:
+    """[n, side, side, 3] to [n * passes, crop, crop, 3]. Dense views pass whole images."""
+    chosen = corners(views)[-1:] if views.count < 10 else corners(views)
+    crops = [images[:, top : top + views.crop, left : left + views.crop] for top, left in chosen]
+    if views.dense:
+        crops = [images]
+    if views.count > 1:
+        crops += [crop.flip(2) for crop in crops]
+    return torch.stack(crops, dim=1).flatten(0, 1)

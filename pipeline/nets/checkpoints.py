@@ -84,7 +84,7 @@ def _read_torch(path: Path) -> Checkpoint:
 
 
 def _unwrapped(state: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Without the prefix that DataParallel adds."""
+    """`state` without the prefix that DataParallel adds to its names."""
     return (
         strip_prefix("module.", state)
         if all(name.startswith("module.") for name in state)

@@ -131,7 +131,7 @@ def _build(spec: NetSpec, size: int, fields: dict[str, Any]) -> Net:
 
 
 def _from_own(spec: NetSpec, checkpoint: Checkpoint, size: int, classes: Sequence[str]) -> Net:
-    """A net that `pretrain` or `finetune` made. For the same classes its classifiers stay."""
+    """Load a net that `pretrain` or `finetune` made. For the same classes its classifiers stay."""
     assert checkpoint.own is not None
     source = _stored_config(checkpoint.own["blueprint"])
     # A recipe may give a Caffe net another definition, other outputs or another mean.

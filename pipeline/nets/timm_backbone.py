@@ -162,7 +162,7 @@ class TimmBackbone(Backbone):
                 module.fused_attn = False
 
     def fp32_layers(self) -> list[str]:
-        """Rounding in a bottleneck ResNet's first layers outweighs that in all the others."""
+        """A bottleneck ResNet's first layers, whose rounding error outweighs all the others'."""
         if not (self.has_foldable_norms and hasattr(self.trunk.layer1[0], "conv3")):
             return []
         return ["trunk.conv1" if self._is_resnet else "trunk.layer0", "trunk.layer1.0"]
@@ -233,7 +233,10 @@ def _collect_map(_layer: nn.Module, _inputs: Any, output: Any) -> None:
 
 
 def _arch_of(checkpoint: Checkpoint, wanted: str) -> str:
-    """Two known files have the right shapes for a net that computes something else."""
+    """The timm model that computes what `checkpoint` was trained as.
+
+    CSAIL's wideresnet and Cadene's SE-ResNeXt have the shapes of `wanted`, but other pooling.
+    """
     if "wideresnet" in checkpoint.arch + checkpoint.path.name and "wide" not in wanted:
         raise UserError(f"{checkpoint.path} is CSAIL's wideresnet, which is not {wanted}.")
     is_cadene = "layer0.conv1.weight" in checkpoint.state

@@ -11,7 +11,7 @@ from matplotlib import colormaps
 from PIL import Image
 from torch import Tensor, nn
 
-from pipeline.nets.views import to_rgb
+from pipeline.nets.base import to_rgb
 from pipeline.tagging.predictor import Predictor
 
 

@@ -26,7 +26,7 @@ class DistContext:
 
     @property
     def is_main(self) -> bool:
-        """The main process alone locks the run and writes what is shared."""
+        """Whether this is the main process, which alone locks the run and writes shared files."""
         return self.rank == 0
 
     def run_on_main(self, work: Callable[[], Result]) -> Result:
@@ -50,7 +50,7 @@ class DistContext:
             distributed.barrier()
 
     def use_all_cores(self) -> None:
-        """For the main process, once the others are done. It lasts until `process_group` ends."""
+        """Give this process every core, once the others are done, until `process_group` ends."""
         if self.size > 1:
             torch.set_num_threads(cpu_count())
 

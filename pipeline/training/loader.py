@@ -10,10 +10,10 @@ from torch import Tensor
 from pipeline.config.schema import NetSpec, Solver, Views
 from pipeline.datasets.split import Samples, Split
 from pipeline.images.transforms import corners, random_view, read_resized
-from pipeline.nets.views import to_rgb
+from pipeline.nets.base import to_rgb
 from pipeline.runtime.batches import batched, load_batches
 from pipeline.runtime.device import to_device, training_layout
-from pipeline.training.sampler import Sampler
+from pipeline.training.schedule import Sampler
 
 CURVE_ROWS = 1000  # the validation curve must stay cheap beside the training
 IMAGE_CACHE_BYTES = 4 << 30  # for all of a machine's processes together

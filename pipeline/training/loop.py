@@ -21,8 +21,7 @@ from pipeline.training.distributed import SINGLE_PROCESS, DistContext
 from pipeline.training.losses import Metrics
 from pipeline.training.monitor import Monitor
 from pipeline.training.optimizers import Group, make_optimizer
-from pipeline.training.sampler import micro_batches
-from pipeline.training.schedule import Schedule
+from pipeline.training.schedule import Schedule, micro_batches
 
 LOG_POINTS, VALIDATIONS = 100, 5
 Batch = tuple[Any, ...]  # the objective's arguments

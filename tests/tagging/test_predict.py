@@ -379,7 +379,7 @@ def test_search_ranks_by_cosine(project, tiny_siglip, monkeypatch):
     import transformers
 
     from pipeline.images.transforms import read_resized
-    from pipeline.nets.views import to_rgb
+    from pipeline.nets.base import to_rgb
     from pipeline.tagging.zero_shot import VIEWS, DualEncoder
 
     monkeypatch.setattr(extraction, "Engine", None)  # stored pictures need no net

@@ -12,8 +12,7 @@ from pipeline.config.schema import Multipliers, Solver
 from pipeline.runtime.errors import UserError
 from pipeline.training.loop import Training, train
 from pipeline.training.optimizers import parameter_groups
-from pipeline.training.sampler import Sampler, micro_batches
-from pipeline.training.schedule import Schedule
+from pipeline.training.schedule import Sampler, Schedule, micro_batches
 
 seeded = settings(derandomize=True, max_examples=30, deadline=None, database=None)
 

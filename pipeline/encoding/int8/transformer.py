@@ -18,8 +18,7 @@ from pipeline.encoding.int8.layers import (
     attention_received,
     merge_tokens,
 )
-from pipeline.nets.base import Net, Outputs, Windows
-from pipeline.nets.views import to_rgb
+from pipeline.nets.base import Net, Outputs, Windows, to_rgb
 
 CALIBRATION_IMAGES = 8
 

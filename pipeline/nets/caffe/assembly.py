@@ -59,7 +59,7 @@ class LearnedLayer:
 
 
 def _unpadded(shape: Sequence[int]) -> list[int]:
-    """Without the leading ones that files of 2014 add."""
+    """`shape` without the leading ones that V0 and V1 files add."""
     return _unpadded(shape[1:]) if len(shape) and shape[0] == 1 else list(shape)
 
 
@@ -161,7 +161,7 @@ class Assembler:
         return path
 
     def _share(self, graph: Graph, node: Node, module: nn.Module) -> str:
-        """The path of the module that TRAIN has under the same name."""
+        """Return the path of the TRAIN module of this name, which TEST uses too."""
         path = self.learned[node.layer.name].path
         earlier_graph, earlier = self._first[node.layer.name]
         if earlier_graph is graph:
@@ -178,7 +178,7 @@ class Assembler:
 
 
 def _outline(node: Node, module: nn.Module) -> tuple[Any, ...]:
-    """What must agree for two layers to be one module."""
+    """The type, settings and shapes that TRAIN and TEST must share to use one module."""
     shapes = [value.shape for value in module.state_dict().values()]
     settings = module.eps if isinstance(module, BatchNorm) else repr(module)
     return node.layer.type, settings, shapes

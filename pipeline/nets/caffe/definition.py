@@ -21,32 +21,16 @@ _INPUT_TYPES = {
     "MemoryData": "memory_data transform",
 }
 _REPORTING_TYPES = {"Accuracy": "accuracy", "Silence": ""}  # they compute nothing for the net
-COMPUTING_TYPES = {
-    "AbsVal": "",
-    "Axpy": "",
-    "BatchNorm": "batch_norm",
-    "Bias": "bias",
-    "BNLL": "",
-    "Concat": "concat",
-    "Convolution": "convolution",
-    "Dropout": "dropout",
-    "Eltwise": "eltwise",
-    "ELU": "elu",
-    "Flatten": "flatten",
-    "InnerProduct": "inner_product",
-    "LRN": "lrn",
-    "Pooling": "pooling",
-    "Power": "power",
-    "PReLU": "prelu",
-    "ReLU": "relu",
-    "Reshape": "reshape",
-    "Scale": "scale",
-    "Sigmoid": "sigmoid",
-    "Slice": "slice",
-    "Softmax": "softmax",
-    "Split": "",
-    "TanH": "tanh",
-}
+_PLAIN_TYPES = "AbsVal Axpy BNLL Split"
+_TYPES_WITH_PARAMETER = (  # each takes the parameter of its name, as LRN takes lrn_param
+    "Bias Concat Convolution Dropout Eltwise ELU Flatten LRN Pooling Power PReLU ReLU Reshape "
+    "Scale Sigmoid Slice Softmax TanH"
+)
+COMPUTING_TYPES = (
+    dict.fromkeys(_PLAIN_TYPES.split(), "")
+    | {name: name.lower() for name in _TYPES_WITH_PARAMETER.split()}
+    | {"BatchNorm": "batch_norm", "InnerProduct": "inner_product"}
+)
 _TYPES = _INPUT_TYPES | _REPORTING_TYPES | COMPUTING_TYPES | {LOSS: "loss softmax"}
 # The types of V0 and V1, in capitals and without underscores.
 _OLD_TYPES = {name.upper(): name for name in _TYPES} | {

@@ -41,7 +41,7 @@ class LocalResponseNorm(nn.Module):
 
 
 class _Normalise(torch.autograd.Function):
-    """These are a net's largest maps, and autograd would pass over them twice as often."""
+    """LRN with its gradient written out, as autograd passes over the maps twice as often."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, band: Tensor, a: float, beta: float, k: float) -> Tensor:
@@ -58,7 +58,7 @@ class _Normalise(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        """g s^-beta - 2 beta a x B(g y / s)"""
+        """The input's gradient from the output's, g: g s^-beta - 2 beta a x B(g y / s)."""
         x, s, power, band = ctx.saved_tensors
         direct = gradient * power
         through_neighbours = F.conv2d((direct * x).div_(s).to(band.dtype), band)

@@ -175,7 +175,7 @@ class Program:
                 self.steps.remove(step)
 
     def _one_relu_after_concat(self, root: nn.Module) -> None:
-        """In place of one on each branch, which is a few calls fewer an Inception module."""
+        """Replace a ReLU on each branch of a Concat by one after it, which saves calls."""
         makers = self._read_once()
         for concat in [step for step in self.steps if step.kind == "Concat"]:
             relus = [makers[value] for value in concat.inputs if value in makers]
@@ -189,7 +189,7 @@ class Program:
                 self.steps.insert(self.steps.index(concat) + 1, kept)
 
     def _pool_before_relu(self, root: nn.Module) -> None:
-        """ReLU and the maximum commute, and the pooled map is the smaller."""
+        """Swap a ReLU with the max pooling after it: they commute, and the map is then smaller."""
         for before, step in self._sole_readers():
             relu, pool = _find(root, before.path), _find(root, step.path)
             if type(relu) is nn.ReLU and isinstance(pool, Pooling) and not pool.average:

@@ -11,8 +11,8 @@ from pipeline.config.loading import load_recipe
 from pipeline.config.schema import NetSpec, Solver
 from pipeline.encoding.engine import Engine
 from pipeline.images.transforms import read_resized
+from pipeline.nets.base import cut_views, to_rgb
 from pipeline.nets.factory import load_pretrained
-from pipeline.nets.views import cut_views, to_rgb
 from pipeline.runtime.errors import UserError
 from pipeline.training.loop import Training, train
 from pipeline.training.losses import NetObjective
