@@ -67,7 +67,7 @@ class Reproduction:
             yield f"  {request.command('run')}\n      {words}"
         times = (f"{duration(total / speed)} on {where}" for where, speed in SPEEDS.items())
         yield (
-            f"Training and features need {total / 1e12:,.1f} TFLOP. By calculation, that is at best "
+            f"Training and features need {total / 1e12:,.1f} TFLOP: by calculation, at best "
             f"{', or '.join(times)}. Decoding images and fitting heads come on top."
         )
 
