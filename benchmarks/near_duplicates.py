@@ -17,8 +17,13 @@ from PIL import Image
 
 from pipeline.images.decode import open_image
 from pipeline.images.near_duplicates import connected_groups, near_duplicate_pairs
-from pipeline.images.signatures import LUMA_SIDE, SIGNATURE_BYTES, SIGNATURE_SIZE, signature
-from pipeline.images.verify import load_signatures
+from pipeline.images.signatures import (
+    LUMA_SIDE,
+    SIGNATURE_BYTES,
+    SIGNATURE_SIZE,
+    load_signatures,
+    signature,
+)
 from pipeline.images.walk import iter_images
 from pipeline.store.hashes import content_hashes
 

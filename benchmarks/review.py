@@ -123,8 +123,7 @@ def speed(pictures: int, labels: int, keep: Path | None) -> None:
 def write_library(pictures: int, labels: int) -> None:
     """The library of `benchmarks.library`, with blank signatures, which are of no burst."""
     from benchmarks.library import add_photos
-    from pipeline.images.signatures import SIGNATURE_BYTES
-    from pipeline.images.verify import remember_signatures
+    from pipeline.images.signatures import SIGNATURE_BYTES, remember_signatures
     from pipeline.store.hashes import content_hashes
     from pipeline.tagging.review.library import Library
     from pipeline.tagging.review.model import ZeroShot

@@ -15,7 +15,7 @@ net_option = click.option(
 @click.group(invoke_without_command=True)
 @click.pass_context
 def store(context: click.Context) -> None:
-    """Say where photos' features are stored, and how much room they take."""
+    """Say where images' features are stored, and how much room they take."""
     if context.invoked_subcommand is None:
         _list()
 
@@ -24,7 +24,7 @@ def store(context: click.Context) -> None:
 @click.argument("paths", nargs=-1, required=True, type=click.Path(exists=True, path_type=Path))
 @net_option
 def prune(paths: tuple[Path, ...], keys: tuple[str, ...]) -> None:
-    """Keep the features of the pictures under PATHS, and delete the others."""
+    """Keep the features of the images under PATHS, and delete the others."""
     from pipeline.images.identity import hash_images
     from pipeline.store.hashes import all_read
     from pipeline.tagging.inputs import expand
@@ -59,4 +59,4 @@ def _list() -> None:
     ]
     click.echo(f"Feature store: {store_size()}")
     if rows:
-        click.echo("\n".join(aligned([("key", "net", "dtype", "pictures", "MB"), *rows])))
+        click.echo("\n".join(aligned([("key", "net", "dtype", "images", "MB"), *rows])))

@@ -11,7 +11,7 @@ from pipeline.datasets.split import HASH_DTYPE, Samples, Split
 from pipeline.datasets.splitting import TEST_SHARE, draw_test
 from pipeline.images.decode import failure_reason
 from pipeline.images.identity import hash_images
-from pipeline.images.verify import undecodable, unusable
+from pipeline.images.signatures import undecodable, unusable
 from pipeline.runtime.errors import UserError, examples
 from pipeline.store.hashes import Hashes, as_image_hashes
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from pipeline.datasets.split import Samples, Split
 from pipeline.images.near_duplicates import connected_groups, near_duplicate_pairs
-from pipeline.images.verify import load_signatures
+from pipeline.images.signatures import load_signatures
 from pipeline.images.walk import RAW_SUFFIXES
 
 # Past this many files the signatures would take hours to compute and gigabytes to keep.

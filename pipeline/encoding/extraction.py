@@ -30,9 +30,8 @@ from pipeline.encoding.lazy_net import LazyNet
 from pipeline.heads.table import FeatureTable
 from pipeline.images.decode import ImageSource, UnreadableImage, failure_reason
 from pipeline.images.identity import image_hashes
-from pipeline.images.signatures import SIGNATURE_SIZE, signature
+from pipeline.images.signatures import SIGNATURE_SIZE, remember_signatures, signature
 from pipeline.images.transforms import decode_for, resize
-from pipeline.images.verify import remember_signatures
 from pipeline.runtime import FeatureDType
 from pipeline.runtime.batches import batched, load_batches
 from pipeline.runtime.console import progress

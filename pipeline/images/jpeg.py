@@ -11,7 +11,7 @@ import simplejpeg
 from PIL import Image
 from PIL.JpegImagePlugin import JpegImageFile
 
-from pipeline.images.containers import JPEG_END, JPEG_SEGMENT, START_OF_SCAN
+from pipeline.images.containers import JPEG_END, jpeg_parts
 
 SEQUENTIAL_FRAMES = (0xC0, 0xC1)
 LOST_PIXELS = re.compile(
@@ -86,14 +86,9 @@ def _first_warning(data: bytes, space: str) -> str:
 
 def _without_metadata(data: bytes) -> bytes:
     """`data` without metadata and stray bytes, and with scan fields mended that phones zero."""
-    kept, position, is_sequential = [data[:2]], 2, False
-    while match := JPEG_SEGMENT.search(data, position):
-        marker, position = match[1][0], match.start(2) + max(2, int.from_bytes(match[2]))
-        segment = data[match.start() : position]
-        is_sequential = is_sequential or marker in SEQUENTIAL_FRAMES
-        if marker == START_OF_SCAN:
-            kept.append(segment[:-3] + b"\0\x3f\0" if is_sequential else segment)
-            break
-        if marker < 0xE0:  # the others hold metadata and comments
-            kept.append(segment)
-    return b"".join([*kept, data[position:]])
+    _start, *segments, scans = jpeg_parts(data).pixels
+    tables, scans = [segment for segment in segments if segment[1] < 0xE0], bytes(scans)
+    if any(segment[1] in SEQUENTIAL_FRAMES for segment in tables):
+        end = 2 + int.from_bytes(scans[2:4])
+        scans = scans[: end - 3] + b"\0\x3f\0" + scans[end:]
+    return b"".join([data[:2], *tables, scans])

@@ -1,7 +1,7 @@
-"""Deciding whether two signatures show the same picture.
+"""Deciding whether two signatures show the same image.
 
 The two thumbnails are aligned by a shift and a zoom (Lucas and Kanade's method, from coarse to
-fine). Then their fine detail is correlated, because different photos of like scenes share their
+fine). Then their fine detail is correlated, because different images of like scenes share their
 coarse layout. Lengths are in pixels of the 24 x 24 thumbnail, and positions count from its centre.
 """
 
@@ -18,13 +18,13 @@ CONTRAST_BLUR, CHROMA_BLUR = 1.5, 3.0
 NOISE = 0.5  # grey levels of detail that rounding and compression can cause
 MIN_CORRELATION = 0.8
 # Little detail agrees more easily by chance. Below this share of the area, the correlation that
-# is required rises, to 1 for a flat picture.
+# is required rises, to 1 for a flat image.
 ENOUGH_DETAIL = 0.75
 CHROMA_TOLERANCE, CHROMA_TOLERANCE_SHARE = 4.0, 0.2  # levels, plus this share of the saturation
 
 
 def are_near_duplicates(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    """bool [n]: whether each pair shows one picture, perhaps resized, re-saved or shifted.
+    """bool [n]: whether each pair shows one image, perhaps resized, re-saved or shifted.
 
     Args:
         first: uint8 [n, SIGNATURE_BYTES].
@@ -38,10 +38,10 @@ def are_near_duplicates(first: np.ndarray, second: np.ndarray) -> np.ndarray:
 
 
 def _align(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    """[n, 4]: the shift and zoom along y and x that bring `a` half way; `b` takes the opposite."""
+    """The warp [n, 4] (shift and zoom, in y and x) that aligns `a` with `b` warped oppositely."""
     warp = np.zeros((len(a), 4), np.float32)
     limit = np.array([MAX_SHIFT, MAX_SHIFT, MAX_ZOOM, MAX_ZOOM], np.float32) / 2
-    damping = 0.1 * np.eye(4, dtype=np.float32)  # a flat picture has no gradient
+    damping = 0.1 * np.eye(4, dtype=np.float32)  # a flat image has no gradient
     for blur in ALIGNMENT_BLURS:
         x, y = _standardised(_sample(a, warp, blur)), _standardised(_sample(b, -warp, blur))
         # To first order a step s changes x - y by J s, so s is the least-squares J s = y - x.
@@ -56,7 +56,7 @@ def _align(a: np.ndarray, b: np.ndarray) -> np.ndarray:
 
 def _detail(luma: np.ndarray, warp: np.ndarray) -> np.ndarray:
     detail = _sample(luma, warp, FINE_BLUR) - _sample(luma, warp, COARSE_BLUR)
-    # What runs straight across (a horizon, a border, lines of text) is common to many pictures.
+    # What runs straight across (a horizon, a border, lines of text) is common to many images.
     detail -= detail.mean(axis=1, keepdims=True)
     return detail - detail.mean(axis=2, keepdims=True)
 

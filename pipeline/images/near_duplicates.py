@@ -1,7 +1,7 @@
 """Finding the near-duplicates among many signatures, in O(n log n) time and O(n) memory.
 
 Each signature gets a descriptor that a shift hardly changes. A forest of random projection trees
-proposes each picture's nearest neighbours, and `matching` accepts or rejects each pair.
+proposes each image's nearest neighbours, and `matching` accepts or rejects each pair.
 """
 
 from collections.abc import Iterator
@@ -13,9 +13,9 @@ from pipeline.images.signatures import LUMA_SIDE, luma_of
 from pipeline.runtime.console import progress
 
 TREES, LEAF_SIZE = 16, 1024
-NEIGHBOURS = 2  # proposed for each picture by each tree
+NEIGHBOURS = 2  # proposed for each image by each tree
 MIN_SIMILARITY = 0.65  # the cosine of two descriptors, below which a pair is not compared
-MAX_FREQUENCY = 8  # cycles a picture
+MAX_FREQUENCY = 8  # cycles an image
 # Descriptors are whole numbers of this norm. Their products are then exact in float32, so that
 # the neighbours do not depend on the order in which a BLAS library adds.
 NORM = 127
@@ -75,10 +75,10 @@ def _descriptors(signatures: np.ndarray) -> np.ndarray:
     down, right = np.fft.fftfreq(LUMA_SIDE, 1 / LUMA_SIDE)[:, None], np.arange(LUMA_SIDE // 2 + 1)
     radius = np.hypot(down, right)
     kept = (radius <= MAX_FREQUENCY) & ((right > 0) | (down > 0))  # the others mirror these
-    # The spectra of photos fall with frequency and have a few peaks; both are evened out.
+    # The spectra of images fall with frequency and have a few peaks; both are evened out.
     values = np.sqrt(np.abs(np.fft.rfft2(luma * window))[:, kept] * radius[kept] ** 1.2)
     values -= values.mean(axis=1, keepdims=True)
-    norms = np.maximum(np.linalg.norm(values, axis=1, keepdims=True), 1)  # a flat picture gets 0
+    norms = np.maximum(np.linalg.norm(values, axis=1, keepdims=True), 1)  # a flat image gets 0
     return np.rint(NORM * values / norms).astype(np.int8)
 
 
@@ -98,7 +98,7 @@ def _neighbours(
 ) -> tuple[np.ndarray, np.ndarray]:
     """The rows most similar to each row in its leaf, and their similarities: [n, NEIGHBOURS].
 
-    Those already in its group are passed over, so that a group of any size comes together.
+    Rows already in its group are passed over, so that a group of any size comes together.
     """
     neighbours = np.empty((len(groups), NEIGHBOURS), np.int64)
     similarities = np.empty(neighbours.shape, np.float32)

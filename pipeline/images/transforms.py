@@ -23,7 +23,7 @@ def decode_for(source: ImageSource, views: Views, strict: bool = True) -> Image.
         strict: whether corrupt JPEG data is an error. It is not for the rows of a split: a user's
             were checked when it was made, and a benchmark's must all be used as they are.
     """
-    # Caffe samples the full-size picture, so JPEG's reduced decoding would change its pixels.
+    # Caffe samples the full-size image, so JPEG's reduced decoding would change its pixels.
     at_least = None if views.filter == "caffe" else views.resize
     return open_image(source, at_least, views.colour_profiles, strict)
 

@@ -42,7 +42,7 @@ ORIGINALS = ("originals", "masters")
 
 @dataclass
 class PassedOver:
-    """What one or more walks did not take for the user's images."""
+    """Counts of the files and folders that walks have skipped."""
 
     suffixes: Counter[str] = field(default_factory=Counter)
     own_output: Counter[str] = field(default_factory=Counter)
@@ -109,7 +109,7 @@ class Walker:
         return sorted(self.visit(top), key=lambda folder: folder.names)
 
     def visit(self, top: str | Path) -> Iterator[Folder]:
-        """As `walk`, but lazily. Links come last, so that a folder keeps its own name."""
+        """Yield the folders of `walk`, unsorted. Links come last, so a folder keeps its name."""
         start = Folder(os.fspath(top), (), os.path.realpath(top))
         # Each with the real folders that led to it, and whether it is under sorted links.
         waiting: deque[tuple[Folder, tuple[str, ...], bool]] = deque([(start, (), False)])
@@ -228,7 +228,7 @@ def map_name(stem: str, content: bytes) -> str:
     """The file name of an activation map, by which a walk knows it for the product's own.
 
     Args:
-        stem: of the picture that it is drawn over.
+        stem: of the image that it is drawn over.
         content: the PNG file.
     """
     return f"{os.fsencode(stem)[:120].decode(errors='ignore')}-cam-{_mark(content)}.png"
@@ -239,7 +239,7 @@ def _mark(content: bytes) -> str:
 
 
 def _is_activation_map(entry: os.DirEntry[str]) -> bool:
-    """The content is checked too, as a user's trail-cam-20240131.png has such a name."""
+    """Whether `map_name` named `entry`. A user's trail-cam-20240131.png has the wrong hash."""
     match = MAP_NAME.search(entry.name)
     try:
         return bool(match and entry.is_file() and _mark(Path(entry).read_bytes()) == match[1])
@@ -248,7 +248,7 @@ def _is_activation_map(entry: os.DirEntry[str]) -> bool:
 
 
 def _suffix(name: str) -> str:
-    """Empty where the last dot begins no suffix, as in "scan 1.5.2024" or "a.jpg?w=300"."""
+    """The suffix of `name`. Names such as "scan 1.5.2024" and "a.jpg?w=300" have none."""
     _, dot, ending = name.rpartition(".")
     suffix = dot + ending
     if suffix in formats.FORMAT_OF_SUFFIX:

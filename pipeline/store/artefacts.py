@@ -1,5 +1,6 @@
 """Files that say what they are: a kind, a format version, a JSON description and a checksum."""
 
+import glob
 import hashlib
 import io
 import json
@@ -12,7 +13,7 @@ from safetensors import SafetensorError, safe_open
 
 from pipeline.runtime.errors import UserError
 from pipeline.store import checksums
-from pipeline.store.atomic import write_bytes
+from pipeline.store.atomic import sweep, write_bytes
 
 if TYPE_CHECKING:
     import h5py
@@ -168,6 +169,20 @@ def open_hdf5(path: Path, kind: str, whole: bool = True) -> Iterator[tuple["h5py
             raise (error if error.errno else DamagedFile(path, kind)) from None
         with file:
             yield file, _info(path, file.attrs, kind)
+
+
+def claim_for_export(path: Path, kind: str) -> None:
+    """Refuse to write over `path` unless it is empty or an earlier export of this `kind`."""
+    if path.exists() and not (path.is_file() and _is_empty_or_of(kind, path)):
+        raise UserError(f"{path} exists and is not an exported model: choose another name.")
+    sweep(path.parent, f".{glob.escape(path.name)}.*.tmp")
+
+
+def _is_empty_or_of(kind: str, path: Path) -> bool:
+    if path.stat().st_size == 0:
+        return True
+    with checksums.mapped(path) as content:
+        return content.find(header(kind)["format"].encode()) >= 0
 
 
 def strip_prefix(prefix: str, tensors: Mapping[str, "Tensor"]) -> dict[str, "Tensor"]:

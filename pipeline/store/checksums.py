@@ -30,7 +30,7 @@ def seal(content: bytes) -> bytearray:
 def matches(path: Path, checksum: str) -> bool:
     """Whether the file at `path`, whose metadata states `checksum`, is as `seal` left it."""
     stated = checksum.encode(errors="replace")
-    with _mapped(path) as content, memoryview(content) as view:
+    with mapped(path) as content, memoryview(content) as view:
         start = content.find(stated)
         return start >= 0 and _checksum(view, slice(start, start + len(stated))) == stated
 
@@ -56,7 +56,7 @@ def hdf5_matches(path: Path, whole: bool) -> bool:
     """Whether the beginning of the file `path`, or the `whole` of it, is as `seal_hdf5` left it."""
     if path.stat().st_size < USER_BLOCK:
         return False
-    with _mapped(path) as content, memoryview(content) as view:
+    with mapped(path) as content, memoryview(content) as view:
         return _hdf5_checksum(view, None if whole else _LAYOUT_END) in content[:USER_BLOCK]
 
 
@@ -70,6 +70,7 @@ def _checksum(content: memoryview, left_out: slice, start: int = 0) -> bytes:
 
 
 @contextmanager
-def _mapped(path: Path) -> Iterator[mmap.mmap]:
+def mapped(path: Path) -> Iterator[mmap.mmap]:
+    """The bytes of the file `path`, which is not empty, without reading them all."""
     with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
         yield content

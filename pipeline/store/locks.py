@@ -15,7 +15,7 @@ PROBE_SECONDS = 0.05  # far longer than `is_locked` holds a lock
 
 @contextmanager
 def try_lock(file: Path, work: str) -> Iterator[None]:
-    """Turn this process away if another holds the lock."""
+    """Hold the lock `file`, or raise a UserError that another process is doing this `work`."""
     try:
         held = FileLock(file).acquire(timeout=4 * PROBE_SECONDS)
     except Timeout:
@@ -37,7 +37,7 @@ def is_locked(file: Path) -> bool:
 
 @contextmanager
 def wait_lock(file: Path, work: str) -> Iterator[None]:
-    """Wait for the lock."""
+    """Hold the lock `file`. If it must be waited for, say that another process does this `work`."""
     lock = FileLock(file)
     try:
         held = lock.acquire(timeout=SILENT_WAIT_SECONDS)

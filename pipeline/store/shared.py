@@ -23,14 +23,14 @@ from pipeline.store.features import SHARDS, Arrays, FeatureStore, write_shard
 from pipeline.store.hashes import aliases
 from pipeline.store.locks import wait_lock
 
-# What else the cache knows of photos: their paths and hashes, and their thumbnails.
+# What else the cache knows of images: their paths and hashes, and their thumbnails.
 PHOTO_TABLES = ("hashes", "images", "signatures")
 # Each shard costs every command some time, so small ones are merged once there are this many.
 SMALL_SHARD_BYTES, SMALL_SHARDS = 4 << 20, 16
 
 
 def store_folder() -> Path:
-    """Where the shared store lies."""
+    """The folder of the shared store."""
     return locations.cache() / "features"
 
 
@@ -80,7 +80,8 @@ class SharedStore(FeatureStore):
 
 @contextmanager
 def _changing(folder: Path) -> Iterator[None]:
-    folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)  # features tell what photos show
+    """Lock the store, and make a net's `folder` ready for writing."""
+    folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)  # features tell what images show
     with wait_lock(folder.parent / ".lock", "changing the feature store"):
         folder.mkdir(exist_ok=True)
         sweep(folder)

@@ -12,9 +12,8 @@ from pipeline.encoding.int8.transformer import converted
 from pipeline.encoding.onnx_graph import trace
 from pipeline.runtime.errors import UserError
 from pipeline.store import checksums
-from pipeline.store.artefacts import header
+from pipeline.store.artefacts import claim_for_export, header
 from pipeline.store.atomic import write_bytes
-from pipeline.store.exports import claim_for_export
 from pipeline.tagging.predictor import Predictor
 
 PRECISIONS = (0.8, 0.9, 0.95, 0.98, 0.99)

@@ -1,4 +1,4 @@
-"""`pipeline extract-features PATH...` and `pipeline store`: the features of unlabelled photos."""
+"""`pipeline extract-features PATH...` and `pipeline store`: the features of unlabelled images."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path

@@ -23,8 +23,13 @@ from pipeline.nets.base import Net
 from pipeline.nets.factory import load_net, restore_net
 from pipeline.runtime.console import log
 from pipeline.runtime.errors import UserError
-from pipeline.store.artefacts import read_info, read_tensors, save_tensors, strip_prefix
-from pipeline.store.exports import claim_for_export
+from pipeline.store.artefacts import (
+    claim_for_export,
+    read_info,
+    read_tensors,
+    save_tensors,
+    strip_prefix,
+)
 from pipeline.tagging.answers import JOB_SAMPLE, Accepts, Prediction, PredictionArrays, score
 
 # For each image of a batch, why it could not be read or None; and the others' features.

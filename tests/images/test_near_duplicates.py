@@ -14,7 +14,7 @@ from pipeline.datasets.sources import load_split
 from pipeline.datasets.splitting import fold_numbers, hold_out
 from pipeline.experiments.dataset import stored_split
 from pipeline.experiments.reproduce.runs import find_finished
-from pipeline.images import near_duplicates, verify
+from pipeline.images import near_duplicates, signatures
 from pipeline.images.decode import open_image
 from pipeline.images.near_duplicates import connected_groups, near_duplicate_pairs
 from pipeline.images.signatures import SIGNATURE_BYTES, SIGNATURE_SIZE, signature
@@ -155,7 +155,7 @@ def test_a_raw_file_and_the_jpeg_beside_it_are_one_picture(tmp_path, monkeypatch
     for seed, name in enumerate(names):
         write(tmp_path / name, encoded(photo(seed), "PNG"))
     table = write(tmp_path / "data.csv", "path,label\n" + "".join(f"{n},{n[0]}\n" for n in names))
-    monkeypatch.setattr(verify, "open_image", lambda file, at_least: Image.open(file))
+    monkeypatch.setattr(signatures, "open_image", lambda file, at_least: Image.open(file))
     groups = [[path for _, path, _ in group] for group in duplicate_groups(load_split(str(table)))]
     assert sorted(groups) == [["a/1.CR2", "a/1.JPG"], ["b/3.dng", "b/3.nef"]]
 
@@ -163,8 +163,8 @@ def test_a_raw_file_and_the_jpeg_beside_it_are_one_picture(tmp_path, monkeypatch
 def test_a_remembered_signature_saves_the_decoding(tmp_path, monkeypatch):
     root = write_copies(tmp_path / "data", with_a_resized_copy, 4)
     images = {content_hash(file): open_image(file, SIGNATURE_SIZE) for file in root.glob("*/*")}
-    verify.remember_signatures({key: signature(image) for key, image in images.items()})
-    monkeypatch.delattr(verify, "open_image")
+    signatures.remember_signatures({key: signature(image) for key, image in images.items()})
+    monkeypatch.delattr(signatures, "open_image")
     assert len(duplicate_groups(load_split(str(root)))) == 4
 
 
@@ -173,7 +173,7 @@ def test_past_the_limit_no_signature_is_computed_and_a_note_says_so(tmp_path, mo
     with monkeypatch.context() as patch:
         patch.setattr(assembly, "MAX_SEARCHED", 7)
         patch.setattr(grouping, "MAX_SEARCHED", 7)
-        patch.delattr(verify, "signature")
+        patch.delattr(signatures, "signature")
         split = load_split(str(root))
     assert not split.has_near_groups and "more than 7 images" in split.notes[-1]
     assert len(duplicate_groups(load_split(str(root)))) == 4
@@ -202,7 +202,7 @@ def test_later_steps_do_not_search_again_and_allow_renaming(project, monkeypatch
     shutil.rmtree(project.folder / "cache")
     with monkeypatch.context() as patch:
         patch.delattr(grouping, "near_duplicate_pairs")
-        patch.delattr(verify, "open_image")
+        patch.delattr(signatures, "open_image")
         assert project.evaluate() == figures
         assert "Fitting" not in project.ok(*RUN).stderr
     (root / "a/renamed.jpg").rename(root / "b/renamed.jpg")

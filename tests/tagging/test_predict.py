@@ -14,7 +14,7 @@ from xmp_support import values
 from pipeline import Predictor
 from pipeline.encoding import extraction
 from pipeline.encoding.engine import Engine
-from pipeline.images import decode, verify
+from pipeline.images import decode, signatures
 from pipeline.store import hashes
 from pipeline.store.shared import store_folder
 from pipeline.tagging.output import claim
@@ -71,7 +71,7 @@ def decoded(monkeypatch):
         )[1]
 
     monkeypatch.setattr(extraction, "decode_for", counting(extraction.decode_for))
-    monkeypatch.setattr(verify, "open_image", counting(decode.open_image))
+    monkeypatch.setattr(signatures, "open_image", counting(decode.open_image))
     return names
 
 

@@ -12,7 +12,7 @@ from support import Project
 from pipeline.datasets.duplicates import duplicate_groups, shared_with_test
 from pipeline.datasets.readers.folders import list_folder
 from pipeline.datasets.sources import dataset_name, is_local, load_split, split_count
-from pipeline.images import verify
+from pipeline.images import signatures
 from pipeline.runtime.errors import UserError
 
 
@@ -147,7 +147,7 @@ def test_only_failures_are_decoded_again(root, monkeypatch):
         decoded.append(file)
         return Image.new("RGB", (2, 2))
 
-    monkeypatch.setattr(verify, "open_image", open_image)
+    monkeypatch.setattr(signatures, "open_image", open_image)
     assert not load_split(str(root)).unreadable
     assert decoded == [bad]
 
