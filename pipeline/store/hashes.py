@@ -106,6 +106,13 @@ def _hash_batch(
             results[name] = Hashes(row[1], row[2])
         else:
             stale[name] = stamp
+    # If the table of aliases was lost, a few of the remembered files show it.
+    pairs = [
+        each for each in results.values() if isinstance(each, Hashes) and each.image != each.file
+    ]
+    sample = {pair.file for pair in pairs[:: 1 + len(pairs) // 10]}
+    if sample and len(Table("aliases").get(sample)) < len(sample):
+        _add_aliases(pairs)
     # One file is read on this thread, where Ctrl-C can stop it however large it is.
     digests = (pool.map if len(stale) > 1 else map)(partial(_digest, hasher), stale)
     results.update(zip(stale, digests, strict=True))

@@ -12,13 +12,14 @@ from PIL import Image, ImageCms
 
 from pipeline.datasets import assembly
 from pipeline.datasets.duplicates import count_trained_on, train_hashes
+from pipeline.datasets.readers.listing import Listing
 from pipeline.datasets.sources import load_split
 from pipeline.experiments.dataset import stored_split
 from pipeline.images import identity
 from pipeline.images.decode import open_image
 from pipeline.images.identity import hashes_of
 from pipeline.runtime import locations
-from pipeline.store.hashes import Hashes, sha256
+from pipeline.store.hashes import Hashes, as_image_hashes, sha256
 
 PROFILE = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
 needs_exiftool = pytest.mark.skipif(not shutil.which("exiftool"), reason="needs exiftool")
@@ -122,9 +123,16 @@ def test_an_edit_changes_no_split_and_no_witness_on_any_machine(project):
     assert count_trained_on(info, after.all_rows.hashes) == len(before.train)
 
 
-def test_a_benchmark_is_named_by_its_file_hashes(project):
-    from pipeline.datasets.readers.listing import Listing
+def test_lost_aliases_are_recorded_again(tmp_path, monkeypatch):
+    monkeypatch.setattr("pipeline.store.hashes.SETTLING_NS", 0)
+    file = write(tmp_path / "a.jpg", encoded(noise(0), "JPEG", comment="camera"))
+    identity.image_hashes([file])
+    (locations.cache() / "aliases.sqlite").unlink()
+    image_hash, file_hash = np.array(identity.hash_images([file])[0], "S32")
+    assert as_image_hashes(np.array([file_hash])) == [image_hash] != [file_hash]
 
+
+def test_a_benchmark_is_named_by_its_file_hashes(project):
     comment_on("photos", b"camera")
     entries = [(str(file), file.parent.name) for file in Path("photos/train").glob("*/*.jpg")]
     split = assembly.benchmark_split(Listing(Path(), {"train": entries}, ""), "b", 1, None)
