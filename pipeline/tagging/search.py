@@ -9,8 +9,7 @@ import torch.nn.functional as F
 
 from pipeline.datasets.spreadsheets import csv_line, path_cell
 from pipeline.encoding.extraction import store_images
-from pipeline.images.signatures import luma_of
-from pipeline.images.verify import load_signatures
+from pipeline.images.signatures import load_signatures, luma_of
 from pipeline.nets.siglip_text import TextEncoder
 from pipeline.runtime.errors import UserError
 from pipeline.tagging.inputs import expand
