@@ -94,7 +94,7 @@ class Record(Settings):
     ready: bool = False  # every net is finished
     extracted: str = ""  # the key of the last finished extraction
     # Set on load. The stored rows hold while their files do, whatever the dataset now lists.
-    keeps_rows: bool = Field(False, exclude=True)
+    keeps_rows: bool = Field(default=False, exclude=True)
 
     def dtype_of(self, net: str) -> FeatureDType:
         """The number format that the features of `net` are computed in."""

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -41,6 +42,7 @@ def list_folder(root: Path) -> Listing:
         listing = _from_class_folders(root, walker, folders, images)
     elif all(f.name in OVERRULING for f in tables) or (len(tables) == 1 and len(classes) < 2):
         listing = _from_tables(root, tables, images)
+        walker.passed_over.suffixes -= Counter(file.suffix.lower() for file in tables)
     else:
         raise UserError(
             f"{examples(list(map(str, tables)))} may label the images otherwise than their folders "

@@ -43,10 +43,8 @@ def read_paths(file: Path) -> list[str]:
 def read_labels(file: Path) -> list[str]:
     """The class names that `--labels FILE` gives: a table's labels, or one name a line."""
     lines = [line for _, line in read_lines(file)]
-    has_header = lines and label_in_cell(lines[0]).strip('"').lower() in (
-        "label",
-        *OTHER_NAMES["label"],
-    )
+    cells = [line.strip('"').lower() for line in lines]
+    has_header = "label" in cells or not set(cells[:1]).isdisjoint(OTHER_NAMES["label"])
     has_columns = any(re.search("[,;\t{]", line) for line in lines)
     if file.suffix.lower() in TABLE_SUFFIXES and (has_header or has_columns):
         first_lines: dict[str, int] = {}

@@ -87,7 +87,8 @@ def check_labels(file: Path, first_lines: Mapping[str, int]) -> None:
     if several := first_with_several(first_lines):
         raise UserError(
             f"{file}, line {first_lines[several]}: {several!r} looks like several labels, and an "
-            "image can have only one label. Keep one, or join the words with _ to make a class."
+            "image can have only one label. Keep one in each row, or join them with _ in a column "
+            "named label to make a class."
         )
     spellings: dict[str, str] = {}
     for label, number in first_lines.items():

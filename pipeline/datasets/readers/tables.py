@@ -6,7 +6,7 @@ import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import islice
+from itertools import islice, product
 from pathlib import Path
 
 from pipeline.datasets.spreadsheets import INVISIBLE
@@ -28,6 +28,7 @@ OTHER_NAMES = {
         *("tags", "scene"),
     ),
 }
+ZERO_OR_ONE = re.compile(r"([01](\.0+)?)?")  # or blank
 Row = tuple[int, dict[str, str]]  # a line's number, and its cells by column
 Records = Iterator[tuple[int, list[str]]]  # each line's number and cells, the header first
 
@@ -90,17 +91,22 @@ def read_table(file: Path, required: Sequence[str]) -> ImageTable:
         for column, written in zip(columns, header, strict=True)
         if column not in ("path", "split", "id", "")
     }
+    hint = ""
     if "label" not in found and len(classes) > 1:
-        listed = list(rows)
-        if _add_one_hot_labels(listed, classes):
+        rows = iter(listed := list(rows))
+        labels, hint = _one_hot_labels(listed, classes)
+        # A table of several tags an image still serves as a list of paths.
+        if any(labels) and ("label" in required or "|" not in "".join(labels)):
             columns += ("label",)
-        rows = iter(listed)
+            rows = (
+                (n, row | {"label": name}) for (n, row), name in zip(listed, labels, strict=True)
+            )
     if missing := [role for role in required if role not in columns]:
         raise NoImagesListed(
             f"{file} has no header that names {' and '.join(map(repr, required))}. "
             f"Its columns are: {', '.join(name[:40] for name in names[:20] if name)}. Rename "
             + " and ".join(f"the one with each image's {role} to {role}" for role in missing)
-            + f", or begin it with the line: {','.join(required)}"
+            + f", or begin it with the line {','.join(required)!r}.{hint}"
         )
     return ImageTable(columns, rows, {role: name for role, name in found.items() if role != name})
 
@@ -116,13 +122,13 @@ def _find_columns(names: Sequence[str]) -> dict[str, str]:
     return columns
 
 
-def _add_one_hot_labels(rows: Sequence[Row], classes: Mapping[str, str]) -> bool:
-    """If the columns `classes` hold only 0 and 1, label each row with the names of its 1s."""
-    cells = {row[column].removesuffix(".0") for _, row in rows for column in classes}
-    if is_one_hot := "1" in cells and cells <= {"0", "1", ""}:
-        for _, row in rows:
-            row["label"] = "|".join(name for c, name in classes.items() if row[c].startswith("1"))
-    return is_one_hot
+def _one_hot_labels(rows: Sequence[Row], classes: Mapping[str, str]) -> tuple[list[str], str]:
+    """The names of the `classes` columns that hold 1 in each row, or else a sentence on why not."""
+    for (number, row), column in product(rows, classes):
+        if not ZERO_OR_ONE.fullmatch(row[column]):
+            found = f"line {number} has {row[column][:40]!r} in {column!r}"
+            return [], f" Columns of 0 and 1 would do too, but {found}."
+    return ["|".join(classes[c] for c in classes if row[c][:1] == "1") for _, row in rows], ""
 
 
 def _csv_records(file: Path, required: Sequence[str]) -> Records:

@@ -11,6 +11,7 @@ from support import Project
 from pipeline.datasets.readers.folders import list_folder
 from pipeline.datasets.readers.lists import read_labels
 from pipeline.datasets.readers.manifest import first_with_several, list_manifest
+from pipeline.datasets.readers.tables import read_table
 from pipeline.datasets.sources import load_split, split_count
 from pipeline.runtime.errors import UserError
 from pipeline.tagging.inputs import expand
@@ -76,6 +77,7 @@ def test_columns_with_two_ones_in_a_row_are_several_labels():
     file = write(Path("tags.csv"), "path,sea,night\na.png,1,0\nb.png,1,1\n")
     with pytest.raises(UserError, match=r"line 3: 'sea\|night' looks like several labels"):
         list_manifest(file)
+    assert "label" not in read_table(file, ["path"]).columns  # a review takes it as a list
 
 
 @pytest.mark.parametrize("separator", [" ", ", ", ";"])
@@ -146,6 +148,7 @@ def test_other_tables_leave_the_class_folders_in_force(text):
         ("labels.csv", "path,label\na.jpg,beach\nb.jpg,forest\nc.jpg,beach\nd.jpg,unknown\n"),
         ("labels.csv", "id;Class Name\n0;beach\n1;forest\n"),
         ("column.csv", "label\nbeach\nforest\n"),
+        ("titled.csv", "My classes\n\nLabel\nbeach\nforest\n"),
         ("plain.csv", "beach\nforest\n"),
         ("metadata.jsonl", json_lines(BATCHED.items())),
         ("categories.txt", "/b/beach 0\n/f/forest 1\n"),
@@ -168,6 +171,7 @@ def test_plain_names_stay_whole(names):
         ("labels.txt", "path,label\n10016.jpg,sea\n", "lists images"),
         ("train.txt", "sea/1.jpg 0\nwood/2.jpg 1\n", "lists images"),
         ("labels.csv", "10016.jpg,sea\n", "no header that names 'label'"),
+        ("labels.csv", "file,sea,wood\na.jpg,1,0\nb.jpg,0,yes\n", "line 3 has 'yes' in 'wood'"),
     ],
 )
 def test_lines_that_are_no_labels_are_refused(name, text, message):
