@@ -78,6 +78,7 @@ def test_everything_shown_before_is_shown_afterwards():
     exiftool(*(f"-XMP:{field}" for field in fields), *Path().glob("xmp.*"))
     fields = "Caption-Abstract=A caption", "By-line=Me", "CopyrightNotice=Mine", "Keywords=trip"
     exiftool(*(f"-IPTC:{field}" for field in fields), *Path().glob("iptc.*"))
+    exiftool("-IPTC:Keywords+=Doe, Jo", "iptc.jpg")
     fields = "Rating=5", "Artist=Zoë", "Copyright=Mine", "UserComment=A comment"
     exiftool(*(f"-EXIF:{field}" for field in fields), "exif.jpg")
     draw_canon("canon.jpg", b"An owner")
@@ -98,6 +99,7 @@ def test_everything_shown_before_is_shown_afterwards():
         tag("beach, sandy", name)
     after = darktable()
     for name, shown in before.items():
+        shown["tags"] = {keyword.replace(",", "\u201a") for keyword in shown["tags"]}
         assert all(shown[key] <= after[name][key] for key in QUERIES), name
         assert "beach\u201a sandy" in after[name]["tags"] and not after[name]["edits"], name
     tag("forest", "xmp.jpg", scope=["beach, sandy", "forest"])

@@ -16,6 +16,7 @@ from PIL.TiffImagePlugin import ImageFileDirectory_v1
 
 from pipeline.images import formats
 from pipeline.images.decode import read_header
+from pipeline.tagging.xmp.keywords import WHOLE_COMMA
 from pipeline.tagging.xmp.packet import MAX_BYTES, NOT_IN_XML, Packet
 
 EXTENDED_XMP = b"http://ns.adobe.com/xmp/extension/\0"  # then a digest, a length and an offset
@@ -43,7 +44,8 @@ def embedded_metadata(image: str) -> list[Packet]:
     for data in filter(None, (blocks.get("xmp"), blocks.get("extended"))):
         with suppress(ValueError):
             xmp.fill_from(Packet(data), f"}}({outranked})$")
-    return [xmp, _converted(blocks.get("iptc") or b"", tags)]
+    iptc = blocks.get("iptc") or b""
+    return [xmp, _converted(iptc, tags)] if iptc or tags else [xmp]
 
 
 def _blocks(file: BinaryIO) -> Iterator[tuple[Any, Any]]:
@@ -140,7 +142,8 @@ def _converted(iptc: bytes, exif: dict[int, Any]) -> Packet:
         packet.put(f"photoshop:{name}", datasets.get(number, [])[:1], None)
     windows = exif.get(Tag.XPKeywords)
     keywords = windows.decode("utf-16-le", "ignore").split(";") if type(windows) is bytes else []
-    packet.put("dc:subject", datasets.get(IPTC_KEYWORDS, []) + keywords)
+    keywords = datasets.get(IPTC_KEYWORDS, []) + keywords
+    packet.put("dc:subject", [keyword.translate(WHOLE_COMMA) for keyword in keywords])
     if isinstance(stars := exif.get(Tag.Rating), int):
         packet.put("xmp:Rating", [str(stars if stars <= 5 else -1)], None)
     elif isinstance(percent := exif.get(Tag.RatingPercent), int):

@@ -189,7 +189,8 @@ def _write(path: str, old: bytes | None, new: bytes | None) -> None:
         raise BadPacket("it is read-only")
     if new is None and not os.path.islink(path) and _read(path) == old:
         return os.unlink(path)
-    with replacing(Path(os.path.realpath(path))) as scratch, scratch.open("xb") as file:
+    target = Path(os.path.realpath(path) if os.path.islink(path) else path)
+    with replacing(target) as scratch, scratch.open("xb") as file:
         if old is not None:
             with suppress(OSError):  # the user's rights or the file system may not allow it
                 shutil.copystat(path, scratch)
