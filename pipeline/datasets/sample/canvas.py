@@ -10,7 +10,7 @@ Colour = tuple[int, ...]
 Point = tuple[float, float]
 SHAPES = ((256, 256), (320, 240), (340, 256), (300, 224), (240, 300))
 OVERSAMPLING = 2  # Pillow draws without anti-aliasing
-# Top of the sky, horizon, and the tint of the whole picture. All classes share these.
+# Top of the sky, horizon, and the tint of the whole image. All classes share these.
 LIGHTS = (
     ((60, 130, 220), (200, 228, 250), (255, 255, 255)),
     ((95, 165, 230), (235, 242, 245), (255, 252, 240)),
@@ -104,14 +104,12 @@ class Canvas:
         left, top = self.between(0, 1 - share), self.between(0.4, 1) * (1 - share)
         corner, opposite = self._pixels([(left, top), (min(1, left + share), min(1, top + share))])
         size = (self.width // OVERSAMPLING, self.height // OVERSAMPLING)
-        picture = self.image.resize(size, Image.Resampling.BILINEAR, (*corner, *opposite))
-        picture = ImageChops.multiply(picture, Image.new("RGB", picture.size, self.tint))
-        picture = ImageEnhance.Color(picture).enhance(self.between(0.55, 1.2))
-        grain = self.random.randbytes(picture.width * picture.height)
-        picture = Image.blend(
-            picture, Image.frombytes("L", picture.size, grain).convert("RGB"), 0.03
-        )
-        return picture.transpose(Image.Transpose.FLIP_LEFT_RIGHT) if self.chance(0.5) else picture
+        image = self.image.resize(size, Image.Resampling.BILINEAR, (*corner, *opposite))
+        image = ImageChops.multiply(image, Image.new("RGB", image.size, self.tint))
+        image = ImageEnhance.Color(image).enhance(self.between(0.55, 1.2))
+        grain = self.random.randbytes(image.width * image.height)
+        image = Image.blend(image, Image.frombytes("L", image.size, grain).convert("RGB"), 0.03)
+        return image.transpose(Image.Transpose.FLIP_LEFT_RIGHT) if self.chance(0.5) else image
 
     def _pixels(self, points: Sequence[Point]) -> list[Point]:
         return [(x * self.width, y * self.height) for x, y in points]
