@@ -22,6 +22,7 @@ from pipeline.experiments.workspace import Workspace
 from pipeline.images.transforms import read_resized
 from pipeline.nets.factory import load_net, load_pretrained
 from pipeline.store.artefacts import read_info, read_tensors, save_tensors
+from pipeline.store.shared import store_entries
 from pipeline.tagging.onnx_export import WholeModel
 
 PAGE = (Path(__file__).parents[1] / "docs/extending.md").read_text(encoding="utf-8")
@@ -350,3 +351,19 @@ def test_a_head_that_onnx_cannot_hold_is_explained(mine, monkeypatch):
     monkeypatch.setattr(torch.onnx, "export", untraceable)
     message = mine.fails(*PLUGIN, "export", "new.onnx")
     assert ".numpy() is not supported" in message and ".safetensors" in message
+
+
+def test_audit_computes_anew_after_a_backbone_is_edited(project):
+    Path("mine.py").write_text(BACKBONE)
+    Path("mine.toml").write_text(
+        "views = { resize = 32, crop = 32 }\n"
+        'nets.own = { arch = "plain-cnn", weights = "scratch" }\n'
+        'heads.svm = { kind = "svm", inputs = ["own.feature"] }'
+    )
+    try:
+        for activation in ("nn.ReLU()", "nn.Tanh()"):
+            edit("nn.ReLU()", activation)
+            Shell(project.folder).ok(*PLUGIN, "audit", *RUN[1:])
+    finally:
+        forget_plugins()
+    assert [entry.images for entry in store_entries()] == [66, 66]

@@ -35,7 +35,13 @@ class Registry:
         self._code_ids: dict[str, str] = {}
 
     def register(self, *names: str) -> Callable[[Entry], Entry]:
-        """A decorator that files its class or function under each of `names`."""
+        """A decorator that files its class or function under each of `names`.
+
+        Example:
+            >>> @register_loss("squared-logits")  # a class takes register_head or register_backbone
+            ... def squared_logits(outputs, labels):
+            ...     return outputs["logits"].square().mean()
+        """
         if not names or not all(isinstance(name, str) for name in names):
             raise UserError(f'Give the {self._what} a name: @register_{self._what}("my-name").')
 

@@ -1,7 +1,14 @@
 """The fast path for inference: folded weights, the best number format, compiled if that pays."""
 
 import copy
+import math
+import os
+import shutil
+import threading
+import warnings
 from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -9,10 +16,11 @@ from torch import Tensor, nn
 
 from pipeline.config.schema import DType, Views
 from pipeline.encoding import rewrites
-from pipeline.encoding.compiling import compile_net, compiled_is_faster, compiling_pays, count_flops
 from pipeline.nets.base import Net, Outputs, Windows, cut_views, to_rgb
 from pipeline.runtime import matmul
+from pipeline.runtime.console import log, quiet_loggers
 from pipeline.runtime.device import (
+    CPU,
     autocast,
     channels_last,
     fused_attention_pays,
@@ -20,6 +28,18 @@ from pipeline.runtime.device import (
     using_device,
 )
 from pipeline.runtime.errors import UserError
+from pipeline.runtime.threads import thread_per_core
+
+# Four to ten minutes of work for a core: compiling takes about one, and saves 10 to 25%
+# (`make bench ARGS=variants`). Work is counted and not timed, so a job always makes one choice.
+BREAK_EVEN_FLOPS_A_CORE = 4e13
+INDUCTOR = {
+    "freezing": True,
+    "cpp_wrapper": True,  # it releases the GIL, so that each core can run its own batch
+    "compile_threads": 1,  # worker processes would outlive a killed job
+    "cpp_cache_precompile_headers": False,  # they go to a folder in /tmp that others can write
+}
+_compiling = threading.Lock()  # Inductor's settings belong to the process, so one net at a time
 
 
 def batch_size_for(views: Views, device: torch.device) -> int:
@@ -55,18 +75,71 @@ class Engine:
         self._views, self._dtype, self._device = views, dtype, device
         self._batch_size = batch_size_for(views, device)
         self._compiled: Callable[[Tensor], Outputs] | None = None
+        self._tried_compiling = False
 
     def flops_per_image(self) -> int:
-        """The floating-point operations of all the views of one image."""
-        return count_flops(lambda: self._run(self._multi_crop, self._blank(1)))
+        """The floating-point operations in the products and convolutions of one image's views."""
+        from torch.utils.flop_counter import FlopCounterMode  # it imports triton
+
+        def convolution(_input: Any, weight: Any, *_: Any, out_shape: Any, **__: Any) -> int:
+            return 2 * math.prod(out_shape) * math.prod(weight[1:])
+
+        def attention(query: Any, key: Any, *_: Any, **__: Any) -> int:
+            return 4 * math.prod(query) * key[-2]
+
+        unlisted = {
+            torch.ops.aten.mkldnn_convolution: convolution,
+            torch.ops.aten._scaled_dot_product_flash_attention_for_cpu: attention,
+        }
+        with FlopCounterMode(display=False, custom_mapping=unlisted) as counter:
+            self._run(self._multi_crop, self._blank(1))
+        return counter.get_total_flops()
+
+    def compiling_pays(self, n_images: int) -> bool:
+        """Whether a job of `n_images` repays compiling the net, and there is a compiler."""
+        # With AVX2, a transformer is no faster: nearly all its time goes to matrix products.
+        capability, net = torch.backends.cpu.get_cpu_capability(), self._multi_crop.net
+        gains = capability == "AVX512" or (capability == "AVX2" and net.is_convolutional)
+        if not (
+            self._device.type == "cpu" and gains and shutil.which(os.environ.get("CXX", "g++"))
+        ):
+            return False
+        return n_images * self.flops_per_image() > BREAK_EVEN_FLOPS_A_CORE * torch.get_num_threads()
 
     def expect(self, n_images: int) -> bool:
         """Compile the net if a job of `n_images` repays that. Return whether it is compiled."""
-        can_gain = self._compiled is None and compiled_is_faster(self._multi_crop.net, self._device)
-        if can_gain and compiling_pays(n_images * self.flops_per_image()):
-            batch = self._blank(self._batch_size)
-            self._compiled = compile_net(self._multi_crop, batch, self._dtype)
-        return self._compiled not in (None, self._multi_crop)
+        if not self._tried_compiling and self.compiling_pays(n_images):
+            self._tried_compiling = True
+            log("Compiling the net, which can take a minute or two.")
+            try:
+                # oneDNN lays the weights out for the number of threads that asks.
+                with _compiling, thread_per_core() as one_core:
+                    self._compiled = one_core.submit(self._compile).result()
+            except Exception as error:  # a fault of the net itself comes again without compiling
+                reason = getattr(error, "strerror", None) or type(error).__name__
+                log(f"Compiling failed ({reason}); going on without it.")
+        return self._compiled is not None
+
+    def _compile(self) -> Callable[[Tensor], Outputs]:
+        from torch._inductor import config  # freezing has no effect among torch.compile's options
+
+        # torch runs code from its cache, which by default has a name in /tmp that anyone can take.
+        status = (cache := Path(os.environ["TORCHINDUCTOR_CACHE_DIR"])).stat()
+        if status.st_uid != os.getuid() or status.st_mode & 0o002:
+            raise OSError(0, f"other users can change {cache}: set TORCHINDUCTOR_CACHE_DIR")
+        # Tracing swaps a module's weights, which other threads may be using.
+        module, batch = copy.deepcopy(self._multi_crop), self._blank(self._batch_size)
+        with (
+            config.patch(INDUCTOR),
+            quiet_loggers("torch.utils.cpp_extension"),  # it looks for CUDA
+            warnings.catch_warnings(action="ignore"),  # of torch, about its own code
+            torch.no_grad(),
+            autocast(CPU, self._dtype),
+        ):
+            # Exporting first gives one graph, which depends on no thread's Python state.
+            graph = torch.export.export(module, (batch,), strict=False).module()
+            (compiled := torch.compile(graph, dynamic=False))(batch)
+        return compiled
 
     def __call__(self, images: Sequence[np.ndarray]) -> Outputs:
         """`images`, each uint8 [side, side, 3], to float32 [n, views, dim] outputs on the CPU."""

@@ -76,6 +76,9 @@ def load_features(
         part: "train", "val" or "test".
         run: a run's name; by default the current run.
         names: the features to load, such as "scene.feature"; by default all.
+
+    Example:
+        >>> shapes = {name: array.shape for name, array in load_features("test").arrays.items()}
     """
     opened = Workspace().open(run)
     results = Results(opened, current_split(opened))

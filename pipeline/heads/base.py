@@ -36,6 +36,12 @@ class Head(nn.Module):
     Attributes:
         Settings: the keys of its table in a recipe, as a pydantic model.
         chosen: values that fitting picked, such as an SVM's cost. `evaluate --json` lists them.
+
+    Example:
+        >>> class MeanLogits(Head):
+        ...     def forward(self, features):
+        ...         return features["scene.logits"].mean(1)
+        >>> head = MeanLogits(["scene.logits"])
     """
 
     Settings: ClassVar[Any] = HeadSettings

@@ -131,6 +131,10 @@ class FitData:
         classes: the class names; labels are positions in it.
         seed: the run's seed.
         recipe: the run's recipe.
+
+    Example:
+        >>> def mean_of_class(data: FitData, label):
+        ...     return data.train["scene.feature"][data.train.labels == label].mean((0, 1))
     """
 
     train: FeatureTable

@@ -32,6 +32,15 @@ class TrainedHead(Head):
     Attributes:
         at_score_level: whether the last input is logits that the others correct. Those logits
             are then neither rescaled nor dropped in training.
+
+    Example:
+        >>> class Probe(TrainedHead):
+        ...     def __init__(self, settings, widths, n_classes):
+        ...         super().__init__(settings.inputs)
+        ...         self.linear = torch.nn.Linear(sum(widths), n_classes)
+        ...
+        ...     def classify(self, *vectors):
+        ...         return self.linear(torch.cat(vectors, 1))
     """
 
     scales: Tensor

@@ -30,6 +30,15 @@ class Backbone(Net):
         Settings: the keys of the net's `options` table in a recipe, as a pydantic model.
         settings: their values.
         rgb_mean, rgb_std: the normalisation of RGB in 0..1; ImageNet's by default.
+
+    Example:
+        >>> class Patches(Backbone):
+        ...     def __init__(self, config):
+        ...         super().__init__(config)
+        ...         self.trunk = torch.nn.Conv2d(3, 64, 16, stride=16)
+        ...
+        ...     def maps(self, x):
+        ...         return [self.trunk(x).relu()]
     """
 
     Settings: ClassVar[Any] = Settings

@@ -1,17 +1,17 @@
 """SigLIP 2's text tower, which turns class names and search phrases into vectors.
 
-It is built from torch's own layers, as importing transformers would take longer than a search.
+It is built from torch's own functions, as importing transformers would take longer than a search.
 """
 
 import re
 from collections.abc import Sequence
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from pipeline.config.schema import NetSpec
 from pipeline.downloads.hub_client import model_file
@@ -26,14 +26,6 @@ from pipeline.store.cache import Table
 from pipeline.store.hashes import content_hash
 
 BATCH = 16
-# The layers of torch's encoder block, and what the checkpoint calls them.
-_LAYERS = {
-    "self_attn.out_proj": "self_attn.out_proj",
-    "linear1": "mlp.fc1",
-    "linear2": "mlp.fc2",
-    "norm1": "layer_norm1",
-    "norm2": "layer_norm2",
-}
 
 
 def prompt(label: str) -> str:
@@ -96,10 +88,8 @@ def _encode(repository: str, model: State, texts: Sequence[str]) -> Tensor:
         raise UserError(f"{repository} cannot read class names: use a SigLIP 2 model.")
     tokenizer = SentencePieceProcessor(model_file=str(model_file(repository, "tokenizer.model")))
     state = {name: value.float() for name, value in strip_prefix("text_model.", model).items()}
-    positions = state["embeddings.position_embedding.weight"]
-    length, width = positions.shape
+    length = len(state["embeddings.position_embedding.weight"])
     depth, heads = config.get("num_hidden_layers", 12), config.get("num_attention_heads", 12)
-    blocks = nn.Sequential(*(_block(state, f"encoder.layers.{n}.", heads) for n in range(depth)))
     # The tower reads its last position, so every text is padded to the length it was trained on.
     tokens = torch.full((len(texts), length), tokenizer.pad_id())
     for row, text in zip(tokens, texts, strict=True):
@@ -108,30 +98,27 @@ def _encode(repository: str, model: State, texts: Sequence[str]) -> Tensor:
     vectors = []
     with progress("Reading labels", len(texts), "text") as bar:
         for batch in tokens.split(BATCH):
-            last = blocks(state["embeddings.token_embedding.weight"][batch] + positions)[:, -1]
-            norm = state["final_layer_norm.weight"], state["final_layer_norm.bias"]
-            last = F.layer_norm(last, (width,), *norm, eps=1e-6)
-            vectors.append(F.linear(last, state["head.weight"], state["head.bias"]))
+            vectors.append(_tower(state, batch, depth, heads))
             bar.update(len(batch))
     return F.normalize(torch.cat(vectors), dim=1)
 
 
-def _block(state: State, prefix: str, heads: int) -> nn.Module:
-    own = {}
-    for kind in ("weight", "bias"):
-        projections = [state[f"{prefix}self_attn.{part}_proj.{kind}"] for part in "qkv"]
-        own[f"self_attn.in_proj_{kind}"] = torch.cat(projections)
-        own |= {f"{ours}.{kind}": state[f"{prefix}{name}.{kind}"] for ours, name in _LAYERS.items()}
-    hidden, width = own["linear1.weight"].shape
-    block = nn.TransformerEncoderLayer(
-        width,
-        heads,
-        hidden,
-        activation=partial(F.gelu, approximate="tanh"),
-        layer_norm_eps=1e-6,
-        batch_first=True,
-        norm_first=True,
-        device="meta",
-    )
-    block.load_state_dict(own, assign=True)
-    return block.eval()
+def _tower(state: State, tokens: Tensor, depth: int, heads: int) -> Tensor:
+    """A pre-norm transformer with the weights `state`: `tokens` [n, length] to [n, dim]."""
+
+    def linear(name: str, x: Tensor) -> Tensor:
+        return F.linear(x, state[f"{name}.weight"], state[f"{name}.bias"])
+
+    def norm(name: str, x: Tensor) -> Tensor:
+        return F.layer_norm(x, x.shape[-1:], state[f"{name}.weight"], state[f"{name}.bias"], 1e-6)
+
+    x = state["embeddings.token_embedding.weight"][tokens]
+    x = x + state["embeddings.position_embedding.weight"]
+    for block in (f"encoder.layers.{n}" for n in range(depth)):
+        y = norm(f"{block}.layer_norm1", x)
+        qkv = (linear(f"{block}.self_attn.{p}_proj", y).unflatten(2, (heads, -1)) for p in "qkv")
+        y = F.scaled_dot_product_attention(*(part.transpose(1, 2) for part in qkv))
+        x = x + linear(f"{block}.self_attn.out_proj", y.transpose(1, 2).flatten(2))
+        y = linear(f"{block}.mlp.fc1", norm(f"{block}.layer_norm2", x))
+        x = x + linear(f"{block}.mlp.fc2", F.gelu(y, approximate="tanh"))
+    return linear("head", norm("final_layer_norm", x[:, -1]))

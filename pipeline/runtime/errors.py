@@ -4,7 +4,14 @@ from collections.abc import Sequence
 
 
 class UserError(Exception):
-    """Its message is one line that names the cause and the way out."""
+    """Its message is one line that names the cause and the way out.
+
+    Example:
+        >>> try:
+        ...     Predictor.load("absent.safetensors")
+        ... except UserError as error:
+        ...     message = str(error)
+    """
 
 
 def examples(names: Sequence[str]) -> str:

@@ -4,6 +4,8 @@ This is Grad-CAM. Where a classifier reads the mean of the last map, its gradien
 classifier's own weights, and the result is the paper's class activation map.
 """
 
+from contextlib import ExitStack
+
 import numpy as np
 import torch
 import torch.nn.functional as F
@@ -27,8 +29,14 @@ def activation_map(predictor: Predictor, image: Image.Image, label: int) -> np.n
     pixels = torch.from_numpy(np.array(image.resize((side, side), Image.Resampling.BILINEAR)))
     rgb = to_rgb(pixels[None]).requires_grad_()
     total = torch.zeros(side, side)
-    with torch.enable_grad():
-        features, seen = _run_with_hooks(predictor, rgb)
+    seen: dict[nn.Module, Tensor] = {}
+    with torch.enable_grad(), ExitStack() as hooks:
+        features = {}
+        for name, net in predictor.nets.items():
+            for layer in net.map_layers():
+                hook = layer.register_forward_hook(lambda module, _, y: seen.update({module: y}))
+                hooks.enter_context(hook)
+            features |= {f"{name}.{key}": value[:, None] for key, value in net(rgb).items()}
         scores = predictor.classifier.head(features)[0]
         evidence = scores[label] - scores.mean()
         for net in predictor.nets.values():
@@ -42,26 +50,6 @@ def activation_map(predictor: Predictor, image: Image.Image, label: int) -> np.n
             cells = (weights * net.as_map(output.detach())).sum(1, keepdim=True)
             total += F.interpolate(cells, (side, side), mode="bilinear")[0, 0]
     return ((total - total.min()) / (total.max() - total.min()).clamp(min=1e-12)).numpy()
-
-
-def _run_with_hooks(
-    predictor: Predictor, rgb: Tensor
-) -> tuple[dict[str, Tensor], dict[nn.Module, Tensor]]:
-    seen: dict[nn.Module, Tensor] = {}
-    hooks = [
-        layer.register_forward_hook(lambda module, _, output: seen.update({module: output}))
-        for net in predictor.nets.values()
-        for layer in net.map_layers()
-    ]
-    try:
-        return {
-            f"{name}.{output}": value[:, None]
-            for name, net in predictor.nets.items()
-            for output, value in net(rgb).items()
-        }, seen
-    finally:
-        for hook in hooks:
-            hook.remove()
 
 
 def overlay(image: Image.Image, heat: np.ndarray) -> Image.Image:

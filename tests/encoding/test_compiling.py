@@ -9,7 +9,6 @@ import torch._inductor.compile_fx  # its import adds warning filters
 from process_state import process_left_as_found
 from random_nets import CPU, IMAGES, VIEWS, random_net
 
-from pipeline.encoding import compiling
 from pipeline.encoding.engine import Engine
 from pipeline.encoding.extraction import streamed
 
@@ -23,7 +22,7 @@ def through_streams(engine, batches=(IMAGES[:2], IMAGES[:1], IMAGES[1:2], IMAGES
 
 @pytest.fixture
 def engine(monkeypatch):
-    monkeypatch.setattr("pipeline.encoding.engine.compiled_is_faster", lambda *_: True)
+    monkeypatch.setattr(Engine, "compiling_pays", lambda _, n_images: n_images == LONG_JOB)
     return Engine(random_net(PLACES), VIEWS, "float32", CPU)
 
 
@@ -42,7 +41,6 @@ def test_compiled_code_gives_the_same_results_whatever_the_batch(engine):
 
 
 def test_a_failing_compiler_costs_only_speed(engine, monkeypatch, capsys):
-    monkeypatch.setenv("CXX", "sh")
     monkeypatch.setattr(torch.export, "export", None)
     expected = through_streams(engine)
     assert not engine.expect(LONG_JOB)
@@ -55,24 +53,20 @@ def test_no_code_comes_from_a_cache_that_others_can_change(
     engine, tmp_path, monkeypatch, capsys, mode, other_user
 ):
     tmp_path.chmod(mode)
-    monkeypatch.setenv("CXX", "sh")
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(os, "getuid", lambda: tmp_path.stat().st_uid + other_user)
     assert not engine.expect(LONG_JOB)
     assert "other users can change" in capsys.readouterr().err
 
 
-def test_only_long_jobs_are_compiled_and_only_with_a_compiler(monkeypatch):
+def test_nets_are_compiled_only_for_long_jobs_and_where_that_is_faster(monkeypatch):
     monkeypatch.setenv("CXX", "sh")
-    assert compiling.compiling_pays(1e18) and not compiling.compiling_pays(1e12)
-    monkeypatch.setenv("CXX", "no-such-compiler")
-    assert not compiling.compiling_pays(1e18)
-
-
-def test_nets_are_compiled_only_where_that_is_faster(monkeypatch):
     nets = [random_net({"kind": "frozen", "arch": arch}) for arch in ("test_resnet", "test_vit")]
-    found = {}
-    for capability in ("AVX512", "AVX2", "DEFAULT"):
+    engines, found = [Engine(net, VIEWS, "float32", CPU) for net in nets], {}
+    for capability in ("DEFAULT", "AVX2", "AVX512"):
         monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda c=capability: c)
-        found[capability] = [compiling.compiled_is_faster(net, CPU) for net in nets]
+        found[capability] = [engine.compiling_pays(LONG_JOB) for engine in engines]
     assert found == {"AVX512": [True, True], "AVX2": [True, False], "DEFAULT": [False, False]}
+    assert not engines[0].compiling_pays(1000)
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    assert not engines[0].compiling_pays(LONG_JOB)

@@ -11,7 +11,7 @@ from support import TINTS, draw_picture
 
 from pipeline.config.loading import load_recipe
 from pipeline.datasets.split import Samples
-from pipeline.encoding.engine import Engine
+from pipeline.encoding.extraction import Encoder
 from pipeline.heads import discriminant
 from pipeline.heads import label_errors as audit
 from pipeline.heads.label_errors import audit_head, check_out_of_fold, check_scores, find_problems
@@ -104,7 +104,7 @@ def test_the_default_recipe_shares_features_and_leaves_the_run_alone(
     shutil.copy("new/wrong.jpg", "more/train/beach")
     before = {path: path.read_bytes() for path in Path("workspace").rglob("*") if path.is_file()}
     with monkeypatch.context() as patch:
-        patch.setattr(Engine, "__call__", lambda *_: pytest.fail("a net ran again"))
+        patch.setattr(Encoder, "engine", property(lambda _: pytest.fail("a net ran again")))
         rows = read(project.ok("audit", "--dataset", "more").stdout)
     assert rows[0][:4] == ("more/train/beach/wrong.jpg", "wrong-label", "beach", "forest")
     assert len(rows) <= 3  # the tiny text tower makes every class name misleading

@@ -382,7 +382,7 @@ def test_search_ranks_by_cosine(project, tiny_siglip, monkeypatch):
     from pipeline.nets.base import to_rgb
     from pipeline.tagging.zero_shot import VIEWS, DualEncoder
 
-    monkeypatch.setattr(extraction, "Engine", None)  # stored pictures need no net
+    monkeypatch.setattr(extraction.Encoder, "engine", None)  # stored pictures need no net
     rows = found("--text", "Red barn", "--top", 99)
     scores = [float(row["score"]) for row in rows]
     assert len(rows) == 66 and scores == sorted(scores, reverse=True)

@@ -19,6 +19,7 @@ from pipeline.nets.caffe.caffemodel import as_state, read_caffemodel
 from pipeline.nets.factory import load_net, load_pretrained
 from pipeline.runtime.device import CPU
 from pipeline.runtime.errors import UserError
+from pipeline.store.shared import store_entries
 from pipeline.tagging.predictor import Predictor
 
 PHOTOS = sorted(FIXTURES.glob("photos/train/*/*.png"))
@@ -51,6 +52,16 @@ def edit(file, old, new):
     text = Path("nets", file).read_text()
     assert old in text
     Path("nets", file).write_text(text.replace(old, new))
+
+
+def test_audit_takes_the_folder_of_weights_that_run_takes(caffe):
+    write_recipe("train_val", "pool2")
+    Path("nets/weights").mkdir()
+    shutil.move("nets/train_val.caffemodel", "nets/weights")
+    edit("recipe.toml", "train_val.caffemodel", str(Path("nets/weights").absolute()))
+    caffe.ok(*RUN)
+    caffe.ok("audit", *RUN[1:])
+    assert len(store_entries()) == 1  # one net, under one key
 
 
 def test_three_steps_of_a_solver_file_give_caffes_weights_and_blobs(caffe):
