@@ -3,6 +3,8 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from pipeline.experiments.evaluation.printout import grid_of
+
 
 def aligned(rows: Sequence[Sequence[str]]) -> Iterator[str]:
     """The table `rows`, with its columns lined up."""
@@ -30,12 +32,14 @@ def evaluation_lines(summary: dict[str, Any]) -> Iterator[str]:
         f"{summary['dataset']}, {summary['protocol']}: {summary['n_train']} training and "
         f"{summary['n_test']} test images, {summary['n_classes']} classes"
     )
-    header = ["head", "top-1", "95% interval", "top-5", "mean class", "paper", "held out"]
-    header += ["confidence", "trained"]
-    heads = summary["heads"] | summary["kept_heads"]
-    rows = [_head_row(name, head, summary["default_head"]) for name, head in heads.items()]
-    filled = [column for column in zip(header, *rows, strict=True) if any(column[1:])]
-    yield from aligned(list(zip(*filled, strict=True)))
+    rows = [
+        {"head": f"{name} *" if name == summary["default_head"] else name}
+        | _figures(head)
+        | {"confidence": "calibrated" if head["calibrated"] else "uncalibrated"}
+        | {"trained": head["trained"]}
+        for name, head in (summary["heads"] | summary["kept_heads"]).items()
+    ]
+    yield from aligned(grid_of(rows))
     yield f"* the default head: {summary['default_head_reason']}"
     if summary["not_fitted"]:
         yield f"Not fitted yet: {', '.join(summary['not_fitted'])}. See: pipeline status"
@@ -51,9 +55,7 @@ def model_lines(summary: dict[str, Any]) -> Iterator[str]:
         f"{summary['dataset']}, {summary['protocol']}: {summary['n_test']} images, "
         f"{summary['n_classes']} classes"
     )
-    top1, *others = (f"{summary[key]:.2f}" for key in ("top1", "top5", "mean_class"))
-    row = [summary["model"], top1, _interval(summary["top1_interval"]), *others]
-    yield from aligned([["model", "top-1", "95% interval", "top-5", "mean class"], row])
+    yield from aligned(grid_of([{"model": summary["model"]} | _figures(summary)]))
     if seen := summary["n_test_also_in_train"]:
         yield f"The model was trained on at least {seen} of these images, which flatters it."
     if unknown := summary["not_in_model"]:
@@ -63,18 +65,13 @@ def model_lines(summary: dict[str, Any]) -> Iterator[str]:
         yield f"{len(summary['unreadable'])} file(s) or folder(s) are left out; --json lists them."
 
 
-def _head_row(name: str, head: dict[str, Any], default: str) -> list[str]:
-    figures = [head.get(key) for key in ("top1", "top5", "mean_class", "paper_top1")]
-    figures.append(head["held_out"].get("top1"))
-    top1, *others = ("" if figure is None else f"{figure:.2f}" for figure in figures)
-    return [
-        f"{name} *" if name == default else name,
-        top1,
-        _interval(head["top1_interval"]) if top1 else "",
-        *others,
-        "calibrated" if head["calibrated"] else "uncalibrated",
-        head["trained"],
-    ]
+def _figures(head: dict[str, Any]) -> dict[str, str]:
+    """The accuracies of `head` by heading. Those that it lacks are empty."""
+    keys = {"top-1": "top1", "top-5": "top5", "mean class": "mean_class", "paper": "paper_top1"}
+    found = {heading: head.get(key) for heading, key in keys.items()}
+    found["held out"] = head.get("held_out", {}).get("top1")
+    cells = {name: "" if figure is None else f"{figure:.2f}" for name, figure in found.items()}
+    return {"top-1": "", "95% interval": _interval(head.get("top1_interval", ()))} | cells
 
 
 def _interval(ends: Sequence[float], form: str = ".1f") -> str:

@@ -17,7 +17,6 @@ from torch import Tensor, nn
 from pipeline.config.schema import DType, Views
 from pipeline.encoding import rewrites
 from pipeline.nets.base import Net, Outputs, Windows, cut_views, to_rgb
-from pipeline.runtime import matmul
 from pipeline.runtime.console import log, quiet_loggers
 from pipeline.runtime.device import (
     CPU,
@@ -62,7 +61,7 @@ class Engine:
         net = copy.deepcopy(net).eval().requires_grad_(False)
         rewrites.fold_batch_norms(net)
         rewrites.round_weights(net, getattr(torch, dtype))
-        if device.type == "cpu" and matmul.PAYS:
+        if device.type == "cpu" and rewrites.ONEDNN_PAYS:
             rewrites.avoid_mkl(net)
         if not fused_attention_pays(device, dtype):
             net.unfuse_attention()

@@ -1,14 +1,18 @@
 """Layers exchanged for faster or more exact ones. The net cannot be trained or saved after."""
 
 import platform
+from collections.abc import Mapping
 from itertools import pairwise
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils import fuse_conv_bn_eval
 
 from pipeline.nets.base import Net
-from pipeline.runtime import matmul
+from pipeline.runtime.device import describe_processor
+
+ZEN_5 = 26  # its "cpu family"
 
 
 def fold_batch_norms(net: Net) -> None:
@@ -60,6 +64,24 @@ def channels_first(net: Net) -> None:
     net.register_forward_pre_hook(lambda _, inputs: (inputs[0].contiguous(), *inputs[1:]))
 
 
+def onednn_pays(processor: Mapping[str, str], capability: str) -> bool:
+    """Whether oneDNN beats MKL on this `processor`, of which torch uses the `capability`.
+
+    torch gives plain products to MKL, which leaves AVX-512 unused on AMD processors. Zen 5 is the
+    first whose AVX-512 is faster than its AVX2, and there MKL has half of oneDNN's speed. With AVX2
+    or less, oneDNN gains nothing, and is up to 9% slower.
+    """
+    is_amd = processor.get("vendor_id") == "AuthenticAMD"
+    return capability == "AVX512" and is_amd and int(processor["cpu family"]) >= ZEN_5
+
+
+ONEDNN_PAYS = (
+    torch.backends.mkl.is_available()
+    and torch.backends.mkldnn.is_available()
+    and onednn_pays(describe_processor(), torch.backends.cpu.get_cpu_capability())
+)
+
+
 def avoid_mkl(net: nn.Module) -> None:
     """Send the float32 linear layers and 1 x 1 convolutions of `net` to oneDNN."""
     for module in net.modules():
@@ -75,11 +97,23 @@ def _is_pointwise(module: nn.Module) -> bool:
     return (module.kernel_size, module.stride, module.padding) == ((1, 1), (1, 1), (0, 0))
 
 
+def pointwise(x: Tensor, weight: Tensor, bias: Tensor | None = None, groups: int = 1) -> Tensor:
+    """A 1 x 1 convolution of `x` [n, inputs, h, w] with `weight` [outputs, inputs / groups, 1, 1].
+
+    oneDNN is asked for by name, as on one thread torch would use MKL for this as well.
+    """
+    if torch.compiler.is_compiling():  # the compiler picks oneDNN for any convolution
+        return F.conv2d(x, weight, bias, groups=groups)
+    return torch.mkldnn_convolution(x, weight, bias, (0, 0), (1, 1), (1, 1), groups)
+
+
 class _OneDnnPointwise(nn.Conv2d):
     def forward(self, x: Tensor) -> Tensor:
-        return matmul.pointwise(x, self.weight, self.bias, self.groups)
+        return pointwise(x, self.weight, self.bias, self.groups)
 
 
 class _OneDnnLinear(nn.Linear):
     def forward(self, x: Tensor) -> Tensor:
-        return matmul.linear(x, self.weight, self.bias)
+        row_of_pixels = x.reshape(1, 1, -1, x.shape[-1]).permute(0, 3, 1, 2)
+        y = pointwise(row_of_pixels, self.weight[..., None, None], self.bias)
+        return y.permute(0, 2, 3, 1).reshape(*x.shape[:-1], self.out_features)

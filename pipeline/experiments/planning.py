@@ -125,9 +125,10 @@ def _head_record(spec: HeadSpec, recipe: Recipe) -> HeadRecord:
 def _planned_nets(
     recipe: Recipe, weights: dict[str, Path | None], split: Split, seed: int, continued: Run | None
 ) -> dict[str, NetRecord]:
-    """A net that has begun keeps its record if only the source of its weights has changed.
+    """The records of the recipe's nets.
 
-    That happens on another machine or with an emptied cache, and must not cost its training.
+    A net that has begun keeps its record if its weights now come from another host. That happens
+    on another machine or with an emptied cache, and must not cost its training.
     """
     hashes = {name: weights_hash(path) for name, path in weights.items()}
     nets = _net_records(recipe, weights, hashes, split, seed)
@@ -205,7 +206,7 @@ def _net_records(
 
 
 def _check_nets(run: Run, record: Record, split: Split, extracts: bool) -> None:
-    """Load each net whose weights, views or readers are new, so that a slip changes no run."""
+    """Try each net whose weights, views or heads are new, before anything is written."""
     planned, recipe = Run(run.workspace, run.name), record.recipe
     planned.record = record
     old = run.recipe if run.record_path.exists() else None

@@ -1,7 +1,6 @@
 """Choosing the device and the number format, and computing on that device."""
 
 import os
-import platform
 import re
 import shutil
 import threading
@@ -42,13 +41,10 @@ ISA_LIMITS: dict[str, set[str]] = {
 
 
 def describe_processor(cpuinfo: Path = CPUINFO) -> dict[str, str]:
-    """The `machine` and, on Linux, the first core's maker, model and instruction sets."""
+    """The fields of the first core in Linux's `cpuinfo`; none on other systems."""
     first_core = cpuinfo.read_text().partition("\n\n")[0] if cpuinfo.exists() else ""
     fields = (map(str.strip, line.partition(":")) for line in first_core.splitlines())
-    wanted = {"vendor_id", "cpu family", "model", "flags"}  # x86
-    wanted |= {"CPU implementer", "CPU part", "Features"}  # Arm
-    found = {name: value for name, _, value in fields if name in wanted}
-    return {"machine": platform.machine(), **found}
+    return {name: value for name, _, value in fields}
 
 
 def cpu_features() -> frozenset[str]:

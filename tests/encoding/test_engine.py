@@ -11,7 +11,6 @@ from pipeline.encoding import rewrites
 from pipeline.encoding.engine import Engine
 from pipeline.encoding.extraction import streamed
 from pipeline.nets.caffe.layers import LocalResponseNorm
-from pipeline.runtime import matmul
 from pipeline.runtime.device import describe_processor
 
 PLACES = {"kind": "places", "arch": "test_resnet", "partial_conv": True}
@@ -69,10 +68,10 @@ def test_a_nets_work_is_counted_alike_in_every_precision(arch):
 @pytest.mark.parametrize("arch", ["test_efficientnet", "test_vit"])
 def test_products_through_onednn_give_the_plain_results(monkeypatch, arch):
     net, found = random_net({"kind": "frozen", "arch": arch}), {}
-    calls, pointwise = [], matmul.pointwise
-    monkeypatch.setattr(matmul, "pointwise", lambda *args: calls.append(1) or pointwise(*args))
+    calls, pointwise = [], rewrites.pointwise
+    monkeypatch.setattr(rewrites, "pointwise", lambda *args: calls.append(1) or pointwise(*args))
     for pays in (False, True):
-        monkeypatch.setattr(matmul, "PAYS", pays)
+        monkeypatch.setattr(rewrites, "ONEDNN_PAYS", pays)
         engine = Engine(net, VIEWS, "float32", CPU)
         found[pays] = engine(IMAGES), engine.flops_per_image()
         assert bool(calls) == pays
@@ -92,9 +91,8 @@ def test_products_leave_mkl_only_on_zen_5(tmp_path, vendor, family, capability, 
     core = f"processor\t: 0\nvendor_id\t: {vendor}\ncpu family\t: {family}\ncpu MHz\t: 2445.4\n\n"
     (tmp_path / "cpuinfo").write_text(2 * core)
     processor = describe_processor(tmp_path / "cpuinfo")
-    assert "cpu MHz" not in processor  # it varies
-    assert matmul.onednn_pays(processor, capability) == pays
-    assert not matmul.onednn_pays(describe_processor(tmp_path / "absent"), capability)
+    assert rewrites.onednn_pays(processor, capability) == pays
+    assert not rewrites.onednn_pays(describe_processor(tmp_path / "absent"), capability)
 
 
 def test_channels_come_first_on_x86_without_avx2(monkeypatch):

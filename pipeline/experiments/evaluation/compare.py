@@ -57,8 +57,7 @@ def compare(first: str, second: str, run_name: str | None = None) -> Info:
         first, second: each is HEAD, RUN or RUN:HEAD. The difference is second minus first.
         run_name: the run of a bare HEAD; by default the current run.
     """
-    sides = [side for text in (first, second) for side in _resolve(text, Workspace(), run_name)]
-    scored = [_score(*side) for side in sides]
+    scored = [_score(*side) for text in (first, second) for side in _resolve(text, run_name)]
     a, b = (each.outcome for each in scored)
     if a.images != b.images:
         raise UserError(
@@ -86,7 +85,7 @@ def compare_many(texts: Sequence[str], run_name: str | None = None) -> Info:
         texts: each is HEAD, RUN or RUN:HEAD, and may have wildcards.
         run_name: the run of a bare HEAD; by default the current run.
     """
-    sides = [side for text in texts for side in _resolve(text, Workspace(), run_name)]
+    sides = [side for text in texts for side in _resolve(text, run_name)]
     distinct = {(run.name, run.require_head(head)): (run, head) for run, head in sides}
     variants: list[list[_Scored]] = []
     for scored in (_score(*side) for side in distinct.values()):
@@ -112,16 +111,14 @@ def _row(variant: list[_Scored], first: list[_Scored], keys: list[str]) -> Info:
     }
 
 
-def _resolve(text: str, workspace: Workspace, run_name: str | None) -> list[tuple[Run, str | None]]:
+def _resolve(text: str, run_name: str | None) -> list[tuple[Run, str | None]]:
     """The runs and heads that `text` names. None stands for a run's default head."""
-    name, colon, head = text.partition(":")
+    workspace, (name, colon, head) = Workspace(), text.partition(":")
     runs = [run for run in workspace.runs() if fnmatchcase(run.name, name)]
     if colon and not runs:
         raise UserError(f"There is no run {name} in {workspace.folder}. See: pipeline status")
-    if runs and not head:
-        return [(run, None) for run in runs]
     if runs:
-        return [(run, each) for run in runs for each in _heads(run, head) or [head]]
+        return [(run, each) for run in runs for each in _heads(run, head) or [head or None]]
     run = workspace.open(run_name)
     if not (heads := _heads(run, text)):
         raise UserError(

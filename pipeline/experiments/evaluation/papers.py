@@ -1,13 +1,14 @@
 """The papers' tables: their figures in per cent, and the recipes by which they were made."""
 
+import json
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from pipeline.config.loading import load_recipe
 from pipeline.config.schema import Recipe
 
 
-@dataclass(frozen=True)
-class Variant:
+class Variant(NamedTuple):
     """The settings of the scene net that FOSNet's tables vary."""
 
     scl_gamma: float
@@ -216,16 +217,11 @@ def variant_sets(entry: Entry, recipe: Recipe) -> tuple[str, ...]:
 
     Values that the recipe has already are left out, as they would give a run another name.
     """
-    if entry.variant is None:
-        return ()
-    wanted, scene = entry.variant, recipe.nets["scene"]
-    changes = {
-        f"nets.scene.scl_gamma={wanted.scl_gamma:g}": wanted.scl_gamma != scene.scl_gamma,
-        f"nets.scene.partial_conv={wanted.partial_conv}".lower(): (
-            wanted.partial_conv != scene.partial_conv
-        ),
-    }
-    return tuple(assignment for assignment, differs in changes.items() if differs)
+    return tuple(
+        f"nets.scene.{key}={json.dumps(value)}"
+        for key, value in (entry.variant._asdict() if entry.variant else {}).items()
+        if value != getattr(recipe.nets["scene"], key)
+    )
 
 
 def paper_recipe(table: str, entry: Entry) -> Recipe:

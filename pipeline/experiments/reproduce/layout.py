@@ -9,6 +9,7 @@ from pipeline.datasets.sources import BENCHMARKS, dataset_name, split_count
 from pipeline.experiments.evaluation.papers import (
     TABLES,
     Entry,
+    Variant,
     paper_recipe,
     protocol,
     variant_sets,
@@ -106,26 +107,15 @@ def _base(table: str, entry: Entry, overrides: Overrides) -> tuple[Request, Reci
     # One assignment a key, as they are part of a run's name.
     chosen = {text.partition("=")[0].strip(): text for text in (*sets, *overrides.sets)}
     recipe = load_recipe(name, dataset, list(chosen.values()), overrides.weights)
-    if entry.variant:
-        _check_variable(recipe, name, [key for key in chosen if key.startswith("nets.scene.")])
-    request = Request(
-        dataset=dataset,
-        recipe=name,
-        root=overrides.root,
-        weights=overrides.weights,
-        sets=tuple(chosen.values()),
-    )
-    return request, recipe
-
-
-def _check_variable(recipe: Recipe, name: str, keys: list[str]) -> None:
-    if "scene" not in recipe.nets or recipe.nets["scene"].kind != "places":
+    if entry.variant and getattr(recipe.nets.get("scene"), "kind", None) != "places":
         raise UserError(
             f'FOSNet\'s tables need a net named scene of kind "places", which recipe {name} '
             "lacks: give it that kind, or use a recipe such as fosnet-cpu."
         )
-    if clashes := [key for key in keys if key.endswith((".scl_gamma", ".partial_conv"))]:
-        raise UserError(f"The table itself sets {clashes[0]}: leave that --set out.")
+    if entry.variant and (keys := chosen.keys() & {f"nets.scene.{key}" for key in Variant._fields}):
+        raise UserError(f"The table itself sets {min(keys)}: leave that --set out.")
+    root, weights, sets = overrides.root, overrides.weights, tuple(chosen.values())
+    return Request(dataset=dataset, recipe=name, root=root, weights=weights, sets=sets), recipe
 
 
 def _requests(table: str, entry: Entry, backbone: str, overrides: Overrides) -> list[Request]:
