@@ -62,7 +62,11 @@ class Table:
                         is_damaged = True
         if is_damaged:
             self._discard()
-        return found | {k: self._unwritten[k] for k in wanted.values() if k in self._unwritten}
+        if self._unwritten:
+            found |= {
+                key: self._unwritten[key] for key in wanted.values() if key in self._unwritten
+            }
+        return found
 
     def put(self, values: Mapping[str, bytes]) -> None:
         """Add or replace `values`."""

@@ -104,7 +104,7 @@ class FeatureStore:
 
     @property
     def hashes(self) -> np.ndarray:
-        """The images that have a row, sorted."""
+        """The hashes that are known to have a row, sorted."""
         return self._sorted()[0]
 
     @property
@@ -124,15 +124,25 @@ class FeatureStore:
     def locate(self, hashes: np.ndarray) -> np.ndarray:
         """The place of each of the images `hashes` for `read`, or -1 where it has no row."""
         places = self._places(hashes)
-        if len(missing := np.flatnonzero(places < 0)) and self._shards:
-            positions, others = aliases(hashes[missing])
-            found = self._places(others)
-            places[missing[positions[found >= 0]]] = found[found >= 0]
+        if self._shards and (places < 0).any() and self._index_aliases(hashes[places < 0]):
+            places = self._places(hashes)
         shards = [self._shards[owner] for owner in np.unique(self._owners(places[places >= 0]))]
         if all(list(map(self._verify, shards))):
             return places
         self._scan()  # pruning and merging move rows to new shards
         return self.locate(hashes)
+
+    def _index_aliases(self, hashes: np.ndarray) -> bool:
+        """Index those `hashes` that have a row under an alias, and return whether any has."""
+        positions, others = aliases(hashes)
+        found = self._places(others)
+        if has_any := bool((found >= 0).any()):
+            known, places = self._sorted()
+            known, firsts = np.unique(
+                np.append(known, hashes[positions[found >= 0]]), return_index=True
+            )
+            self._index = known, np.append(places, found[found >= 0])[firsts]
+        return has_any
 
     def _places(self, hashes: np.ndarray) -> np.ndarray:
         known, places = self._sorted()

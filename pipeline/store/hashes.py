@@ -166,7 +166,7 @@ def aliases(hashes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
     Only files that this cache has seen are known. An image's first alias is its image hash.
     """
-    keys = hashes.astype(str).tolist()
+    keys = [key.decode() for key in hashes.tolist()]
     rows = Table("aliases").get(keys)
     found = [rows.get(key, b"") for key in keys]
     positions = np.repeat(np.arange(len(keys)), [len(row) // DIGITS for row in found])
