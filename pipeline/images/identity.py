@@ -34,7 +34,7 @@ def hashes_of(data: bytes) -> Hashes:
     except Exception:  # the parsers raise many kinds on damaged files
         parts = Parts()
     pieces = [*parts.pixels, parts.info.get("icc_profile") or b""] if parts.pixels else [data]
-    if (turn := _orientation(parts)) in range(2, 9):
+    if (turn := _orientation(parts) or 1) in range(2, 9):
         pieces.append(b"orientation %d" % turn)
     image_hash = sha256(pieces)
     if _was_misread(data, parts):

@@ -221,8 +221,8 @@ def write_shard(folder: Path, info: Info, hashes: np.ndarray, outputs: Arrays) -
     """
     arrays = {"hash": hashes} | {f"outputs/{name}": outputs[name] for name in sorted(outputs)}
     layout = json.dumps([info, {name: (a.shape, a.dtype.str) for name, a in arrays.items()}])
-    content = [layout.encode(), *(np.ascontiguousarray(a).data for a in arrays.values())]
-    path = folder / f"{sha256(content)[:16]}.h5"
+    content = [np.ascontiguousarray(values).data for values in arrays.values()]
+    path = folder / f"{sha256([layout.encode(), *content])[:16]}.h5"
     with creating_hdf5(path, "features", info) as file:
         # All are made before any is filled, which puts their headers at the start of the file.
         for name, values in arrays.items():
