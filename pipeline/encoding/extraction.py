@@ -47,7 +47,9 @@ from pipeline.store.shared import SharedStore
 # The most work that a kill can cost. The wait starts short and doubles up to a minute.
 FIRST_WAIT_SECONDS, LONGEST_WAIT_SECONDS = 4.0, 60.0
 HOPELESS = 8  # so many images in a row without finite features mean that the net is at fault
-Item, Loaded, Result = TypeVar("Item"), TypeVar("Loaded"), TypeVar("Result")
+Item = TypeVar("Item")
+Loaded = TypeVar("Loaded")
+Result = TypeVar("Result")
 
 
 class Encoder:
@@ -91,14 +93,17 @@ class Encoder:
     def engine(self) -> Engine | Int8Engine:
         """The net, made ready for inference."""
         with self._lock:
-            if self._engine is None and self.dtype == "int8":
-                self._engine = Int8Engine(self.net, self.views)
-            elif self._engine is None:
-                net = self.net.load()
-                if self.views.dense:
-                    try_views(net, self.views)
-                self._engine = Engine(net, self.views, self.dtype, best_device())
+            if self._engine is None:
+                self._engine = self._start()
         return self._engine
+
+    def _start(self) -> Engine | Int8Engine:
+        if self.dtype == "int8":
+            return Int8Engine(self.net, self.views)
+        net = self.net.load()
+        if self.views.dense:
+            try_views(net, self.views)
+        return Engine(net, self.views, self.dtype, best_device())
 
     def expect(self, n_images: int) -> None:
         """Compile the net if a job of `n_images` repays that. For 100 or fewer it is not loaded."""
@@ -305,8 +310,9 @@ def store_images(
     earlier = earlier or [""] * len(files)
     hashes = np.array([earlier[n] if n in errors else h for n, h in enumerate(found)], HASH_DTYPE)
     hashes[list(errors)] = as_image_hashes(hashes[list(errors)])
-    readable = np.delete(np.arange(len(files)), list(errors))
-    reasons, computed = {}, 0
+    readable = [n for n in range(len(files)) if n not in errors]
+    reasons: dict[bytes, str] = {}
+    computed = 0
     for chunk in fill(encoders, stores, [files[n] for n in readable], hashes[readable]):
         reasons |= chunk.failures
         computed += len(chunk.hashes)

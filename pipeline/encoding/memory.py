@@ -65,7 +65,7 @@ class Memory:
         """A file has its hash in the store. Any other image is hashed by its resized pixels."""
         if any(hasattr(image, "read") for image in images):
             raise UserError("An open file can be read only once: give its path or its bytes.")
-        files = {n: image for n, image in enumerate(images) if isinstance(image, str | os.PathLike)}
+        files = {n: os.fspath(x) for n, x in enumerate(images) if isinstance(x, str | os.PathLike)}
         found = dict(zip(files, image_hashes(list(files.values())), strict=True))
         hashes = np.empty(len(images), HASH_DTYPE)
         for n, image in enumerate(images):  # for a bad path, the decoder says what is wrong
@@ -122,7 +122,7 @@ class Memory:
         settings = net, BACKBONES.code_id(backbone_name(spec.arch)), views.stated(), encoder.dtype
         normalisation = normalisation_key(spec, self._weights)
         prefix, found = digest(self._weights_hash_of_version_2(), *settings, 1, *normalisation), {}
-        for n in np.flatnonzero(store.locate(hashes) < 0):
+        for n in np.flatnonzero(store.locate(hashes) < 0).tolist():
             is_path = isinstance(images[n], str | os.PathLike)
             content = _sha256(images[n]) if is_path else self._pixels_hash(images[n])
             key = hashlib.sha256(f"{prefix} {content}".encode()).hexdigest()[:32]

@@ -31,7 +31,7 @@ def activation_map(predictor: Predictor, image: Image.Image, label: int) -> np.n
     total = torch.zeros(side, side)
     seen: dict[nn.Module, Tensor] = {}
     with torch.enable_grad(), ExitStack() as hooks:
-        features = {}
+        features: dict[str, Tensor] = {}
         for name, net in predictor.nets.items():
             for layer in net.map_layers():
                 hook = layer.register_forward_hook(lambda module, _, y: seen.update({module: y}))

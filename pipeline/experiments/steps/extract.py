@@ -70,16 +70,15 @@ def extract_missing(
         return 0
     mine = rows.take(np.array_split(missing, dist.size)[dist.rank])
     # Compiling changes the last digits, so a resumed job decides by the size that it began with.
-    info = encoder.info | {"job": job, "job_size": job_size or len(mine)}
-    encoder.expect(info["job_size"])
+    encoder.expect(job_size := job_size or len(mine))
+    info = encoder.info | {"job": job, "job_size": job_size}
     # A benchmark is used whole, even where one of its JPEGs has some corrupt data.
     for chunk in extract({name: encoder}, split.files(mine), mine.hashes, strict=False):
         if chunk.outputs:
             write_shard(folder, info, chunk.hashes, chunk.outputs[name])
         for key, reason in chunk.failures.items():
-            raise UserError(
-                f"Cannot extract {mine.paths[np.argmax(mine.hashes == key)]}: {reason}."
-            )
+            path = mine.paths[mine.hashes.tolist().index(key)]
+            raise UserError(f"Cannot extract {path}: {reason}.")
     dist.wait()
     return len(missing)
 
