@@ -69,7 +69,7 @@ def test_every_part_is_checked_and_the_worst_comes_first(project):
     scores = [float(row[-1]) for row in rows]
     assert scores == sorted(scores, reverse=True)
     counts = "70 of 71 labels. Found: 2 conflict, 2 wrong-label, 1 near-duplicate"
-    assert counts in result.stderr and result.stderr.endswith(": alone.\n")
+    assert counts in result.stderr and "Labels of alone were not checked" in result.stderr
     assert not Path("workspace").exists()
 
 
