@@ -118,7 +118,7 @@ def _resolve(text: str, run_name: str | None) -> list[tuple[Run, str | None]]:
     if colon and not runs:
         raise UserError(f"There is no run {name} in {workspace.folder}. See: pipeline status")
     if runs:
-        return [(run, each) for run in runs for each in _heads(run, head) or [head or None]]
+        return [(run, each or None) for run in runs for each in _heads(run, head) or [head]]
     run = workspace.open(run_name)
     if not (heads := _heads(run, text)):
         raise UserError(

@@ -28,7 +28,8 @@ def paper_table(table: str, blocks: Sequence[Block], runs: Mapping[Request, Run]
     subjects = [line.partition(":")[0] for line in found]
     listed = sorted(dict.fromkeys(found), key=lambda line: subjects.index(line.partition(":")[0]))
     with_top5 = all(entry.top5 for entry in TABLES[table].entries)
-    results_of, grids, records = cache(_results), [], []
+    results_of, grids = cache(_results), []
+    records: list[Info] = []
     for block in blocks:
         cells = []
         for row in block.rows.values():
