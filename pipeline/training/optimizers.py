@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
+from fnmatch import fnmatchcase
 from typing import Any
 
 import torch
@@ -71,18 +72,17 @@ def parameter_groups(
 
     Args:
         module: what is trained.
-        rules: multipliers for "weight", "bias", "new" or a top-level layer. All that match a
-            parameter are multiplied.
+        rules: multipliers for "weight", "bias", "new", or top-level layers by name or by a
+            pattern such as "fire2/*". All that match a parameter are multiplied.
         is_new: whether the starting weights had nothing for the parameter of this name.
         own: the multipliers that the net itself states, by parameter name. `rules` multiply them.
     """
     rules, known = rules or {}, set(GENERAL_RULES)
     groups = defaultdict(list)
     for name, parameter in module.named_parameters():
-        tags = {
-            "weight" if parameter.ndim > 1 else "bias",
-            name.removeprefix("trunk.").split(".")[0],
-        }
+        layer = name.removeprefix("trunk.").split(".")[0]
+        tags = {"weight" if parameter.ndim > 1 else "bias", layer}
+        tags |= {rule for rule in rules if fnmatchcase(layer, rule)}
         tags |= {"new"} if is_new(name) else set()
         known |= tags
         stated = (own or {}).get(name, Multipliers())

@@ -99,9 +99,14 @@ def test_a_prototxt_is_cut_into_stages_and_starts_from_a_linear_probe(caffe):
 
 def test_a_prototxt_is_a_placesnet_also_end_to_end(caffe):
     joint = ("end_to_end=true", "default_head=ccm-ccg-bn", "joint_solver.max_iter=2")
-    _, top1 = run(caffe, "places.toml", *joint, "fusion.solver.max_iter=5")
+    frozen = "nets.scene.param.b*.lr_mult=0"
+    _, top1 = run(caffe, "places.toml", *joint, frozen, "fusion.solver.max_iter=5")
     assert top1["scene"] == 100
     net = load_net(caffe.run.net_path("scene"))
+    start = read_caffemodel(Path("net.caffemodel"))
+    names = ("a", "b", "b2/scale", "c")
+    kept = [torch.equal(net.trunk.get_submodule(name).weight, start[name][0]) for name in names]
+    assert kept == [False, True, True, False]
     assert type(net.trunk.get_submodule("c")) is PartialConv2d
     assert net(torch.rand(2, 3, 64, 64))["grid"].shape == (2, 3, 8, 8)
     assert "scl" in (caffe.run.curves_folder / "scene.csv").read_text().splitlines()[0]
