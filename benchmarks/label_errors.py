@@ -13,12 +13,13 @@ import numpy as np
 from pipeline.config.loading import load_recipe
 from pipeline.datasets.sources import load_split
 from pipeline.datasets.splitting import fold_numbers
-from pipeline.encoding.extraction import Encoder, store_images
+from pipeline.encoding.extraction import Encoder
 from pipeline.encoding.lazy_net import LazyNet
 from pipeline.heads.base import resolve_head
 from pipeline.heads.calibration import fit_temperature
 from pipeline.heads.label_errors import audit_head, check_out_of_fold, find_problems
 from pipeline.heads.table import FitData
+from pipeline.tagging.photo_features import store_images
 
 SHARE, SEEDS = 0.05, (11, 12, 13)
 

@@ -34,3 +34,7 @@ def test_imports_point_down_and_the_products_meet_in_few_places():
         if depth[other] < depth[own] or {own, other} == {"tagging", "experiments"}
     }
     assert crossing <= MEETINGS
+
+
+def test_encoding_knows_nothing_of_heads():
+    assert not [file for file, own, other in imports() if (own, other) == ("encoding", "heads")]

@@ -71,7 +71,7 @@ def _predictor(
         trained.classifier.rejects_unfamiliar &= not closed_set
         return trained, {}
 
-    from pipeline.datasets.benchmarks.layouts import places_categories
+    from pipeline.datasets.benchmarks.catalogue import places_categories
     from pipeline.tagging.zero_shot import zero_shot_predictor
 
     if labels is None:

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from pipeline.datasets.grouping import MAX_SEARCHED, with_groups
+from pipeline.datasets.duplicates import MAX_SEARCHED, with_groups
 from pipeline.datasets.readers.listing import UNDIVIDED, Listing, class_names
 from pipeline.datasets.split import HASH_DTYPE, Samples, Split
 from pipeline.datasets.splitting import TEST_SHARE, draw_test

@@ -7,17 +7,17 @@ from pathlib import Path
 from pipeline.datasets.assembly import benchmark_split, user_split
 from pipeline.datasets.benchmarks.catalogue import BENCHMARKS, benchmark
 from pipeline.datasets.benchmarks.fetching import BenchmarkSource
-from pipeline.datasets.grouping import with_groups
+from pipeline.datasets.duplicates import with_groups
 from pipeline.datasets.readers import hub
-from pipeline.datasets.readers.caffe_lists import list_caffe_folder
 from pipeline.datasets.readers.folders import list_folder, unwrap
 from pipeline.datasets.readers.listing import UNDIVIDED, Listing
+from pipeline.datasets.readers.lists import list_caffe_folder
 from pipeline.datasets.readers.manifest import list_manifest
 from pipeline.datasets.readers.tables import TABLE_SUFFIXES
 from pipeline.datasets.sample import list_sample
 from pipeline.datasets.split import NO_SAMPLES, Samples, Split
 from pipeline.downloads.archives import SUFFIXES, is_archive, unpack
-from pipeline.downloads.preflight import Download, check_downloads
+from pipeline.downloads.base import Download, check_downloads
 from pipeline.runtime.errors import UserError
 
 SAMPLE, HUB = "sample", "hf:"

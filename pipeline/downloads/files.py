@@ -9,12 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.downloads.archives import SUFFIXES
-from pipeline.downloads.preflight import Size
-from pipeline.downloads.retries import (
+from pipeline.downloads.base import (
     PROBE_WAITS,
     TRANSIENT_STATUSES,
     DownloadError,
     Result,
+    Size,
     retrying,
 )
 from pipeline.runtime import locations

@@ -8,15 +8,15 @@ from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 
-from pipeline.downloads.files import has_checksum
-from pipeline.downloads.preflight import Size
-from pipeline.downloads.retries import (
+from pipeline.downloads.base import (
     PROBE_WAITS,
     TRANSIENT_STATUSES,
     DownloadError,
     Result,
+    Size,
     retrying,
 )
+from pipeline.downloads.files import has_checksum
 
 # The built-in models, at the commits that the documented figures were measured with.
 REVISIONS = {

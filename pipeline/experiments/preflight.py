@@ -12,7 +12,7 @@ from pipeline.config.schema import Recipe
 from pipeline.datasets.duplicates import count_trained_on
 from pipeline.datasets.sources import fetch_dataset, planned_downloads
 from pipeline.datasets.split import Split
-from pipeline.downloads.preflight import Download, check_downloads
+from pipeline.downloads.base import Download, check_downloads
 from pipeline.encoding.engine import try_views
 from pipeline.experiments.run import Run
 from pipeline.nets.checkpoints import own_info

@@ -6,18 +6,20 @@ so files go straight to the reader of their format, and the limit is checked her
 
 import io
 import os
+import re
 import stat
 from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 import numpy as np
+import simplejpeg
 from PIL import ExifTags, Image, ImageOps
 from PIL.JpegImagePlugin import JpegImageFile
 
 from pipeline.images import containers, formats
 from pipeline.images.colour import from_hdr, to_srgb
-from pipeline.images.jpeg import decode_jpeg
+from pipeline.images.containers import JPEG_END
 from pipeline.runtime.errors import UserError
 
 ImageSource = str | os.PathLike[str] | bytes | BinaryIO | Image.Image | np.ndarray
@@ -27,6 +29,13 @@ PILLOW_FORMATS = ("PNG", "GIF", "BMP", "TIFF", "WEBP", "AVIF", "PPM", "JPEG2000"
 SMALLEST_PREVIEW = 512  # pixels on the long side; below that, a RAW file is developed
 EXIF_OF_LIBRAW_FLIP = {3: 3, 5: 8, 6: 6}
 Tag = ExifTags.Base
+SEQUENTIAL_FRAMES = (0xC0, 0xC1)
+LOST_PIXELS = re.compile(
+    r"(?i)premature end|bad \w+ code|instead of RST|inconsistent progression|unsupported marker"
+)
+LEFT_OVER = re.compile(r"(\d+) extraneous bytes before marker")
+# Some encoders leave a few bytes after the pixels. Damage leaves as many as it displaced.
+HARMLESS_BYTES = 64
 
 
 class _Options(NamedTuple):
@@ -203,15 +212,6 @@ def read_header(file: BinaryIO) -> Image.Image:
     raise ValueError("not an image in a supported format")
 
 
-def _decode_jpeg(data: bytes, options: _Options) -> Image.Image:
-    try:
-        header = JpegImageFile(io.BytesIO(data))
-    except SyntaxError:
-        raise ValueError("a JPEG whose header is damaged or truncated") from None
-    _require_within_limit(*header.size)
-    return decode_jpeg(header, data, *options)
-
-
 def _decode_heif(data: bytes, options: _Options) -> Image.Image:
     hdr = None
     with suppress(Exception):  # the decoder says what is wrong with a damaged file
@@ -277,3 +277,72 @@ def _decode_jxl(file: BinaryIO, options: _Options) -> Image.Image:
     else:
         pixels = (pixels * np.float32(255 / (2**bits - 1))).round()
     return Image.fromarray(pixels.astype(np.uint8, copy=False))
+
+
+def _decode_jpeg(data: bytes, options: _Options) -> Image.Image:
+    """Decode a JPEG file to the pixels that Pillow would give, so that damage is an error.
+
+    Pillow hides libjpeg's warnings and returns an image that is half grey. simplejpeg wraps the
+    same library and reports them, so it decodes, and Pillow reads the header and the rare kinds.
+    """
+    try:
+        header = JpegImageFile(io.BytesIO(data))
+    except SyntaxError:
+        raise ValueError("a JPEG whose header is damaged or truncated") from None
+    _require_within_limit(*header.size)
+    full_size, at_least = header.size, options.at_least
+    if at_least:
+        header.draft("RGB", (at_least, at_least))
+    if header.mode != "CMYK":
+        width, height = (0, 0) if header.size == full_size else header.size
+        space = "GRAY" if header.mode == "L" else "RGB"
+        try:
+            pixels = simplejpeg.decode_jpeg(data, space, min_width=width, min_height=height)
+        except ValueError:
+            pass  # judged below
+        else:
+            image = Image.fromarray(pixels[..., 0] if header.mode == "L" else pixels)
+            image.info = header.info
+            return image
+    if options.strict:
+        _require_every_pixel(data, "CMYK" if header.mode == "CMYK" else "GRAY")
+    whole = JpegImageFile(io.BytesIO(data + JPEG_END))
+    if at_least:
+        whole.draft("RGB", (at_least, at_least))
+    whole.load()
+    return whole
+
+
+def _require_every_pixel(data: bytes, space: str) -> None:
+    """Raise if pixels are lost. libjpeg reports one warning, so harmless causes go first."""
+    bare = _without_metadata(data)
+    warning = _first_warning(bare + JPEG_END, space)
+    if left_over := LEFT_OVER.search(warning):
+        # Padding is harmless if the image is whole without it. An interrupted copy is padded too.
+        body = bare[:end] if (end := bare.rfind(JPEG_END)) > 0 else bare
+        unpadded = body.rstrip(body[-1:])
+        if len(body) - len(unpadded) >= int(left_over[1]):
+            warning = _first_warning(body[: len(unpadded) + 2] + JPEG_END, space)
+            left_over = LEFT_OVER.search(warning)
+    if LOST_PIXELS.search(warning) or (left_over and int(left_over[1]) > HARMLESS_BYTES):
+        if JPEG_END not in bare:
+            raise ValueError("the file is truncated")
+        raise ValueError(f"corrupt JPEG data ({warning.rpartition(': ')[2]})")
+
+
+def _first_warning(data: bytes, space: str) -> str:
+    try:
+        simplejpeg.decode_jpeg(data, space, min_width=1, min_height=1)
+    except ValueError as error:
+        return str(error)
+    return ""
+
+
+def _without_metadata(data: bytes) -> bytes:
+    """`data` without metadata and stray bytes, and with scan fields mended that phones zero."""
+    _start, *segments, scans = containers.jpeg_parts(data).pixels
+    tables, scans = [segment for segment in segments if segment[1] < 0xE0], bytes(scans)
+    if any(segment[1] in SEQUENTIAL_FRAMES for segment in tables):
+        end = 2 + int.from_bytes(scans[2:4])
+        scans = scans[: end - 3] + b"\0\x3f\0" + scans[end:]
+    return b"".join([data[:2], *tables, scans])

@@ -7,8 +7,8 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 
 from pipeline.config.schema import NetSpec, Positive
+from pipeline.downloads.base import DownloadError
 from pipeline.downloads.hub_client import model_file
-from pipeline.downloads.retries import DownloadError
 from pipeline.nets.backbone import backbone_name
 from pipeline.runtime.errors import UserError
 

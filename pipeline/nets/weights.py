@@ -7,6 +7,7 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from pipeline.config.schema import NetSpec, is_caffe
+from pipeline.downloads.base import Download, DownloadError, Result
 from pipeline.downloads.files import cached_path, fetch, probe
 from pipeline.downloads.hub_client import (
     cached_model_file,
@@ -14,8 +15,6 @@ from pipeline.downloads.hub_client import (
     model_folder,
     probe_model_file,
 )
-from pipeline.downloads.preflight import Download
-from pipeline.downloads.retries import DownloadError, Result
 from pipeline.nets.backbone import backbone_class
 from pipeline.nets.checkpoints import read_checkpoint
 from pipeline.runtime import locations

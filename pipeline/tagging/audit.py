@@ -9,11 +9,11 @@ import numpy as np
 
 from pipeline.config.loading import load_recipe
 from pipeline.config.schema import Recipe
-from pipeline.datasets.grouping import MAX_SEARCHED
+from pipeline.datasets.duplicates import MAX_SEARCHED
 from pipeline.datasets.sources import load_split, training_size
 from pipeline.datasets.split import Samples
 from pipeline.datasets.spreadsheets import csv_line, path_cell
-from pipeline.encoding.extraction import Encoder, store_images
+from pipeline.encoding.extraction import Encoder
 from pipeline.encoding.lazy_net import LazyNet
 from pipeline.heads.label_errors import (
     Findings,
@@ -25,7 +25,7 @@ from pipeline.heads.label_errors import (
 from pipeline.runtime.console import log
 from pipeline.runtime.errors import UserError, examples
 from pipeline.tagging.output import OutputPaths, claim_for_listing
-from pipeline.tagging.photo_features import report_unreadable
+from pipeline.tagging.photo_features import report_unreadable, store_images
 
 COLUMNS = ("path", "problem", "label", "suggestion", "score")
 

@@ -9,12 +9,11 @@ import numpy as np
 
 from pipeline.datasets.duplicates import count_trained_on
 from pipeline.datasets.sources import dataset_name, list_test_images
-from pipeline.encoding.extraction import store_images
 from pipeline.heads.metrics import measure
 from pipeline.runtime.console import log
 from pipeline.runtime.errors import UserError, examples
 from pipeline.store.artefacts import Info
-from pipeline.tagging.photo_features import report_unreadable
+from pipeline.tagging.photo_features import report_unreadable, store_images
 from pipeline.tagging.predictor import Predictor
 
 

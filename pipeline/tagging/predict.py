@@ -8,7 +8,6 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import NamedTuple
 
-from pipeline.encoding.extraction import store_images
 from pipeline.runtime.console import log
 from pipeline.runtime.errors import UserError
 from pipeline.store.shared import store_size
@@ -16,6 +15,7 @@ from pipeline.tagging.answers import UNKNOWN, Prediction
 from pipeline.tagging.inputs import expand
 from pipeline.tagging.links import check_sort_folder, sort_into
 from pipeline.tagging.output import Entry, Output, OutputPaths, RowFormat, claim
+from pipeline.tagging.photo_features import store_images
 from pipeline.tagging.predictor import Predictor
 from pipeline.tagging.presence import Presence
 from pipeline.tagging.xmp.sidecars import write_sidecars

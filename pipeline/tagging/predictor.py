@@ -12,7 +12,7 @@ from PIL import Image
 from torch import Tensor
 
 from pipeline.config.schema import Views
-from pipeline.encoding.extraction import Encoded, Encoder, StoredImages, encode, store_images
+from pipeline.encoding.extraction import Encoded, Encoder, encode
 from pipeline.encoding.lazy_net import LazyNet
 from pipeline.experiments.run import Run
 from pipeline.experiments.workspace import Workspace
@@ -31,6 +31,7 @@ from pipeline.store.artefacts import (
     strip_prefix,
 )
 from pipeline.tagging.answers import JOB_SAMPLE, Accepts, Prediction, PredictionArrays, score
+from pipeline.tagging.photo_features import StoredImages, store_images
 
 # For each image of a batch, why it could not be read or None; and the others' features.
 _Batch = tuple[list[str | None], Features]

@@ -8,13 +8,12 @@ import torch
 import torch.nn.functional as F
 
 from pipeline.datasets.spreadsheets import csv_line, path_cell
-from pipeline.encoding.extraction import store_images
 from pipeline.images.signatures import load_signatures, luma_of
 from pipeline.nets.siglip_text import TextEncoder
 from pipeline.runtime.errors import UserError
 from pipeline.tagging.inputs import expand
 from pipeline.tagging.output import OutputPaths, claim_for_listing
-from pipeline.tagging.photo_features import report_unreadable
+from pipeline.tagging.photo_features import report_unreadable, store_images
 from pipeline.tagging.zero_shot import DualEncoder
 
 NET, FEATURE = "siglip", "siglip.feature"

@@ -11,10 +11,10 @@ from data_fixtures import disconnect, serving, sha256, tar_bytes, write
 from safetensors.numpy import save
 
 from pipeline.config.schema import NetSpec
-from pipeline.downloads import archives, retries
+from pipeline.downloads import archives, base
 from pipeline.downloads.archives import is_archive, unpack
+from pipeline.downloads.base import DownloadError
 from pipeline.downloads.files import cached_path, fetch, probe
-from pipeline.downloads.retries import DownloadError
 from pipeline.nets import weights
 from pipeline.runtime import locations
 from pipeline.runtime.errors import UserError
@@ -120,7 +120,7 @@ def test_a_connection_that_drops_is_waited_for_and_one_that_was_never_there_is_n
     with monkeypatch.context() as outage:
         moves = [lambda: disconnect(outage), lambda: None, outage.undo]
         with monkeypatch.context() as patch:
-            patch.setattr(retries, "sleep", lambda _: moves.pop(0)())
+            patch.setattr(base, "sleep", lambda _: moves.pop(0)())
             assert fetch(urls, "a.bin", sha256(LARGE)).read_bytes() == LARGE
     disconnect(monkeypatch)
     with pytest.raises(DownloadError, match="no answer"):

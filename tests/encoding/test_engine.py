@@ -7,7 +7,7 @@ import pytest
 import torch
 from random_nets import CPU, IMAGES, VIEWS, random_net
 
-from pipeline.encoding import rewrites
+from pipeline.encoding import engine as engines
 from pipeline.encoding.engine import Engine
 from pipeline.encoding.extraction import streamed
 from pipeline.nets.caffe.layers import LocalResponseNorm
@@ -68,10 +68,10 @@ def test_a_nets_work_is_counted_alike_in_every_precision(arch):
 @pytest.mark.parametrize("arch", ["test_efficientnet", "test_vit"])
 def test_products_through_onednn_give_the_plain_results(monkeypatch, arch):
     net, found = random_net({"kind": "frozen", "arch": arch}), {}
-    calls, pointwise = [], rewrites.pointwise
-    monkeypatch.setattr(rewrites, "pointwise", lambda *args: calls.append(1) or pointwise(*args))
+    calls, pointwise = [], engines.pointwise
+    monkeypatch.setattr(engines, "pointwise", lambda *args: calls.append(1) or pointwise(*args))
     for pays in (False, True):
-        monkeypatch.setattr(rewrites, "ONEDNN_PAYS", pays)
+        monkeypatch.setattr(engines, "ONEDNN_PAYS", pays)
         engine = Engine(net, VIEWS, "float32", CPU)
         found[pays] = engine(IMAGES), engine.flops_per_image()
         assert bool(calls) == pays
@@ -91,8 +91,8 @@ def test_products_leave_mkl_only_on_zen_5(tmp_path, vendor, family, capability, 
     core = f"processor\t: 0\nvendor_id\t: {vendor}\ncpu family\t: {family}\ncpu MHz\t: 2445.4\n\n"
     (tmp_path / "cpuinfo").write_text(2 * core)
     processor = describe_processor(tmp_path / "cpuinfo")
-    assert rewrites.onednn_pays(processor, capability) == pays
-    assert not rewrites.onednn_pays(describe_processor(tmp_path / "absent"), capability)
+    assert engines.onednn_pays(processor, capability) == pays
+    assert not engines.onednn_pays(describe_processor(tmp_path / "absent"), capability)
 
 
 def test_channels_come_first_on_x86_without_avx2(monkeypatch):
@@ -109,7 +109,7 @@ def test_channels_come_first_on_x86_without_avx2(monkeypatch):
 def test_only_a_bottleneck_resnets_first_layers_escape_rounding():
     def unrounded(arch):
         net = random_net({"kind": "frozen", "arch": arch})
-        rewrites.round_weights(net, torch.bfloat16)
+        engines.round_weights(net, torch.bfloat16)
         weights = [p for p in net.parameters() if p.ndim > 1]
         return sum(weight.dtype == torch.float32 for weight in weights)
 

@@ -14,7 +14,7 @@ from PIL import Image, ImageCms
 from PIL.PngImagePlugin import PngInfo
 
 from pipeline.config.schema import Views
-from pipeline.datasets.sample.scenes import draw_scene
+from pipeline.datasets.sample import draw_scene
 from pipeline.images import decode, formats
 from pipeline.images.decode import UnreadableImage, open_image
 from pipeline.images.transforms import read_resized

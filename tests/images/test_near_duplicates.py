@@ -8,7 +8,7 @@ from data_fixtures import encoded, write
 from PIL import Image, ImageDraw
 from support import TINTS, draw_picture
 
-from pipeline.datasets import assembly, grouping, sources
+from pipeline.datasets import assembly, duplicates, sources
 from pipeline.datasets.duplicates import duplicate_groups, shared_with_test
 from pipeline.datasets.sources import load_split
 from pipeline.datasets.splitting import fold_numbers, hold_out
@@ -172,7 +172,7 @@ def test_past_the_limit_no_signature_is_computed_and_a_note_says_so(tmp_path, mo
     root = write_copies(tmp_path / "data", with_a_resized_copy, 4)
     with monkeypatch.context() as patch:
         patch.setattr(assembly, "MAX_SEARCHED", 7)
-        patch.setattr(grouping, "MAX_SEARCHED", 7)
+        patch.setattr(duplicates, "MAX_SEARCHED", 7)
         patch.delattr(signatures, "signature")
         split = load_split(str(root))
     assert not split.has_near_groups and "more than 7 images" in split.notes[-1]
@@ -201,7 +201,7 @@ def test_later_steps_do_not_search_again_and_allow_renaming(project, monkeypatch
     (root / "a/0-0.jpg").rename(root / "a/renamed.jpg")
     shutil.rmtree(project.folder / "cache")
     with monkeypatch.context() as patch:
-        patch.delattr(grouping, "near_duplicate_pairs")
+        patch.delattr(duplicates, "near_duplicate_pairs")
         patch.delattr(signatures, "open_image")
         assert project.evaluate() == figures
         assert "Fitting" not in project.ok(*RUN).stderr

@@ -1,9 +1,10 @@
-"""A user's table with the columns path, label and perhaps split."""
+"""A user's table with the columns path, label and perhaps split, and a review's record of it."""
 
 import ast
+import os
 import re
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -17,10 +18,10 @@ from pipeline.datasets.readers.listing import (
     is_unlabelled,
 )
 from pipeline.datasets.readers.paths import locate
-from pipeline.datasets.readers.review_record import picked_paths
 from pipeline.datasets.readers.tables import read_table
 from pipeline.datasets.spreadsheets import cell_text
 from pipeline.runtime.errors import UserError
+from pipeline.store.artefacts import DamagedFile, read_json
 
 REQUIRED = ("path", "label")
 COMBINED_SHARE = 0.25  # "forest road" is one class, unless this many labels are made of others
@@ -126,3 +127,40 @@ def _pieces(name: str, separator: str) -> list[str]:
     """`name` in lower case, split at `separator`; empty unless that gives several pieces."""
     pieces = [piece.strip() for piece in re.split(separator, name.casefold()) if piece.strip()]
     return pieces if len(pieces) > 1 else []
+
+
+def record_path(table: Path) -> Path:
+    """The path of the hidden record that `pipeline review` keeps beside `table`."""
+    return table.with_name(f".{table.name}.review.json")
+
+
+def picture_keys(table: Path) -> Callable[[str], str]:
+    """A function from an image's path to its key in the record of `table`.
+
+    The key is the same however its folder is spelt, and after a move together with the table.
+    """
+    here = os.path.realpath(table.parent)
+    way_to = cache(lambda folder: os.path.relpath(os.path.realpath(folder), here))
+
+    def key(file: str) -> str:
+        folder, name = os.path.split(file)
+        return os.path.join(way_to(folder), name)
+
+    return key
+
+
+def picked_paths(table: Path, paths: Iterable[str]) -> list[str]:
+    """Those `paths`, from the folder of `table`, that a review chose by their scores.
+
+    They are no random sample of their library. A table with no record has none.
+    """
+    if not (file := record_path(table)).exists():
+        return []
+    try:
+        at_random = dict(read_json(file, "review")["record"]["at_random"])
+    except (KeyError, TypeError, ValueError):
+        raise DamagedFile(file, "review") from None
+    key = picture_keys(table)
+    return [
+        path for path in paths if not at_random.get(key(os.path.join(table.parent, path)), True)
+    ]

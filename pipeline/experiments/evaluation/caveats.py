@@ -4,8 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from pipeline.datasets.duplicates import duplicate_groups, shared_with_test
-from pipeline.datasets.grouping import MAX_SEARCHED
+from pipeline.datasets.duplicates import MAX_SEARCHED, duplicate_groups, shared_with_test
 from pipeline.datasets.split import Split
 from pipeline.runtime.console import log
 from pipeline.runtime.errors import examples

@@ -10,7 +10,7 @@ from pipeline.config.schema import NetSpec, Recipe
 from pipeline.datasets.benchmarks.catalogue import BENCHMARKS, benchmark
 from pipeline.datasets.sources import is_local, planned_downloads
 from pipeline.datasets.split import NO_SAMPLES, Split
-from pipeline.downloads.preflight import describe_downloads
+from pipeline.downloads.base import describe_downloads
 from pipeline.experiments.dataset import prepare_split, substitute_source, unchanged_split
 from pipeline.experiments.preflight import (
     NetSize,

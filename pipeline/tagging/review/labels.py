@@ -16,9 +16,10 @@ from pipeline.datasets.readers.manifest import (
     check_labels,
     first_with_several,
     label_in_cell,
+    picture_keys,
+    record_path,
 )
 from pipeline.datasets.readers.paths import locate
-from pipeline.datasets.readers.review_record import picture_keys, record_path
 from pipeline.datasets.readers.tables import read_table
 from pipeline.datasets.spreadsheets import INVISIBLE, csv_line, path_cell
 from pipeline.nets.siglip_text import prompt

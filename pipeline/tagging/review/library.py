@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from pipeline.datasets.grouping import MAX_SEARCHED, with_groups
+from pipeline.datasets.duplicates import MAX_SEARCHED, with_groups
 from pipeline.datasets.split import HASH_DTYPE, NO_SAMPLES, Samples, Split
 from pipeline.encoding.extraction import Encoder, fill
 from pipeline.images.decode import failure_reason

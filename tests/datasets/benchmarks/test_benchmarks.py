@@ -18,13 +18,12 @@ from data_fixtures import (
 from PIL import Image
 
 from pipeline.datasets import assembly, sources
-from pipeline.datasets.benchmarks import layouts
-from pipeline.datasets.benchmarks.catalogue import BENCHMARKS, Remote, benchmark
-from pipeline.datasets.benchmarks.layouts import list_by_partition
+from pipeline.datasets.benchmarks import catalogue
+from pipeline.datasets.benchmarks.catalogue import BENCHMARKS, Remote, benchmark, list_by_partition
 from pipeline.datasets.duplicates import duplicate_groups
 from pipeline.datasets.sources import load_split, planned_downloads, split_count, training_size
 from pipeline.datasets.split import NO_SAMPLES
-from pipeline.downloads.preflight import describe_downloads
+from pipeline.downloads.base import describe_downloads
 from pipeline.runtime.errors import UserError
 
 MIT_LISTS = {"TrainImages.txt": b"bar/a 1.jpg\ngym/1.jpg", "TestImages.txt": b"gym/2.jpg"}
@@ -65,7 +64,7 @@ def miniature(server, monkeypatch):
             list_archive=remote("lists.tar", tar_bytes({file: lists[file] for file in packed})),
             **fields,
         )
-        for module in (sources, layouts):
+        for module in (sources, catalogue):
             monkeypatch.setattr(module, "benchmark", lambda _: spec)
 
     return install
@@ -175,10 +174,10 @@ def test_places365_addresses_are_torchvisions(name):
 
 
 def test_the_real_places_categories(shared, miniature):
-    data = (shared / "data/places" / layouts.INDOOR_OUTDOOR).read_bytes()
-    assert benchmark("places365").lists[layouts.INDOOR_OUTDOOR].checksum == sha256(data)
-    miniature("places365", [], {layouts.INDOOR_OUTDOOR: data})
-    categories = layouts.places_categories()
+    data = (shared / "data/places" / catalogue.INDOOR_OUTDOOR).read_bytes()
+    assert benchmark("places365").lists[catalogue.INDOOR_OUTDOOR].checksum == sha256(data)
+    miniature("places365", [], {catalogue.INDOOR_OUTDOOR: data})
+    categories = catalogue.places_categories()
     assert len(categories) == 365
     assert (categories["church/indoor"], categories["airfield"]) == ("indoor", "outdoor")
 

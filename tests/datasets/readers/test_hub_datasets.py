@@ -1,7 +1,7 @@
 import pytest
 from data_fixtures import REVISION, named, parquet_bytes, picture, serving
 
-from pipeline.datasets.readers.parquet import read_card
+from pipeline.datasets.readers.hub import read_card
 from pipeline.datasets.sources import load_split, planned_downloads
 from pipeline.runtime.errors import UserError
 

@@ -9,8 +9,7 @@ from data_fixtures import named, write, write_pictures
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from pipeline.datasets.readers.caffe_lists import read_numbered
-from pipeline.datasets.readers.lists import read_labels, read_paths
+from pipeline.datasets.readers.lists import read_labels, read_numbered, read_paths
 from pipeline.datasets.readers.manifest import first_with_several, list_manifest
 from pipeline.datasets.sources import load_split, split_count
 from pipeline.runtime.errors import UserError

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from scipy.stats import binomtest
 
-from pipeline.datasets.readers.review_record import picked_paths
+from pipeline.datasets.readers.manifest import picked_paths
 from pipeline.runtime.errors import UserError
 from pipeline.tagging.review import finish
 from pipeline.tagging.review.labelling import Decision
