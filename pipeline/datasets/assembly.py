@@ -65,7 +65,7 @@ def user_split(listing: Listing, dataset: str, number: int, known: Samples | Non
 
 
 def _damaged(listing: Listing, hashes: Mapping[str, str], known: Samples | None) -> dict[str, str]:
-    """The reason for each path that does not decode cleanly, but for the rows `known`."""
+    """Decode the images that `known` lacks, and return the reason for each path that fails."""
     unchecked = {content: path for path, content in hashes.items()}
     for content in known.hashes.tolist() if known else ():
         unchecked.pop(content.decode(), None)
@@ -78,8 +78,8 @@ def _hash_files(
 ) -> tuple[dict[str, str], dict[str, str]]:
     """The hash of each path that can be read, and the reason for each of the others.
 
-    It is the one in `known`, or else the image hash. Benchmarks go `by_file_hash`, from which their
-    published splits and folds were drawn.
+    An image that `known` has keeps its hash there. Others get their image hash, or with
+    `by_file_hash` their file hash, from which benchmarks' published splits and folds were drawn.
     """
     paths = [path for path, _ in listing.entries]
     results = list(zip(paths, hash_images(paths, listing.root), strict=True))
@@ -106,7 +106,7 @@ def _known_hashes(found: Mapping[str, Hashes], known: Samples) -> dict[str, str]
 def _assemble(
     listing: Listing, dataset: str, number: int, hashes: Mapping[str, str], lost: Mapping[str, str]
 ) -> Split:
-    """The split of `listing` without the paths `lost`, which has the reason for each."""
+    """Number the classes of `listing` and make its split. `lost` says why paths are left out."""
     parts = {part: [e for e in rows if e[0] not in lost] for part, rows in listing.parts.items()}
     listing = replace(listing, parts=parts, left_out={**lost, **listing.left_out})
     training = parts.get(UNDIVIDED) or parts.get("train", [])

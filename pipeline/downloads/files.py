@@ -102,7 +102,7 @@ def _size_of(file: Path) -> int:
 
 
 def _in_turn(urls: Sequence[str], name: str, ask: Callable[[str], Result]) -> Callable[[], Result]:
-    """An attempt at the file `name`, which will `ask` each of the `urls` that may still succeed.
+    """A function for `retrying`, which calls `ask` on each of `urls` until one gives `name`.
 
     A host that has never answered is not asked again, so that having no network shows at once.
     """
@@ -156,7 +156,7 @@ def _stated_size(url: str) -> int:
 
 
 def _download(url: str, partial: Path, name: str, checksum: str | None) -> None:
-    """Complete `partial`. Bytes that are known to be wrong are removed."""
+    """Download the rest of the file `partial` from `url`. Delete it if its checksum is wrong."""
     # Only a checksum can show that the pieces of two attempts belong together.
     start = _size_of(partial) if checksum else 0
     with _requesting(url, TIMEOUTS, start) as response:

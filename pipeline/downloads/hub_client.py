@@ -77,7 +77,7 @@ def contacting(repository: str, has_answered: bool = False) -> Iterator[Any]:
 
 
 def ask_hub(repository: str, question: Callable[[Any], Result]) -> Result:
-    """`question(client)` about `repository`. It fails at once if there is no network."""
+    """Call `question` with the hub's client, with retries. With no network, fail at once."""
 
     def attempt() -> Result:
         with contacting(repository) as hub:

@@ -227,7 +227,7 @@ def extract(
 
 
 def _checked(results: list[Encoded], images: Sequence[ImageSource], hashes: np.ndarray) -> Chunk:
-    """Features are stored for good, so each must be finite, and its file must be unchanged."""
+    """Make a chunk. An image fails if its features are not finite or its file has changed."""
     readable = [each for each in results if not each.error]
     for each in readable:
         if bad := [name for name, row in each.features.items() if not np.isfinite(row).all()]:

@@ -62,7 +62,7 @@ class Memory:
             }
 
     def _hashes(self, images: Sequence[Any]) -> np.ndarray:
-        """A file has its hash in the store. Any other image is hashed by its resized pixels."""
+        """The key of each image: a file's image hash, or else a hash of the resized pixels."""
         if any(hasattr(image, "read") for image in images):
             raise UserError("An open file can be read only once: give its path or its bytes.")
         files = {n: os.fspath(x) for n, x in enumerate(images) if isinstance(x, str | os.PathLike)}
@@ -87,7 +87,7 @@ class Memory:
                     raise UnreadableImage(images[row] if is_path else f"in row {row}", reason)
 
     def _fill_folder(self, folder: Path, images: Sequence[Any], hashes: np.ndarray) -> SharedStore:
-        """Share out the missing images among processes, by the first digit of their hashes."""
+        """Fill the store in `folder`. Processes divide the images by their hashes' first digit."""
         store = SharedStore(self._encoder.key, root=folder)
         if any(folder.glob("?/*.safetensors")):
             self._convert_version_2(folder, store, images, hashes)

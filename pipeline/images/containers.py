@@ -176,7 +176,7 @@ def heif_parts(data: bytes) -> Parts:
 
 
 class BitReader:
-    """Calling it takes the next so many bits of `data`, as a number of this byte `order`."""
+    """Reads `data` as a series of bit fields, in this byte `order`."""
 
     def __init__(self, data: bytes | memoryview, order: Literal["big", "little"] = "big") -> None:
         self._data, self._order, self._position = data, order, 0
@@ -233,7 +233,7 @@ def jxl_header(parts: Parts) -> tuple[int, int, int]:
     take = BitReader(b"".join(part[:64] for part in parts.pixels)[2:], "little")
 
     def number(*choices: tuple[int, int]) -> int:
-        """Two bits choose one (least value, bits that are added to it)."""
+        """Read a number: two bits choose a (least value, width of the offset from it)."""
         least, bits = choices[take(2)]
         return least + take(bits)
 

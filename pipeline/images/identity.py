@@ -33,7 +33,9 @@ def hashes_of(data: bytes) -> Hashes:
         parts = _take_apart(data)
     except Exception:  # the parsers raise many kinds on damaged files
         parts = Parts()
-    pieces = [*parts.pixels, parts.info.get("icc_profile") or b""] if parts.pixels else [data]
+    pieces = list(parts.pixels or [data])
+    if parts.pixels and isinstance(profile := parts.info.get("icc_profile"), bytes):
+        pieces.append(profile)  # a damaged TIFF tag may have another type, and is not applied
     if (turn := _orientation(parts) or 1) in range(2, 9):
         pieces.append(b"orientation %d" % turn)
     image_hash = sha256(pieces)
@@ -82,7 +84,7 @@ def _orientation(parts: Parts) -> int | None:
 
 
 def _was_misread(data: bytes, parts: Parts) -> bool:
-    """Whether version 0.2 decoded it wrongly, so that features under its file hash are no use."""
+    """Whether version 0.2 decoded this file wrongly. Its file hash must then find no features."""
     with suppress(ValueError):
         if data.startswith((b"\xff\x0a", b"\0\0\0\x0cJXL ")):
             return containers.jxl_header(parts)[2] not in (8, 16)

@@ -7,7 +7,7 @@ without that library.
 
 import mmap
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -33,16 +33,6 @@ def matches(path: Path, checksum: str) -> bool:
     with mapped(path) as content, memoryview(content) as view:
         start = content.find(stated)
         return start >= 0 and _checksum(view, slice(start, start + len(stated))) == stated
-
-
-def crc32_of(files: Iterable[Path], start: bytes = b"") -> int:
-    """The CRC-32 of `start` and then of `files`, for those that cannot hold their own."""
-    checksum = zlib.crc32(start)
-    for path in files:
-        with path.open("rb") as file:
-            while block := file.read(1 << 20):
-                checksum = zlib.crc32(block, checksum)
-    return checksum
 
 
 def seal_hdf5(content: memoryview) -> memoryview:

@@ -70,12 +70,12 @@ def all_read(paths: Sequence[Path | str], results: Sequence[Hashes | OSError]) -
 def hash_files(
     table: str, hasher: Hasher, paths: Sequence[Path | str], root: Path = Path()
 ) -> list[Hashes | OSError]:
-    """`hasher` of each of `paths` under `root`, or its error. The cache's `table` remembers."""
+    """Hash each of `paths` under `root`, or give its error. Results are cached in `table`."""
     results: list[Hashes | OSError] = []
     base, real_folder = str(root.absolute()), cache(os.path.realpath)
 
     def name_of(path: Path | str) -> str:
-        """The same from every working directory. Strings, as a Path costs more than a stat."""
+        """The absolute name of `path`, as a string, because a Path costs more than a stat."""
         folder, name = os.path.split(os.path.join(base, path))  # noqa: PTH118
         return os.path.join(real_folder(folder), name)  # noqa: PTH118
 
@@ -151,7 +151,7 @@ def _digest(hasher: Hasher, name: str) -> Hashes | OSError:
 
 
 def _add_aliases(pairs: Sequence[Hashes]) -> None:
-    """A file hash leads to its image hash; an image hash to itself and then its file hashes."""
+    """Record `pairs`: file hash to image hash, and image hash to itself and its file hashes."""
     if pairs:
         table = Table("aliases")
         rows = table.get(pair.image for pair in pairs)

@@ -102,7 +102,7 @@ def _merge_small_shards(folder: Path) -> None:
 
 
 def _is_own(shard: Path) -> bool:
-    """Whether `shard` is no link to a run's, so that deleting it frees its space."""
+    """Whether only the store has `shard`, and no run, so that deleting it frees its space."""
     return not shard.is_symlink() and shard.stat().st_nlink == 1
 
 
@@ -163,7 +163,7 @@ def prune(keys: Sequence[str], keep: Sequence[str]) -> None:
 
 
 def _prune_folder(folder: Path, wanted: set[bytes]) -> None:
-    """Delete whole shards first, and then rewrite one at a time, as the disk may be full."""
+    """Keep only the rows `wanted` in `folder`. Whole shards go first, as the disk may be full."""
     for path in folder.glob(".*.damaged"):
         path.unlink()
     mixed = []

@@ -160,3 +160,11 @@ def test_what_was_stored_by_file_hash_outlasts_edits(project, monkeypatch):
         assert project.evaluate() == figures and "Fitting" not in project.ok(*run).stderr
     seen = project.evaluate("--model", "model.safetensors", "--dataset", "photos/train")
     assert seen["n_test_also_in_train"] == n_train
+
+
+def test_a_tiff_whose_profile_tag_has_the_wrong_type_is_hashed_as_one_with_none():
+    image = Image.effect_noise((16, 16), 50).convert("RGB")
+    sound = encoded(image, "TIFF", icc_profile=b"no profile")
+    as_text = sound.replace(b"\x73\x87\x07\x00", b"\x73\x87\x02\x00")
+    assert as_text != sound
+    assert hashes_of(as_text).image == hashes_of(encoded(image, "TIFF")).image

@@ -175,7 +175,7 @@ def _part_folders(root: Path, images: Sequence[str]) -> dict[str, str]:
 
 
 def _unusable(folders: Sequence[Folder], prefix: str, has_all_classes: bool) -> dict[str, str]:
-    """The reason for each file or folder of one walk that gives no class an image."""
+    """The loose files and the empty or unreadable folders of one walk, each with its reason."""
     top, *inner = folders
     reasons = {}
     for image in top.images:

@@ -40,7 +40,7 @@ def read_paths(file: Path) -> list[str]:
 
     @cache
     def prefix(inside: str) -> str:
-        """The folder `inside` from the working folder. out/../a is just a, unless out is a link."""
+        """The path from the working folder to `inside`, shortened unless a link prevents it."""
         folder = file.parent / inside
         short = os.path.normpath(folder)
         shown = short if os.path.realpath(short) == os.path.realpath(folder) else str(folder)
@@ -128,7 +128,7 @@ def read_numbered(file: Path) -> Numbered:
 
 
 def _located(file: Path) -> Numbered:
-    """`read_numbered(file)`, with paths from its folder. Caffe's start where a prototxt says."""
+    """Read the list `file`, and find which folder its paths start from, as it does not say."""
     entries = read_numbered(file)
     finders = [PathFinder(file.parent / base) for base in ("", file.stem, "images")]
     finder = max(finders, key=lambda finder: finder.count_found([path for path, _ in entries]))

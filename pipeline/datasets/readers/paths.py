@@ -122,7 +122,10 @@ def _best(cells: Sequence[str], folders: Iterable[Path]) -> list[Path]:
 
 
 def _the_only(file: Path, folders: list[Path]) -> list[Path]:
-    """At most one of `folders`. Of several, train.csv means train/ or train_images/."""
+    """Narrow `folders` to one by the name of the table `file`, or refuse the tie.
+
+    For example, train.csv means train/ or train_images/.
+    """
     words = set(re.findall(r"[a-z]+", file.stem.lower())) & {"train", "val", "valid", "test"}
     named = [f for f in folders if words & set(re.findall(r"[a-z]+", f.name.lower()))]
     if len(named or folders) > 1:

@@ -81,7 +81,7 @@ class Canvas:
         self.pen.rectangle(self._pixels([(left, top), (left + width, top + height)]), colour)
 
     def oval(self, x: float, y: float, across: float, up: float, colour: Colour) -> None:
-        """Both radii are fractions of the height, so that equal ones give a circle."""
+        """Fill an ellipse. Its radii are fractions of the height, so equal ones give a circle."""
         across *= self.height / self.width
         self.pen.ellipse(self._pixels([(x - across, y - up), (x + across, y + up)]), colour)
 

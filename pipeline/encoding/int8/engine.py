@@ -3,6 +3,7 @@
 import os
 import shutil
 import threading
+import zlib
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
@@ -23,7 +24,6 @@ from pipeline.nets.base import Outputs
 from pipeline.runtime import locations
 from pipeline.runtime.console import log
 from pipeline.store.cache import build_once
-from pipeline.store.checksums import crc32_of
 
 if TYPE_CHECKING:
     from onnxruntime import InferenceSession
@@ -97,7 +97,12 @@ def _evict_others(used: Path) -> None:
 
 
 def _checksum(folder: Path) -> bytes:
-    return b"%08x" % crc32_of(sorted(folder.glob(f"{GRAPH}*")))
+    checksum = 0
+    for path in sorted(folder.glob(f"{GRAPH}*")):
+        with path.open("rb") as file:
+            while block := file.read(1 << 20):
+                checksum = zlib.crc32(block, checksum)
+    return b"%08x" % checksum
 
 
 def _is_whole(folder: Path) -> bool:
