@@ -23,7 +23,10 @@ setup(
     python_requires=">=3.11.4,<3.15",  # ONNX Runtime has no wheel for 3.15
     packages=[*find_packages(include=["pipeline", "pipeline.*"]), *DATA_FOLDERS],
     package_dir=DATA_FOLDERS,
-    package_data={"": ["*.toml", "*.html", "*.css", "*.js", "*.svg", "py.typed"]},
+    package_data={
+        "": ["*.toml", "*.html", "*.css", "*.js", "*.svg", "py.typed"],
+        "pipeline.nets.caffe": ["published/*.prototxt"],
+    },
     install_requires=[
         "click>=8.2",
         "filelock>=3.13",

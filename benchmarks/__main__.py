@@ -11,11 +11,22 @@ import click
 
 from benchmarks import inputs
 from benchmarks.race import Contestant, race
-from pipeline.nets.caffe.published import INCEPTIONS
 from pipeline.runtime import locations
 
 FOLDER = locations.cache() / "benchmarks"
 CAFFE = os.environ.get("CAFFE_PYTHON")
+# GoogLeNet's widths of 1x1, 3x3_reduce, 3x3, 5x5_reduce, 5x5 and pool_proj.
+INCEPTIONS = {
+    "3a": (64, 96, 128, 16, 32, 32),
+    "3b": (128, 128, 192, 32, 96, 64),
+    "4a": (192, 96, 208, 16, 48, 64),
+    "4b": (160, 112, 224, 24, 64, 64),
+    "4c": (128, 128, 256, 24, 64, 64),
+    "4d": (112, 144, 288, 32, 64, 64),
+    "4e": (256, 160, 320, 32, 128, 128),
+    "5a": (256, 160, 320, 32, 128, 128),
+    "5b": (384, 192, 384, 48, 128, 128),
+}
 LAYERS = list(INCEPTIONS.items())
 IMAGES = {"googlenet": 64, "resnet50": 32}  # a round's; the slower nets get 24
 LONGER = 4  # the fast contestants get this many times more, so that rounds last about as long

@@ -19,9 +19,15 @@ from PIL import Image
 from pipeline.config.schema import NetSpec, Solver, Views, output_name
 from pipeline.encoding.engine import Engine
 from pipeline.nets.base import to_rgb
-from pipeline.nets.caffe.caffemodel import as_state, read_caffemodel
 from pipeline.nets.caffe.definition import LOSS, TEST, TRAIN, read_definition
-from pipeline.nets.caffe.prototxt import parse, read_solver, read_text, solver_net
+from pipeline.nets.caffe.formats import (
+    as_state,
+    parse,
+    read_caffemodel,
+    read_solver,
+    read_text,
+    solver_net,
+)
 from pipeline.nets.factory import load_pretrained
 from pipeline.training.loop import Training, train
 from pipeline.training.losses import NetObjective

@@ -18,7 +18,7 @@ def main() -> None:
 
     checkpoints.SECONDS_BETWEEN = 0.2
     extraction.FIRST_WAIT_SECONDS = extraction.LONGEST_WAIT_SECONDS = 0.2
-    weights.CATALOGUE["trial-weights"] = weights.Release(*os.environ["TRIAL_WEIGHTS"].split())
+    weights.CATALOGUE["trial-weights"] = [weights.Source(*os.environ["TRIAL_WEIGHTS"].split())]
     print("Beginning.", file=sys.stderr, flush=True)
     cli(prog_name="pipeline")
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from pipeline.config.loading import load_recipe
-from pipeline.nets.caffe.schema import message
+from pipeline.nets.caffe.formats import message
 from pipeline.nets.factory import load_pretrained
 
 FIXTURES = Path(__file__).parent / "fixtures" / "caffe"

@@ -25,7 +25,7 @@ def solver_table(path: Path, replaced: Any) -> Table:
 
     Caffe keeps the batch size in the net's file, so `complete_caffe_nets` decides it.
     """
-    from pipeline.nets.caffe.prototxt import read_solver, solver_net
+    from pipeline.nets.caffe.formats import read_solver, solver_net
 
     earlier = replaced if isinstance(replaced, dict) else {}
     earlier = earlier.get(_PENDING, {}) | earlier
@@ -70,7 +70,7 @@ def complete_caffe_net(net: Table, views: Table, jointly: bool = False) -> None:
 
     content, resize = definition.text.encode() if is_prototxt(net["arch"]) else b"", stated.resize
     if isinstance(net.get("mean"), str):
-        from pipeline.nets.caffe.caffemodel import read_mean_image
+        from pipeline.nets.caffe.formats import read_mean_image
 
         net["mean"] = str(Path(net["mean"]).expanduser().absolute())
         image = read_mean_image(Path(net["mean"]))
@@ -117,8 +117,7 @@ def _complete_views(views: Table, crop: int | None, resize: int | None) -> None:
 
 def _definition(net: Table) -> "Definition":
     """Read the definition of `net`, or the train_val form of it that its solver file names."""
-    from pipeline.nets.caffe.definition import read_definition
-    from pipeline.nets.caffe.published import published_definition
+    from pipeline.nets.caffe.definition import published_definition, read_definition
 
     if is_prototxt(net["arch"]):
         net["arch"] = str(Path(net["arch"]).expanduser().absolute())

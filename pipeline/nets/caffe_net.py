@@ -11,16 +11,16 @@ from pipeline.config.schema import CAFFE_NETS, Multipliers, NetSpec, is_prototxt
 from pipeline.nets.backbone import Backbone, State
 from pipeline.nets.base import ModelConfig, Outputs, Windows
 from pipeline.nets.caffe.assembly import Assembler
-from pipeline.nets.caffe.caffemodel import blob_key, read_mean_image
 from pipeline.nets.caffe.definition import (
     TEST,
     TRAIN,
     Definition,
     parse_definition,
+    published_definition,
     read_definition,
 )
+from pipeline.nets.caffe.formats import blob_key, read_mean_image
 from pipeline.nets.caffe.graph import Graph
-from pipeline.nets.caffe.published import published_definition
 from pipeline.nets.checkpoints import Checkpoint
 from pipeline.runtime.console import log
 from pipeline.runtime.errors import UserError
@@ -273,7 +273,7 @@ DATASETS = {205: "places205", 365: "places365", 1000: "imagenet"}
 
 @register_backbone("googlenet")
 class GoogLeNet(CaffeNet):
-    """G-MS2F's net, which `caffe.published` defines. It takes any of the three releases.
+    """G-MS2F's net, from caffe/published/googlenet.prototxt. It takes any of the three releases.
 
     Outputs:
         `feature1` to `feature3` [n, 1024], and `logits1` to `logits3` [n, classes].

@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from pipeline.downloads.archives import unpack
-from pipeline.nets.caffe.caffemodel import as_state, read_caffemodel
+from pipeline.nets.caffe.formats import as_state, read_caffemodel
 from pipeline.runtime.errors import UserError
 from pipeline.store.artefacts import Info, read_info, strip_prefix
 

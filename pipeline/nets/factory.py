@@ -21,7 +21,7 @@ from pipeline.nets.backbone import (
     check_backbone,
 )
 from pipeline.nets.base import ModelConfig, Net
-from pipeline.nets.caffe.caffemodel import read_mean_image
+from pipeline.nets.caffe.formats import read_mean_image
 from pipeline.nets.caffe_net import CaffeNet
 from pipeline.nets.checkpoints import Checkpoint, read_checkpoint
 from pipeline.runtime.device import seeded

@@ -1,5 +1,6 @@
-"""Where weights come from: a file, a name in this catalogue, an address or the hub."""
+"""Where weights come from: a file, a name in weights.toml, an address or the hub."""
 
+import tomllib
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -23,24 +24,20 @@ from pipeline.runtime.errors import UserError
 
 SCRATCH, REQUIRED = "scratch", "required"
 _HUB_WEIGHTS = "model.safetensors"
-_PLACES365 = "http://places2.csail.mit.edu/models_places365"
-_NETDISSECT = "http://netdissect.csail.mit.edu/dissect/zoo"  # CSAIL's second host
 
 
 @dataclass(frozen=True)
-class Release:
-    """Published weights.
+class Source:
+    """One place that published weights can be fetched from.
 
     Attributes:
         url: their address.
         checksum: such as "sha256:…", where one is known.
-        copy: the same weights from another host, for when `url` fails.
         third_party: whether `url` is not the authors' own. It must then have a checksum.
     """
 
     url: str
     checksum: str | None = None
-    copy: "Release | None" = None
     third_party: bool = False
 
     def __post_init__(self) -> None:
@@ -52,65 +49,31 @@ class Release:
         """The URLs, file name and checksum, as `fetch` takes them."""
         return [self.url], urlsplit(self.url).path.rpartition("/")[2], self.checksum
 
-    def cached_file(self) -> Path | None:
-        """The file in the cache, from whichever source it came."""
-        if (file := cached_path(*self.address)).is_file():
-            return file
-        return self.copy.cached_file() if self.copy else None
 
-    def from_any_source(self, request: Callable[["Release"], Result]) -> Result:
-        """Call `request` on this source, then on each copy, until one raises no DownloadError."""
+_LISTED = tomllib.loads(Path(__file__).with_suffix(".toml").read_text(encoding="utf-8"))
+CATALOGUE = {name: [Source(**each) for each in listed] for name, listed in _LISTED.items()}
+
+
+def _sources(name: str) -> list[Source]:
+    return CATALOGUE.get(name, [Source(name)] if name.startswith("https://") else [])
+
+
+def _cached_file(sources: list[Source]) -> Path | None:
+    return next(filter(Path.is_file, (cached_path(*each.address) for each in sources)), None)
+
+
+def _from_any(sources: list[Source], request: Callable[[Source], Result]) -> Result:
+    """Call `request` on each of `sources` in turn, until one raises no DownloadError."""
+    errors = []
+    for source in sources:
         try:
-            return request(self)
-        except DownloadError as first:
-            if self.copy is None:
+            return request(source)
+        except DownloadError as error:
+            if len(sources) == 1:
                 raise
-            try:
-                return self.copy.from_any_source(request)
-            except DownloadError as second:
-                raise DownloadError(
-                    f"{first.cause}. {second.cause}",
-                    unreachable=first.unreachable and second.unreachable,
-                ) from second
-
-
-def _on_both_hosts(name: str) -> Release:
-    return Release(f"{_PLACES365}/{name}", copy=Release(f"{_NETDISSECT}/{name}"))
-
-
-_THIRD_PARTY_PLACES205 = Release(
-    "https://s3-us-west-2.amazonaws.com/crowsonkb-deep-dream/"
-    "googlelet_places205_train_iter_2400000.caffemodel",
-    "sha1:d767debf686fa15df1e05fbc9b4598076127134a",  # as another third party reports it
-    third_party=True,
-)
-# docs/recipes.md gives their licences.
-CATALOGUE = {
-    "googlenet-places205": Release(
-        "http://places.csail.mit.edu/model/googlenet_places205.tar.gz",
-        copy=Release(f"{_NETDISSECT}/googlenet_places205.caffemodel", copy=_THIRD_PARTY_PLACES205),
-    ),
-    "googlenet-places365": _on_both_hosts("googlenet_places365.caffemodel"),
-    "googlenet-imagenet": Release(
-        "http://dl.caffe.berkeleyvision.org/bvlc_googlenet.caffemodel",
-        "sha1:405fc5acd08a3bb12de8ee5e23a96bec22f08204",
-    ),
-    "resnet18-places365": Release(
-        f"{_PLACES365}/resnet18_places365.pth.tar",
-        "sha256:2f4759217d470da2b803f8f66cd4488a066406b555a5fb95ee9a4663f9f05588",
-    ),
-    "resnet50-places365": Release(
-        f"{_PLACES365}/resnet50_places365.pth.tar",
-        "sha256:46529c86902bd0cfb0ea562a30b2850c28d2620d96282b3db9c318e1d774f6c5",
-    ),
-    "alexnet-places365": Release(f"{_PLACES365}/alexnet_places365.caffemodel"),
-    "vgg16-places365": _on_both_hosts("vgg16_places365.caffemodel"),
-    "resnet152-places365": Release(f"{_PLACES365}/resnet152_places365.caffemodel"),
-}
-
-
-def _release(source: str) -> Release | None:
-    return CATALOGUE.get(source) or (Release(source) if source.startswith("https://") else None)
+            errors.append(error)
+    causes = ". ".join(each.cause for each in errors)
+    raise DownloadError(causes, unreachable=all(each.unreachable for each in errors))
 
 
 def weights_source(spec: NetSpec) -> str:
@@ -120,22 +83,22 @@ def weights_source(spec: NetSpec) -> str:
 
 def is_published(source: str) -> bool:
     """Whether the weights `source` is a catalogue name, an address or a hub repository."""
-    return _release(source) is not None or source.startswith("hf:")
+    return bool(_sources(source)) or source.startswith("hf:")
 
 
 def has_second_source(source: str) -> bool:
     """Whether the weights `source` may come from several hosts, as files that may differ."""
-    return source in CATALOGUE and CATALOGUE[source].copy is not None
+    return len(_sources(source)) > 1
 
 
 def weights_downloads(spec: NetSpec, name: str) -> list[Download]:
     """What `find_weights(spec, name)` would download, found without the network."""
     source = weights_source(spec)
     repository = source.removeprefix("hf:")
-    if release := _release(source):
-        if release.cached_file():
+    if sources := _sources(source):
+        if _cached_file(sources):
             return []
-        ask = partial(release.from_any_source, lambda each: probe(*each.address))
+        ask = partial(_from_any, sources, lambda each: probe(*each.address))
         folder, variable = locations.cache(), "PIPELINE_CACHE"
     elif is_published(source) and not cached_model_file(repository, _HUB_WEIGHTS):
         ask = partial(probe_model_file, repository, _HUB_WEIGHTS)
@@ -170,8 +133,8 @@ def find_weights(spec: NetSpec, name: str | None = None) -> Path | None:
 
 def _download(source: str, spec: NetSpec, name: str | None) -> Path:
     try:
-        if release := _release(source):
-            return release.cached_file() or release.from_any_source(partial(_fetch, source))
+        if sources := _sources(source):
+            return _cached_file(sources) or _from_any(sources, partial(_fetch, source))
         return model_file(source.removeprefix("hf:"), _HUB_WEIGHTS)
     except DownloadError as error:
         if name is None:
@@ -181,10 +144,10 @@ def _download(source: str, spec: NetSpec, name: str | None) -> Path:
         raise error.with_advice(advice.strip()) from None
 
 
-def _fetch(source: str, release: Release) -> Path:
-    file = fetch(*release.address, read_checkpoint)
-    if release.third_party:
-        log(f"The authors' hosts failed, so {source} is a third party's copy: {release.url}")
+def _fetch(name: str, source: Source) -> Path:
+    file = fetch(*source.address, read_checkpoint)
+    if source.third_party:
+        log(f"The authors' hosts failed, so {name} is a third party's copy: {source.url}")
     return file
 
 

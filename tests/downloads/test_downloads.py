@@ -197,7 +197,7 @@ def test_a_zips_names_are_utf8_even_without_its_flag(tmp_path):
 
 def test_weights_without_a_checksum_are_kept_only_if_they_can_be_read(server, monkeypatch):
     url = server.add("/a.safetensors", b'{"error": "busy"}')
-    monkeypatch.setitem(weights.CATALOGUE, "some", weights.Release(url))
+    monkeypatch.setitem(weights.CATALOGUE, "some", [weights.Source(url)])
     spec = NetSpec(arch="test_resnet", weights="some")
     with pytest.raises(DownloadError, match=r"not kept: a\.safetensors is cut short"):
         weights.find_weights(spec)

@@ -18,7 +18,7 @@ from pipeline.downloads.hub_client import COMPANIONS, REVISIONS, model_file
 from pipeline.experiments.dataset import stored_split
 from pipeline.experiments.preflight import NetSize, WorkspaceNeeds, try_net
 from pipeline.experiments.run import Run
-from pipeline.nets.weights import CATALOGUE, Release, find_weights, weights_source
+from pipeline.nets.weights import CATALOGUE, Source, find_weights, weights_source
 from pipeline.runtime import locations
 from pipeline.runtime.errors import UserError
 from pipeline.store.features import FeatureStore
@@ -65,7 +65,7 @@ def test_a_model_outside_a_run_fails_without_a_wait_too(server, monkeypatch):
 
 
 def test_weights_that_cannot_be_had_name_the_ways_out(project, server, monkeypatch):
-    monkeypatch.setitem(CATALOGUE, "googlenet-places205", Release(server.url + "/gone.tar.gz"))
+    monkeypatch.setitem(CATALOGUE, "googlenet-places205", [Source(server.url + "/gone.tar.gz")])
     server.add_hub_dataset("a/b", {"train.parquet": b"never asked for"})
     message = project.fails("finetune", "--dataset", "hf:a/b", "--recipe", "gms2f")
     assert "HTTP 404" in message and "WEIGHTS=" in message and "gms2f-resnet18" in message
@@ -76,7 +76,7 @@ def test_weights_that_cannot_be_had_name_the_ways_out(project, server, monkeypat
 
 def test_downloads_that_do_not_fit_the_disk_are_not_begun(project, server, monkeypatch):
     url = server.add("/a.tar.gz", bytes(1000), {"Content-Length": 3 * 10**9})
-    monkeypatch.setitem(CATALOGUE, "some", Release(url))
+    monkeypatch.setitem(CATALOGUE, "some", [Source(url)])
     leave_free(monkeypatch, 5 * 10**9)
     message = project.fails("finetune", *STAGES, "--weights", "some")
     assert "5.0 GB free, and needs 6.0 GB" in message and "PIPELINE_CACHE" in message
@@ -122,14 +122,9 @@ def test_a_second_source_needs_its_checksum_and_a_run_keeps_its_hash(project, se
     state = load_file(project.run.net_path("scene"))
     state = {k.removeprefix("trunk."): v for k, v in state.items() if k.startswith("trunk.")}
     first, second = (save(state, {"from": source}) for source in ("first", "second"))
-    copy = Release(server.add("/copy.safetensors", first), sha256(second), third_party=True)
-    monkeypatch.setitem(
-        CATALOGUE,
-        "some",
-        Release(
-            server.url + "/a.safetensors", copy=Release(server.url + "/b.safetensors", copy=copy)
-        ),
-    )
+    copy = Source(server.add("/copy.safetensors", first), sha256(second), third_party=True)
+    hosts = [Source(f"{server.url}/{name}.safetensors") for name in "ab"]
+    monkeypatch.setitem(CATALOGUE, "some", [*hosts, copy])
     words = ("finetune", *STAGES, "--weights", "some")
     assert "wrong checksum" in project.fails(*words)
 
@@ -143,7 +138,7 @@ def test_a_second_source_needs_its_checksum_and_a_run_keeps_its_hash(project, se
     project.ok(*words, "--force")
     assert project.run.record.nets["scene"].weights_hash == sha256(first)[7:39]
     with pytest.raises(ValueError, match="needs a checksum"):
-        Release(server.url, third_party=True)
+        Source(server.url, third_party=True)
 
 
 def test_a_built_in_model_comes_at_its_pinned_revision_with_its_other_files(server):

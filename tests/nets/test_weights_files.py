@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, arrays
 
 from pipeline.config.schema import NetSpec, Solver
-from pipeline.nets.caffe.caffemodel import as_state, read_caffemodel
+from pipeline.nets.caffe.formats import as_state, read_caffemodel
 from pipeline.nets.factory import load_pretrained
 from pipeline.runtime.errors import UserError
 

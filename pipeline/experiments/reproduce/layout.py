@@ -6,14 +6,7 @@ from dataclasses import dataclass, field
 from pipeline.config.loading import load_recipe
 from pipeline.config.schema import Recipe
 from pipeline.datasets.sources import BENCHMARKS, dataset_name, split_count
-from pipeline.experiments.evaluation.papers import (
-    TABLES,
-    Entry,
-    Variant,
-    paper_recipe,
-    protocol,
-    variant_sets,
-)
+from pipeline.experiments.evaluation.papers import TABLES, Entry, Variant
 from pipeline.experiments.record import Request
 from pipeline.experiments.workspace import family
 from pipeline.runtime.errors import UserError
@@ -64,12 +57,12 @@ def lay_out(table: str, overrides: Overrides) -> list[Block]:
     entries = [entry for entry in entries if entry.dataset == overrides.dataset] or entries
     blocks: dict[str, Block] = {}
     for entry in entries:
-        _place(blocks, table, entry, entry.backbone, overrides).paper[entry.dataset] = entry
+        _place(blocks, entry, entry.backbone, overrides).paper[entry.dataset] = entry
     if entries[0].backbone and not runs_needed(list(blocks.values())):
         # A backbone that the paper did not try gets blocks of its own, with no value of theirs.
-        backbone = family(_base(table, entries[0], overrides)[1].nets["scene"])
+        backbone = family(_base(entries[0], overrides)[1].nets["scene"])
         for entry in entries:
-            _place(blocks, table, entry, backbone, overrides)
+            _place(blocks, entry, backbone, overrides)
     if not runs_needed(list(blocks.values())):
         heads = ", ".join(dict.fromkeys(entry.head for entry in entries))
         raise UserError(
@@ -87,23 +80,21 @@ def runs_needed(blocks: Sequence[Block]) -> dict[Request, list[str]]:
     return needed
 
 
-def _place(
-    blocks: dict[str, Block], table: str, entry: Entry, backbone: str, overrides: Overrides
-) -> Row:
+def _place(blocks: dict[str, Block], entry: Entry, backbone: str, overrides: Overrides) -> Row:
     dataset = overrides.dataset or entry.dataset
     net = _BACKBONE_NAMES.get(backbone, backbone)
     title = f"{net}, {entry.group}" if backbone else dataset_name(dataset)
     rows = blocks.setdefault(title, Block(title, dataset)).rows
     if entry.label not in rows:
-        requests = _requests(table, entry, backbone, overrides)
-        rows[entry.label] = Row(entry.label, entry.head, paper_recipe(table, entry), requests)
+        requests = _requests(entry, backbone, overrides)
+        rows[entry.label] = Row(entry.label, entry.head, entry.paper_recipe(), requests)
     return rows[entry.label]
 
 
-def _base(table: str, entry: Entry, overrides: Overrides) -> tuple[Request, Recipe]:
+def _base(entry: Entry, overrides: Overrides) -> tuple[Request, Recipe]:
     """The request for `entry` before its variant, split and seed are filled in, and its recipe."""
     dataset = overrides.dataset or entry.dataset
-    name, sets = (overrides.recipe, ()) if overrides.recipe else protocol(table, entry)
+    name, sets = (overrides.recipe, ()) if overrides.recipe else entry.protocol
     # One assignment a key, as they are part of a run's name.
     chosen = {text.partition("=")[0].strip(): text for text in (*sets, *overrides.sets)}
     recipe = load_recipe(name, dataset, list(chosen.values()), overrides.weights)
@@ -118,11 +109,11 @@ def _base(table: str, entry: Entry, overrides: Overrides) -> tuple[Request, Reci
     return Request(dataset=dataset, recipe=name, root=root, weights=weights, sets=sets), recipe
 
 
-def _requests(table: str, entry: Entry, backbone: str, overrides: Overrides) -> list[Request]:
-    request, recipe = _base(table, entry, overrides)
+def _requests(entry: Entry, backbone: str, overrides: Overrides) -> list[Request]:
+    request, recipe = _base(entry, overrides)
     if entry.head not in recipe.heads or (backbone and backbone != family(recipe.nets["scene"])):
         return []
-    sets = (*request.sets, *variant_sets(entry, recipe))
+    sets = (*request.sets, *entry.variant_sets(recipe))
     return [
         request.model_copy(update={"sets": sets, "split": split, "seed": seed})
         for split in _splits(request.dataset, overrides.splits)

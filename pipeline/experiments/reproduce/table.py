@@ -122,7 +122,7 @@ def _departures(table: str, block: Block, runs: Mapping[Request, Run]) -> Iterat
     for line in departures.split_departures(block.dataset, numbers):
         yield f"{line} ({block.dataset})"
     for row in rows:
-        recipe = recipe_of(row.requests[0])
+        recipe = recipe_of(row.requests[0], earlier=runs.get(row.requests[0]))
         yield from departures.recipe_departures(recipe, row.paper_recipe, [row.head])
         for run in filter(None, map(runs.get, row.requests)):
             infos = {row.head: run.head_info(row.head)}

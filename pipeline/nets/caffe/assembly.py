@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from pipeline.nets.caffe.building import Shape, build_layer
-from pipeline.nets.caffe.caffemodel import blob_key
 from pipeline.nets.caffe.definition import TEST, TRAIN, Definition
+from pipeline.nets.caffe.formats import blob_key
 from pipeline.nets.caffe.graph import Graph, Node, learned_parameter
 from pipeline.nets.caffe.layers import BatchNorm
 from pipeline.nets.caffe.program import Program

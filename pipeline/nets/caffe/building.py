@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from pipeline.nets.caffe import layers
+from pipeline.nets.caffe.formats import enum_name
 from pipeline.nets.caffe.layers import Affine, Function, Pair
-from pipeline.nets.caffe.schema import enum_name
 
 Shape = tuple[int, ...]
 MAX_WEIGHTS = 2**31 - 1  # a blob's limit in Caffe

@@ -1,52 +1,31 @@
 """A net's prototxt, in any of Caffe's three formats: its layers, and what it says of its input."""
 
+import copy
 import math
 from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 from google.protobuf import text_format
 
-from pipeline.nets.caffe.prototxt import layer_type, parse, read_text
-from pipeline.nets.caffe.schema import PARAMETERS, enum_name, message
+from pipeline.nets.caffe.formats import (
+    PARAMETERS,
+    SCHEMA,
+    enum_name,
+    layer_type,
+    message,
+    parse,
+    read_text,
+)
 from pipeline.runtime.errors import UserError
 
 TRAIN, TEST = 0, 1
 LOSS = "SoftmaxWithLoss"
-# Each supported type, with the parameters that it may have.
-_INPUT_TYPES = {
-    "Input": "input",
-    "Data": "data transform",
-    "ImageData": "image_data transform",
-    "MemoryData": "memory_data transform",
-}
-_REPORTING_TYPES = {"Accuracy": "accuracy", "Silence": ""}  # they compute nothing for the net
-_PLAIN_TYPES = "AbsVal Axpy BNLL Split"
-_TYPES_WITH_PARAMETER = (  # each takes the parameter of its name, as LRN takes lrn_param
-    "Bias Concat Convolution Dropout Eltwise ELU Flatten LRN Pooling Power PReLU ReLU Reshape "
-    "Scale Sigmoid Slice Softmax TanH"
-)
-COMPUTING_TYPES = (
-    dict.fromkeys(_PLAIN_TYPES.split(), "")
-    | {name: name.lower() for name in _TYPES_WITH_PARAMETER.split()}
-    | {"BatchNorm": "batch_norm", "InnerProduct": "inner_product"}
-)
-_TYPES = _INPUT_TYPES | _REPORTING_TYPES | COMPUTING_TYPES | {LOSS: "loss softmax"}
-# The types of V0 and V1, in capitals and without underscores.
-_OLD_TYPES = {name.upper(): name for name in _TYPES} | {
-    "SOFTMAXLOSS": LOSS,
-    "CONV": "Convolution",
-    "POOL": "Pooling",
-    "IMAGES": "ImageData",
-}
-_V0_FIELDS = {
-    "batchsize": "batch_size",
-    "biasterm": "bias_term",
-    "cropsize": "crop_size",
-    "kernelsize": "kernel_size",
-    "meanfile": "mean_file",
-    "shuffle_images": "shuffle",
-}
+_INPUT_TYPES, _REPORTING_TYPES = SCHEMA["types"]["input"], SCHEMA["types"]["reporting"]
+COMPUTING_TYPES = SCHEMA["types"]["computing"]
+_TYPES = {name: own for group in SCHEMA["types"].values() for name, own in group.items()}
+_OLD_TYPES = {name.upper(): name for name in _TYPES} | SCHEMA["old_types"]
 
 
 @dataclass(frozen=True)
@@ -110,6 +89,17 @@ def read_definition(path: Path) -> Definition:
     return parse_definition(read_text(path), str(path))
 
 
+def published_definition(arch: str) -> Definition:
+    """The definition of the built-in net `arch`, as a copy that the caller may change."""
+    return copy.deepcopy(_published(arch))
+
+
+@cache
+def _published(arch: str) -> Definition:
+    path = Path(__file__).with_name("published") / f"{arch}.prototxt"
+    return parse_definition(read_text(path), arch)
+
+
 def parse_definition(text: str, source: str) -> Definition:
     """The net that the prototxt `text` defines. `source` names it in errors."""
     net = parse(text, "Net", source)
@@ -158,7 +148,7 @@ def _upgraded(v1: Any) -> Any:
 
 def _set_v0_field(layer: Any, old_name: str, value: Any) -> None:
     """Put a field of a V0 layer into the parameter that now holds it."""
-    name = _V0_FIELDS.get(old_name, old_name)
+    name = SCHEMA["old_fields"].get(old_name, old_name)
     own = getattr(layer, f"{_TYPES[layer.type].partition(' ')[0]}_param", None)
     if not hasattr(own, name):
         raise ValueError(f"the {layer.type} layer {layer.name!r} does not take {old_name}")

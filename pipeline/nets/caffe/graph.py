@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from pipeline.nets.caffe.definition import LOSS, TEST, TRAIN, Definition
-from pipeline.nets.caffe.schema import enum_name, message
+from pipeline.nets.caffe.formats import enum_name, message
 from pipeline.runtime.errors import UserError
 
 _WIDTH_SETTERS = {"Convolution": "convolution_param", "InnerProduct": "inner_product_param"}

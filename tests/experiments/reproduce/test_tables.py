@@ -13,7 +13,7 @@ from pipeline.experiments.evaluation.papers import TABLES, paper_figures
 from pipeline.experiments.reproduce.layout import Overrides, lay_out, runs_needed
 from pipeline.experiments.reproduce.table import our_figures as figures_of
 from pipeline.experiments.workspace import Workspace, recipe_of
-from pipeline.nets.caffe.published import published_definition
+from pipeline.nets.caffe.definition import published_definition
 
 STAGES = ("gms2f", "--dataset", "photos", "--recipe", "tiny-stages.toml")
 FUSIONS = ("fosnet-6", "--dataset", "photos", "--recipe", "tiny-fosnet.toml")

@@ -15,7 +15,7 @@ from pipeline.config.schema import NetSpec, Views
 from pipeline.encoding.engine import Engine, MultiCrop
 from pipeline.estimators import FeatureExtractor
 from pipeline.images.transforms import read_resized
-from pipeline.nets.caffe.caffemodel import as_state, read_caffemodel
+from pipeline.nets.caffe.formats import as_state, read_caffemodel
 from pipeline.nets.factory import load_net, load_pretrained
 from pipeline.runtime.device import CPU
 from pipeline.runtime.errors import UserError

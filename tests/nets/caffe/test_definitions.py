@@ -6,8 +6,8 @@ import torch
 from caffe_weights import FIXTURES, write_caffemodel
 
 from pipeline.config.schema import NetSpec, Solver
-from pipeline.nets.caffe.caffemodel import read_mean_image
 from pipeline.nets.caffe.definition import TEST, TRAIN, parse_definition, read_definition
+from pipeline.nets.caffe.formats import read_mean_image
 from pipeline.nets.factory import load_pretrained
 from pipeline.runtime.errors import UserError
 

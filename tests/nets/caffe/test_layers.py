@@ -10,11 +10,16 @@ from pipeline.config.schema import NetSpec, Views
 from pipeline.encoding.engine import Engine
 from pipeline.images.transforms import read_resized
 from pipeline.nets.caffe.assembly import Assembler
-from pipeline.nets.caffe.caffemodel import as_state, read_caffemodel
-from pipeline.nets.caffe.definition import COMPUTING_TYPES, TEST, parse_definition, read_definition
+from pipeline.nets.caffe.definition import (
+    COMPUTING_TYPES,
+    TEST,
+    parse_definition,
+    published_definition,
+    read_definition,
+)
+from pipeline.nets.caffe.formats import as_state, read_caffemodel
 from pipeline.nets.caffe.graph import Graph
 from pipeline.nets.caffe.layers import BatchNorm, Pooling
-from pipeline.nets.caffe.published import published_definition
 from pipeline.nets.factory import load_pretrained
 from pipeline.runtime.device import CPU
 

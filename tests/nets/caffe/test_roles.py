@@ -11,10 +11,8 @@ from pipeline import Predictor
 from pipeline.config.loading import load_recipe
 from pipeline.encoding.engine import Engine, MultiCrop
 from pipeline.methods.fosnet import PartialConv2d
-from pipeline.nets.caffe.caffemodel import read_caffemodel
 from pipeline.nets.caffe.definition import parse_definition
-from pipeline.nets.caffe.prototxt import read_solver
-from pipeline.nets.caffe.schema import message
+from pipeline.nets.caffe.formats import message, read_caffemodel, read_solver
 from pipeline.nets.factory import load_net, load_pretrained
 from pipeline.runtime.device import CPU
 from pipeline.runtime.errors import UserError
