@@ -64,7 +64,6 @@ def compare(names: tuple[str, ...], form: str | None, as_json: bool, run_name: s
     if form and as_json:
         raise click.UsageError("Give either --json or --format.")
     from pipeline.experiments.evaluation import compare as step
-    from pipeline.experiments.evaluation.comparison import comparison_table
     from pipeline.experiments.evaluation.printout import FORMATS
 
     if len(names) == 2 and not form and not any(map(step.is_pattern, names)):
@@ -72,7 +71,7 @@ def compare(names: tuple[str, ...], form: str | None, as_json: bool, run_name: s
         lines = comparison_lines(result)
     else:
         result = step.compare_many(names, run_name)
-        lines = FORMATS[form or "text"](comparison_table(result))
+        lines = FORMATS[form or "text"](step.comparison_table(result))
     click.echo(json.dumps(result) if as_json else "\n".join(lines))
 
 
@@ -128,9 +127,8 @@ def reproduce(
         click.echo("\n".join(aligned([(name, found.title) for name, found in TABLES.items()])))
         return
     from pipeline.experiments.evaluation.printout import FORMATS
-    from pipeline.experiments.reproduce.layout import Overrides, lay_out
     from pipeline.experiments.reproduce.runs import Reproduction
-    from pipeline.experiments.reproduce.table import paper_table
+    from pipeline.experiments.reproduce.table import Overrides, lay_out, paper_table
     from pipeline.training.distributed import process_group
 
     with process_group() as dist:

@@ -9,12 +9,17 @@ from pydantic import ValidationError
 from torch import Tensor, nn
 
 from pipeline.config.registry import BACKBONES
-from pipeline.config.schema import Multipliers, NetSpec, Settings, is_prototxt
+from pipeline.config.schema import NetSpec, Settings, is_prototxt
 from pipeline.nets.base import ModelConfig, Net, Outputs, Windows, cut, pool
 from pipeline.nets.checkpoints import Checkpoint
 from pipeline.runtime.errors import UserError
 
 State = dict[str, Tensor]
+# The attributes and methods of `Net` that only concern the trunk, and so are the backbone's.
+_FROM_BACKBONE = (
+    *("is_convolutional", "has_foldable_norms", "is_new", "multipliers"),
+    *("fuse_layers", "map_layers", "fp32_layers", "unfuse_attention"),
+)
 
 
 class Backbone(Net):
@@ -117,37 +122,13 @@ class BackboneNet(Net):
         super().__init__(backbone.config)
         self.trunk: nn.Module = backbone.trunk
         self.__dict__["backbone"] = backbone  # as a submodule its weights would be saved twice
-        self.is_convolutional = backbone.is_convolutional
-        self.has_foldable_norms = backbone.has_foldable_norms
+        for name in _FROM_BACKBONE:
+            setattr(self, name, getattr(backbone, name))
 
     def train(self, mode: bool = True) -> Self:
         """Set training `mode`, also on the backbone, which is no submodule."""
         self.backbone.training = mode
         return super().train(mode)
-
-    def is_new(self, parameter: str) -> bool:
-        """Whether the backbone's starting weights had nothing for `parameter`."""
-        return self.backbone.is_new(parameter)
-
-    def multipliers(self) -> dict[str, Multipliers]:
-        """The factors on learning rate and decay that the backbone states."""
-        return self.backbone.multipliers()
-
-    def fuse_layers(self) -> None:
-        """Merge the backbone's layers for inference."""
-        self.backbone.fuse_layers()
-
-    def map_layers(self) -> list[nn.Module]:
-        """The backbone's layers that can be drawn as activation maps, the deepest first."""
-        return self.backbone.map_layers()
-
-    def fp32_layers(self) -> list[str]:
-        """The backbone's layers for which bfloat16 is too coarse."""
-        return self.backbone.fp32_layers()
-
-    def unfuse_attention(self) -> None:
-        """Compute the backbone's attention as plain matrix products."""
-        self.backbone.unfuse_attention()
 
 
 def check_backbone(backbone: Backbone) -> None:

@@ -4,9 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from pipeline.config.code_hash import code_hash
 from pipeline.config.loading import load_recipe
-from pipeline.config.registry import LOSSES, load_plugin
+from pipeline.config.registry import LOSSES, code_hash, load_plugin
 from pipeline.runtime.errors import UserError
 
 LOSS = """from pipeline import register_loss

@@ -20,7 +20,7 @@ from pipeline.experiments.preflight import (
     try_net,
 )
 from pipeline.experiments.record import Request
-from pipeline.experiments.reproduce.layout import Block, runs_needed
+from pipeline.experiments.reproduce.table import Block, runs_needed
 from pipeline.experiments.run import Run
 from pipeline.experiments.steps.extract import extract_features
 from pipeline.experiments.steps.finetune import finetune

@@ -13,10 +13,10 @@ from PIL import Image
 
 from pipeline.datasets.split import Split
 from pipeline.experiments.dataset import current_split, stored_split
-from pipeline.experiments.evaluation.report.charts import HeadScores
-from pipeline.experiments.evaluation.report.page import (
+from pipeline.experiments.evaluation.report import (
     MARK,
     Fusion,
+    HeadScores,
     Images,
     render,
     shareable,

@@ -13,15 +13,13 @@ from PIL import Image
 from support import TINTS, draw_picture
 
 from pipeline.datasets.split import NO_SAMPLES, Samples
-from pipeline.experiments.evaluation.report.charts import (
+from pipeline.experiments.evaluation.report import (
     Confusion,
+    Fusion,
     HeadScores,
+    Images,
     precision_by_coverage,
     reliability,
-)
-from pipeline.experiments.evaluation.report.page import (
-    Fusion,
-    Images,
     render,
 )
 from pipeline.heads.label_errors import Findings, LabelCheck

@@ -10,7 +10,7 @@ from support import TINTS, draw_picture
 from pipeline.config.loading import load_recipe
 from pipeline.experiments.evaluation.departures import recipe_departures
 from pipeline.experiments.evaluation.papers import TABLES, paper_figures
-from pipeline.experiments.reproduce.layout import Overrides, lay_out, runs_needed
+from pipeline.experiments.reproduce.table import Overrides, lay_out, runs_needed
 from pipeline.experiments.reproduce.table import our_figures as figures_of
 from pipeline.experiments.workspace import Workspace, recipe_of
 from pipeline.nets.caffe.definition import published_definition
