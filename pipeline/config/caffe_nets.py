@@ -88,7 +88,10 @@ def complete_caffe_net(net: Table, views: Table, jointly: bool = False) -> None:
 
 
 def _default_stages(definition: "Definition", is_places: bool) -> list[str]:
-    """A PlacesNet's last map, or three stages; none for a net with three classifiers."""
+    """Choose the blobs at which a net's stages end: one for a PlacesNet, otherwise three.
+
+    A net with three classifiers of its own, such as GoogLeNet, needs none.
+    """
     from pipeline.nets.caffe.definition import TRAIN
     from pipeline.nets.caffe.graph import Graph
 

@@ -122,7 +122,10 @@ def _stored_name(recipe: Recipe, name: str) -> str:
 
 
 def _settings_of(cls: Any, base: str, settings_base: type[Settings]) -> type[Settings]:
-    """The `Settings` of a registered class. Its `base` lies above this layer, so it is named."""
+    """Return `cls.Settings`, after checking that `cls` derives from the class named `base`.
+
+    That class imports this package, so it is compared by name.
+    """
     if not any(c.__name__ == base and is_built_in(c) for c in getattr(cls, "__mro__", ())):
         raise UserError(f"{cls.__name__} must be a subclass of pipeline.{base}")
     if not (inspect.isclass(cls.Settings) and issubclass(cls.Settings, settings_base)):
@@ -217,7 +220,7 @@ def _names_a_file(key: str, value: Any) -> bool:
 
 
 def _apply(table: Table, changes: Table) -> None:
-    """Merge `changes` into the recipe `table`, less what they make meaningless there."""
+    """Merge `changes` into `table`. A new arch or a frozen kind first drops the old net's keys."""
     nets, changed = table.get("nets"), changes.get("nets")
     if isinstance(nets, dict) and isinstance(changed, dict):
         for name in nets.keys() & changed.keys():

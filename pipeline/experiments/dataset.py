@@ -27,7 +27,7 @@ def prepare_split(
 
 
 def substitute_source(run: Run, request: Request) -> str | None:
-    """The source that `run` began on in place of the download that `request` names, if any."""
+    """Return the hub mirror that `run` was made from, if it stood in for the official download."""
     if request.root or not run.record_path.exists():
         return None
     source, asked = run.record.source, run.record.request.dataset
@@ -78,7 +78,7 @@ def _own_copy(run: Run) -> Path | None:
 
 
 def current_split(run: Run, needs_images: bool = False) -> Split:
-    """The split of `run`, refused if the dataset differs, or is gone and it `needs_images`."""
+    """Return the split of `run`. Refuse a changed dataset, and with `needs_images` a lost one."""
     own_copy = _own_copy(run)
     if not needs_images and not (own_copy and own_copy.exists()):
         return stored_split(run)

@@ -25,7 +25,7 @@ RECORD = ".libsvm.json"  # hashes of the exported files; only those may be repla
 
 
 def svm_head(run: Run, head: str | None) -> str:
-    """The SVM to export: `head` or else the default head if it is one, else the only one."""
+    """Choose the SVM to export: `head` if given, else the default head or the run's only SVM."""
     svms = run.heads_of("svm")
     if not svms:
         raise UserError(f"Run {run.name} has no SVM: add a head of kind svm to its recipe.")

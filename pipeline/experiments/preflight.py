@@ -102,7 +102,7 @@ class WorkspaceNeeds:
         self._frozen_images: dict[str, np.ndarray] = {}
 
     def add(self, run: Run, recipe: Recipe, name: str, size: NetSize, split: Split) -> None:
-        """Count the net `name` of `run` and its `recipe`, with this `size`, on all of `split`."""
+        """Add the bytes of the net `name` of `recipe`, and of its features of all of `split`."""
         images, is_new = np.unique(split.all_rows.hashes), True
         if recipe.is_tuned(name):
             folder = run.folder
@@ -117,7 +117,7 @@ class WorkspaceNeeds:
         self._features[folder] += values * FEATURE_BYTES
 
     def check(self, extracts: bool) -> None:
-        """Refuse if the nets do not fit the disk, or the features if the command `extracts`."""
+        """Refuse a disk that is too small. Features only get a warning, unless `extracts`."""
         everything = self._remaining(self._nets + self._features)
         if extracts:
             require_space("the nets and their features", everything)
@@ -140,7 +140,10 @@ def _bytes_in(folder: Path) -> int:
 
 
 def check_leakage(weights: Path, split: Split, by_folds: bool) -> None:
-    """Refuse `weights` that were trained on held-out images of `split`, or `by_folds` on any."""
+    """Refuse `weights` that were trained on images which `split` holds out.
+
+    With `by_folds`, cross-validation holds out each training image in turn, so those count too.
+    """
     info = own_info(weights) or {}
     tolerated = TOLERATED_SHARE * len(info.get("witnesses", []))
     held_out = [

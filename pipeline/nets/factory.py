@@ -141,16 +141,14 @@ def _from_own(spec: NetSpec, checkpoint: Checkpoint, size: int, classes: Sequenc
     if _family(source.arch) != _family(spec.arch_name):
         raise UserError(f"{checkpoint.path} holds a {source.arch}, and the recipe has {spec.arch}.")
     if spec.kind == "frozen":
+        if spec.stages not in ((), source.stages):
+            raise UserError(f"{checkpoint.path} is used with its own stages: leave stages out.")
         return restore_net(checkpoint.own["blueprint"], checkpoint.state)
     inherited = source.model_dump(include={"arch", "mean", "std"})
     net = _build(spec, size, inherited | {"classes": len(classes)})
-    if source.kind != spec.kind:
-        _load(net, checkpoint.state, checkpoint, net.is_new)
-    else:
-        same_classes = checkpoint.own.get("classes") == list(classes)
-        _load(
-            net, checkpoint.state, checkpoint, lambda n: not same_classes and net.is_classifier(n)
-        )
+    is_whole = source.kind == spec.kind and checkpoint.own.get("classes") == list(classes)
+    replaced = net.is_classifier if source.kind == spec.kind else net.is_new
+    _load(net, checkpoint.state, checkpoint, lambda name: not is_whole and replaced(name))
     return net
 
 

@@ -299,7 +299,7 @@ def normalisation(spec: NetSpec, arch: str, weights: Path | None) -> Normalisati
 
 
 def normalisation_key(spec: NetSpec, weights: Path | None) -> list[Normalisation]:
-    """What the `weights` of the net `spec` add to its key: a normalisation that is not its arch's.
+    """The mean and deviation of `weights` for the net's key, if they differ from the arch's.
 
     Version 0.1 always took the arch's, so its nets keep their keys only where that was right.
     """

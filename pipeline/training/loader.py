@@ -33,6 +33,7 @@ class ResizedImages:
 
     def __init__(self, split: Split, rows: Samples, views: Views) -> None:
         self._root, self._paths, self._views = split.root, rows.paths, views
+        self.labels = rows.labels
         capacity = IMAGE_CACHE_BYTES // (3 * views.resize**2)
         processes = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
         self._cached_rows = capacity // processes if len(rows.paths) <= capacity else 0
@@ -75,11 +76,8 @@ class TrainLoader:
         self._batch_size, self._mean_offsets = solver.batch_size, mean_offsets
         self._sampler = Sampler(split.train.labels, seed, solver.balanced)
         val = split.val.take(np.arange(0, len(split.val), 1 + len(split.val) // CURVE_ROWS))
-        self._train, self._train_labels = (
-            ResizedImages(split, split.train, views),
-            split.train.labels,
-        )
-        self._val, self._val_labels = ResizedImages(split, val, views), val.labels
+        self._train = ResizedImages(split, split.train, views)
+        self._val = ResizedImages(split, val, views)
 
     def training(self, batches: Iterable[list[int]]) -> Iterator[tuple[Tensor, Tensor]]:
         """An augmented batch for each of `batches`: lists of positions in the sampler's order."""
@@ -88,35 +86,36 @@ class TrainLoader:
             position, row = place
             rng = np.random.default_rng([self._seed, 1, position])
             view = random_view(self._image(self._train, row), self._views, self._net, rng)
-            return np.ascontiguousarray(view), self._train_labels[row]
+            return np.ascontiguousarray(view), self._train.labels[row]
 
         places = ([(at, self._sampler.row(at)) for at in positions] for positions in batches)
         return map(self._collate, load_batches(load, places, self._device))
 
     def validation(self) -> Iterator[tuple[Tensor, Tensor]]:
         """Batches of centre crops of up to 1,000 validation rows."""
-        rows = batched(range(len(self._val_labels)), self._batch_size)
-        return self._centres(self._val, self._val_labels, rows)
+        rows = batched(range(len(self._val.labels)), self._batch_size)
+        return self._centres(self._val, rows)
 
     def unaugmented(self, count: int) -> Iterator[tuple[Tensor, Tensor]]:
         """Centre crops of about `count` training rows, in the training's own order and batches."""
         size = max(2, self._batch_size)
-        whole = max(1, min(count, len(self._train_labels)) // size) * size
+        whole = max(1, min(count, len(self._train.labels)) // size) * size
         rows = batched(map(self._sampler.row, range(whole)), size)
-        return self._centres(self._train, self._train_labels, rows)
+        return self._centres(self._train, rows)
 
     def probe_batches(self, count: int) -> Iterator[tuple[Tensor, Tensor]]:
         """Centre crops of every training row, or of the first `count` in the training's order."""
-        total = len(self._train_labels)
+        total = len(self._train.labels)
         rows = range(total) if total <= count else map(self._sampler.row, range(count))
-        return self._centres(self._train, self._train_labels, batched(rows, self._batch_size))
+        return self._centres(self._train, batched(rows, self._batch_size))
 
     def _centres(
-        self, images: ResizedImages, labels: np.ndarray, rows: Iterable[list[int]]
+        self, images: ResizedImages, rows: Iterable[list[int]]
     ) -> Iterator[tuple[Tensor, Tensor]]:
         def load(row: int) -> tuple[np.ndarray, int]:
             (top, left), crop = corners(self._views)[-1], self._views.crop
-            return self._image(images, row)[top : top + crop, left : left + crop], labels[row]
+            image = self._image(images, row)
+            return image[top : top + crop, left : left + crop], images.labels[row]
 
         return map(self._collate, load_batches(load, rows, self._device))
 

@@ -152,3 +152,11 @@ def test_weights_with_only_a_url_are_found():
     assert source == timm.get_pretrained_cfg("legacy_seresnext50_32x4d").url and is_published(
         source
     )
+
+
+def test_a_saved_net_is_not_frozen_at_other_stages_than_its_own(tmp_path):
+    net = load_pretrained(NetSpec(arch="resnet10t"), None, 32, ())
+    save_net(path := tmp_path / "net.safetensors", net, {})
+    spec = NetSpec(arch="resnet10t", stages=("layer1", "layer2", "layer4"))
+    with pytest.raises(UserError, match="leave stages out"):
+        load_pretrained(spec, path, 32, ())

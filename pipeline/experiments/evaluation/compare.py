@@ -39,7 +39,7 @@ class _Scored:
         }
 
     def repeats(self, other: "_Scored") -> bool:
-        """Whether this repeats `other`: equal settings, and another split or only another seed."""
+        """Whether this is the experiment of `other` again, on another split or seed."""
         ours, theirs = self.run.record, other.run.record
         if self.settings != other.settings:
             return False

@@ -86,6 +86,8 @@ def _net(name: str, ours: NetSpec, theirs: NetSpec | None) -> Iterator[str]:
     # Where the paper's recipe names no weights, a published net stands in for the authors' own.
     if ours.weights != theirs.weights or theirs.weights is None:
         yield f"weights: {name} starts from {_origin(ours)}"
+    if ours.linear_probe and not theirs.linear_probe:
+        yield f"method: {name} starts its new classifiers from a linear probe (linear_probe)"
     if ours.arch == "googlenet" and not isinstance(ours.mean, str):
         yield "input: the release's channel means are subtracted, not a mean image"
     if ours.augment == theirs.augment == "rescale":
@@ -106,7 +108,7 @@ def _origin(net: NetSpec) -> str:
 def _training(name: str, ours: NetSpec, theirs: NetSpec) -> Iterator[str]:
     if ours.solver != theirs.solver:
         yield f"schedule: {name} has {_solvers(ours.solver, theirs.solver)}"
-    listed_apart = {"kind", "arch", "files_hash", "weights", "param", "solver"}
+    listed_apart = {"kind", "arch", "files_hash", "weights", "param", "solver", "linear_probe"}
     keys = NetSpec.model_fields.keys() - listed_apart
     own, papers = (net.model_dump(mode="json", include=keys) for net in (ours, theirs))
     own["dropout"] = own["dropout"] or _defined_dropout(ours)

@@ -146,7 +146,7 @@ def _check_labels(results: Results, images: Images) -> tuple[LabelCheck, str]:
 
 
 def _parts(run: Run, fused: str, heads: list[str]) -> list[str]:
-    """The `heads` that each read just one of the nets, or else stages, that `fused` joins."""
+    """For each net or stage that the head `fused` joins, the one of `heads` that reads only it."""
     specs = run.recipe.heads
     by = "nets" if len(specs[fused].nets) > 1 else "inputs"
     alone = {tuple(getattr(specs[head], by)): head for head in reversed(specs) if head in heads}
@@ -155,7 +155,7 @@ def _parts(run: Run, fused: str, heads: list[str]) -> list[str]:
 
 
 def _fusion(results: Results, default: str) -> Fusion | None:
-    """The `default` head or else the first that fuses other fitted heads, with those parts."""
+    """Find a fused head whose parts have fitted heads too, preferring the `default` head."""
     heads = results.run.fitted_heads()
     for head in (default, *heads):
         if parts := _parts(results.run, head, heads):

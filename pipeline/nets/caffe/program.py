@@ -149,7 +149,7 @@ class Program:
         self._note_last_uses()
 
     def _read_once(self) -> dict[int, Step]:
-        """The values that have one use, each with the step whose only result it is."""
+        """Map each value that is read only once to the step that makes it, and nothing else."""
         uses = Counter(value for step in self.steps for value in step.inputs)
         uses.update(self.outputs.values())
         single = (step for step in self.steps if len(step.outputs) == 1)

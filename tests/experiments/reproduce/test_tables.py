@@ -168,6 +168,15 @@ def test_a_swapped_recipe_changes_only_in_the_tables_variables():
     assert [bool(runs_needed([block])) for block in blocks] == [True, True, False, False]
 
 
+@pytest.mark.parametrize("name", ["gms2f", "fosnet"])
+def test_a_linear_probe_is_a_departure(name):
+    paper = load_recipe(name)
+    for probe in ("true", "false"):
+        ours = load_recipe(name, sets=[f"nets.scene.linear_probe={probe}"])
+        lines = " ".join(recipe_departures(ours, paper, ours.heads))
+        assert lines.count("linear_probe") == (probe == "true")
+
+
 def test_departures_are_from_each_tables_own_protocol(project):
     crops = "augmentation: scene has random crops of the resized image, not of the original"
     assert departures(project, "fosnet-4") == [crops]
