@@ -93,7 +93,7 @@ def _checked_by_registry(recipe: Recipe, name: str) -> Recipe:
             if head == recipe.joint_head and not hasattr(cls, "logits"):
                 raise UserError("end_to_end needs a fusion as default_head")
         inputs = [_stored_name(recipe, each) for each in spec.inputs]
-        heads[head] = HeadSpec(**settings.model_dump(mode="json") | {"inputs": inputs})
+        heads[head] = HeadSpec.model_validate(settings.model_dump(mode="json") | {"inputs": inputs})
     for net, net_spec in recipe.nets.items():
         for loss, term in net_spec.losses.items():
             with _naming(name, "nets", net, "losses", loss):

@@ -149,7 +149,7 @@ def _upgraded(v1: Any) -> Any:
 def _set_v0_field(layer: Any, old_name: str, value: Any) -> None:
     """Put a field of a V0 layer into the parameter that now holds it."""
     name = SCHEMA["old_fields"].get(old_name, old_name)
-    own = getattr(layer, f"{_TYPES[layer.type].partition(' ')[0]}_param", None)
+    own: Any = getattr(layer, f"{_TYPES[layer.type].partition(' ')[0]}_param", None)
     if not hasattr(own, name):
         raise ValueError(f"the {layer.type} layer {layer.name!r} does not take {old_name}")
     is_repeated = hasattr(getattr(own, name), "append")
