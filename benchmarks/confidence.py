@@ -9,11 +9,13 @@ import numpy as np
 
 from pipeline.experiments.dataset import stored_split
 from pipeline.experiments.results import Results
-from pipeline.experiments.steps.fit import fit_data
 from pipeline.experiments.workspace import Workspace
 from pipeline.heads.classifier import fit_classifier, load_classifier
+from pipeline.heads.table import FitData
+from pipeline.heads.tagger import fit_tagger
+from pipeline.nets.siglip_text import TextEncoder
 from pipeline.runtime.errors import UserError
-from pipeline.tagging.zero_shot import DualEncoder, zero_shot_classifier
+from pipeline.tagging.zero_shot import zero_shot_predictor
 
 HALVES = 5  # random halves of the classes
 LABEL_SETS, LABELS = 100, 5
@@ -26,9 +28,10 @@ def delivered(job, classifier, table, labels, precision):
     """
     features = table.read(classifier.inputs, np.arange(len(table)))
     probabilities, familiar = classifier(features)
-    confidence, answers = probabilities.max(1)
-    fixed = familiar & (confidence >= classifier.threshold_for(precision))
+    answers = probabilities.argmax(1)
+    fixed = familiar & classifier.rule_for(precision, None).accepts(features)
     chosen = classifier.rule_for(precision, features).accepts(features)
+    chosen &= familiar | (not classifier.rejects_unfamiliar)
     for rule, kept in (("fixed", fixed.numpy()), ("chosen", chosen.numpy())):
         if kept.any():
             yield f"{job}, {rule}: precision", (answers.numpy() == labels)[kept].mean()
@@ -44,8 +47,9 @@ def known_jobs(classifier, table, labels, precision):
     yield from delivered("two hardest", classifier, table.take(rows), labels[rows], precision)
 
 
-def with_half_left_out(spec, data, test, precision):
-    """Fit the head `spec` on half of the classes; half of a job is then of the other classes."""
+def with_half_left_out(head, results, test, precision):
+    """Fit the `head` on half of the classes; half of a job is then of the other classes."""
+    data, recipe = results.split, results.run.recipe
     for seed in range(HALVES):
         rng = np.random.default_rng(seed)
         known = np.sort(rng.permutation(len(data.classes))[: (len(data.classes) + 1) // 2])
@@ -54,10 +58,15 @@ def with_half_left_out(spec, data, test, precision):
 
         rows = np.flatnonzero(renumbered[data.train.labels] >= 0)
         train = data.train.take(rows)
-        train.labels = renumbered[train.labels]
+        train = replace(train, labels=renumbered[train.labels])
         names = tuple(data.classes[label] for label in known)
-        half = replace(data, train=train, folds=data.folds[rows], classes=names)
-        classifier = fit_classifier(spec, half)
+        half = replace(data, train=train, classes=names)
+        spec = recipe.heads[head]
+        if head in recipe.taggers:
+            text = TextEncoder(recipe.nets[spec.nets[0]])
+            classifier = fit_tagger(text, half, results.stores, spec, recipe).classifier
+        else:
+            classifier = fit_classifier(spec, FitData.of(half, results.stores, recipe))
 
         labels = renumbered[test.labels]
         inside, outside = (rng.permutation(np.flatnonzero(m)) for m in (labels >= 0, labels < 0))
@@ -73,7 +82,7 @@ def zero_shot_unknowns(classes, test):
     for _ in range(LABEL_SETS):
         labels = rng.choice(len(classes), LABELS, replace=False)
         names = [classes[label] for label in labels]
-        unknown = ~zero_shot_classifier(DualEncoder().text, names)(features)[1].numpy()
+        unknown = ~zero_shot_predictor(names).classifier(features)[1].numpy()
         fits = np.isin(test.labels, labels)
         yield "unknown, of pictures that fit a label", unknown[fits].mean()
         yield "unknown, of other pictures", unknown[~fits].mean()
@@ -102,8 +111,7 @@ def main(runs, precision, leave_out, zero_shot):
             if zero_shot:
                 figures += zero_shot_unknowns(results.split.classes, test)
             elif leave_out:
-                spec = run.recipe.heads[head]
-                figures += with_half_left_out(spec, fit_data(results), test, precision)
+                figures += with_half_left_out(head, results, test, precision)
             else:
                 classifier = load_classifier(run.head_path(head))
                 figures += known_jobs(classifier, test, test.labels, precision)

@@ -10,14 +10,15 @@ from dataclasses import replace
 import click
 import numpy as np
 
+from pipeline.datasets.split import names_only
 from pipeline.datasets.splitting import draw_per_class, fold_numbers
 from pipeline.experiments.dataset import stored_split
 from pipeline.experiments.results import Results
-from pipeline.experiments.steps.fit import fit_data
 from pipeline.experiments.workspace import Workspace
 from pipeline.heads.base import resolve_head
-from pipeline.heads.zero_shot import ZeroShotHead
-from pipeline.nets.siglip_text import TextEncoder, prompt
+from pipeline.heads.table import FitData
+from pipeline.heads.tagger import fit_tagger
+from pipeline.nets.siglip_text import TextEncoder
 
 SAMPLES = (1, 2, 3)
 
@@ -52,8 +53,8 @@ def namings(classes, sample):
 def accuracies(data, rows, test, count):
     """Each method's top-1 on `test` at `count` labels a class, as the mean over `SAMPLES`."""
     recipe, found = data.recipe, defaultdict(list)
-    texts = TextEncoder(recipe.nets["siglip"])([*map(prompt, data.classes)])
-    found["Zero-shot"].append(top1(ZeroShotHead(texts), test))
+    named = fit_tagger(TextEncoder(recipe.nets["siglip"]), names_only(data.classes, ()), {})
+    found["Zero-shot"].append(top1(named.classifier.head, test))
     for sample in SAMPLES:
         few = with_few_labels(data, rows, count, sample)
         cls, settings = resolve_head(recipe.heads["siglip"])
@@ -82,7 +83,12 @@ def main(run_name, counts):
     if not {"anchored", "siglip"} <= run.recipe.heads.keys():
         raise click.UsageError("Give a run of frozen-siglip or frozen-best.")
     results = Results(run, stored_split(run))
-    print_table(fit_data(results), results.split.train, results.table("test"), counts)
+    print_table(
+        FitData.of(results.split, results.stores, run.recipe),
+        results.split.train,
+        results.table("test"),
+        counts,
+    )
 
 
 if __name__ == "__main__":

@@ -4,12 +4,13 @@ import click
 import numpy as np
 
 from pipeline import load_features
+from pipeline.datasets.split import names_only
 from pipeline.experiments.dataset import stored_split
 from pipeline.experiments.results import Results
 from pipeline.experiments.workspace import Workspace
 from pipeline.heads.classifier import load_classifier
+from pipeline.heads.tagger import fit_tagger
 from pipeline.nets.siglip_text import TextEncoder
-from pipeline.tagging.zero_shot import zero_shot_classifier
 
 
 def top1(classifier, test):
@@ -39,9 +40,8 @@ def main(exact: str, fast: str) -> None:
         for fitted_on, run in zip(("exact", "fast"), runs, strict=True)
     }
     if siglip := runs[0].recipe.nets.get("siglip"):
-        classifiers["Zero-shot"] = zero_shot_classifier(
-            TextEncoder(siglip), stored_split(runs[0]).classes, True
-        )
+        names = names_only(stored_split(runs[0]).classes, ())
+        classifiers["Zero-shot"] = fit_tagger(TextEncoder(siglip), names, {}).classifier
     print("\n| Head | Top-1, exact | Top-1, fast |\n| --- | --- | --- |")
     for name, classifier in classifiers.items():
         print(f"| {name} | {' | '.join(top1(classifier, test) for test in tests)} |")

@@ -18,6 +18,7 @@ import torch
 
 from pipeline import Predictor
 from pipeline.config.loading import load_recipe
+from pipeline.config.schema import HeadSettings
 from pipeline.encoding import extraction
 from pipeline.encoding.engine import Engine, batch_size_for
 from pipeline.encoding.extraction import streamed
@@ -26,7 +27,7 @@ from pipeline.experiments.dataset import prepare_split
 from pipeline.experiments.steps.svm import score_arrays
 from pipeline.heads.base import resolve_head
 from pipeline.heads.classifier import Classifier
-from pipeline.heads.zero_shot import ZeroShotHead
+from pipeline.heads.discriminant import DiscriminantHead
 from pipeline.nets.factory import load_pretrained
 from pipeline.runtime.device import best_device, best_dtype, channels_last
 from pipeline.runtime.threads import keep_freed_memory
@@ -138,6 +139,7 @@ def predict(folder):
 
 def tag(folder):
     """The JPEGs in `folder` through SigLIP 2, scored against 100 labels."""
-    net, head = LazyNet.pretrained(SIGLIP, 224), ZeroShotHead(torch.randn(100, 768))
+    net = LazyNet.pretrained(SIGLIP, 224)
+    head = DiscriminantHead(HeadSettings(kind="linear", inputs=["siglip.feature"]), [768], 100)
     files = sorted(Path(folder).rglob("*.jpg"))
     return _predicting({"siglip": net}, head, VIEWS, files)

@@ -125,15 +125,14 @@ def write_library(pictures: int, labels: int) -> None:
     from benchmarks.library import add_photos
     from pipeline.images.signatures import SIGNATURE_BYTES, remember_signatures
     from pipeline.store.hashes import content_hashes
-    from pipeline.tagging.review.library import Library
-    from pipeline.tagging.review.model import ZeroShot
+    from pipeline.tagging.zero_shot import zero_shot_predictor
 
     add_photos(0, pictures)
     files = sorted(Path("photos").rglob("*.jpg"))
     remember_signatures(dict.fromkeys(content_hashes(files), bytes(SIGNATURE_BYTES)))
     lines = [f"{file},scene {n % CLASSES}\n" for n, file in enumerate(files[:labels])]
     Path("start.csv").write_text("".join(["path,label\n", *lines]))
-    ZeroShot([f"scene {n}" for n in range(CLASSES)], Library({}, {}))  # caches the texts' vectors
+    zero_shot_predictor([f"scene {n}" for n in range(CLASSES)])  # caches the texts' vectors
 
 
 def simulate(library, truth: dict[str, str], decisions: int, seed: int | None) -> list[float]:

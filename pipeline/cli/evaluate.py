@@ -168,7 +168,8 @@ def audit(dataset: str, recipe: str, split: int, root: Path | None, out: Path | 
     """List a dataset's likely wrong labels and its copies, worst first.
 
     The columns are path, problem, label, suggestion and score. The problem is conflict (copies
-    with different labels), wrong-label or near-duplicate. The dataset is not changed.
+    with different labels), wrong-label, wrong-tag or near-duplicate. Of a folder with no labels,
+    the copies are listed. The dataset is not changed.
     """
     if out and out.suffix.lower() != ".csv":
         raise click.UsageError(f"--out {out} must end in .csv.")

@@ -22,9 +22,12 @@ from pipeline.runtime.console import log
 if TYPE_CHECKING:
     from pipeline.tagging.predictor import Predictor
 
-ONE_MODEL = "Give only one of --model, --labels or --siglip, and a run's --run or --head."
+ONE_MODEL = "Give only one of --model, --labels, --tags or --siglip, and a run's --run or --head."
 labels_option = click.option(
     "--labels", metavar="A,B,C|FILE", help="Tag by these labels, with SigLIP 2 and no training."
+)
+tags_option = click.option(
+    "--tags", metavar="A,B|FILE", help="Free-standing tags, of which an image may have any number."
 )
 paths_argument = click.argument("paths", nargs=-1, required=True, type=click.Path(path_type=Path))
 no_store_option = click.option(
@@ -32,7 +35,7 @@ no_store_option = click.option(
 )
 
 
-def label_names(text: str) -> list[str]:
+def label_names(text: str, option: str = "--labels") -> list[str]:
     """The labels that `--labels` gives as `text`: between commas, or in a file."""
     from pipeline.datasets.readers.listing import class_name
     from pipeline.datasets.readers.lists import read_labels
@@ -40,8 +43,14 @@ def label_names(text: str) -> list[str]:
     if os.path.isfile(text):  # noqa: PTH113 (Path raises on a text too long for a file name)
         return read_labels(Path(text))
     if "," not in text:
-        raise click.UsageError(f"--labels {text} is neither a file nor labels between commas.")
+        raise click.UsageError(f"{option} {text} is neither a file nor labels between commas.")
     return [class_name(label) for label in text.split(",") if label.strip()]
+
+
+def tag_names(text: str | None) -> list[str]:
+    """The tags that `--tags` gives as `text`. One needs no comma, unless it looks like a file."""
+    is_word = text is not None and not os.path.splitext(text)[1] and not os.path.isfile(text)  # noqa: PTH113, PTH122
+    return [] if text is None else label_names(f"{text}," if is_word else text, "--tags")
 
 
 def _trained(
@@ -62,23 +71,30 @@ def _trained(
 
 
 def _predictor(
-    labels: str | None, float32: bool = False, closed_set: bool = False, **source: Any
+    labels: str | None,
+    float32: bool = False,
+    closed_set: bool = False,
+    tags: str | None = None,
+    **source: Any,
 ) -> tuple["Predictor", dict[str, str]]:
     """The model that the options name and, for the Places categories, indoor or outdoor."""
-    if labels is not None and (source["model"] or source["run_name"] or source["head"]):
+    is_named = labels is not None or tags is not None
+    if is_named and (source["model"] or source["run_name"] or source["head"]):
         raise click.UsageError(ONE_MODEL)
-    if labels is None and (trained := _trained(float32=float32, **source)):
+    if not is_named and (trained := _trained(float32=float32, **source)):
         trained.classifier.rejects_unfamiliar &= not closed_set
         return trained, {}
 
     from pipeline.datasets.benchmarks.catalogue import places_categories
     from pipeline.tagging.zero_shot import zero_shot_predictor
 
-    if labels is None:
+    if not is_named:
         log("No run, --model or --labels: tagging with the 365 Places categories.")
-    settings = places_categories() if labels is None else {}
+    settings = {} if is_named else places_categories()
     names = list(settings) if labels is None else label_names(labels)
-    return zero_shot_predictor(names, float32, closed_set, source["siglip"]), settings
+    return zero_shot_predictor(
+        names, float32, closed_set, source["siglip"], tag_names(tags)
+    ), settings
 
 
 def extract_photos(paths: tuple[Path, ...], float32: bool, **source: Any) -> None:
@@ -112,6 +128,7 @@ def require_present(paths: tuple[Path, ...]) -> None:
 @paths_argument
 @model_option
 @labels_option
+@tags_option
 @siglip_option
 @click.option(
     "--out", type=click.Path(path_type=Path), help="FILE.csv or FILE.jsonl, and not stdout."
@@ -129,7 +146,7 @@ def require_present(paths: tuple[Path, ...]) -> None:
     "--sort-into",
     metavar="DIR",
     type=click.Path(path_type=Path),
-    help="Make a folder of links for each class.",
+    help="Make a folder of links for each class and tag.",
 )
 @click.option(
     "--replace-keywords", is_flag=True, help="Also withdraw keywords and links of other classes."

@@ -16,7 +16,11 @@ def aligned(rows: Sequence[Sequence[str]]) -> Iterator[str]:
 def fitted_line(name: str, info: dict[str, Any]) -> str:
     """One line on the fitted head `name`, from its description `info`."""
     spec, held_out = info["spec"], info["held_out"]
-    facts = [f"{sum(info['widths']):,} wide", f"{info['n_classes']} classes"]
+    facts = [
+        f"{sum(info['widths']):,} wide",
+        f"{info['n_classes'] * info.get('has_classes', True)} classes",
+    ]
+    facts += [f"{len(info['tags'])} tags"] if info.get("tags") else []
     if spec["kind"] == "svm":
         facts += [spec["solver"], f"cost {info['chosen']['cost']:g}", f"bias {spec['bias']:g}"]
     elif spec["kind"] != "product":
@@ -41,6 +45,9 @@ def evaluation_lines(summary: dict[str, Any]) -> Iterator[str]:
     ]
     yield from aligned(grid_of(rows))
     yield f"* the default head: {summary['default_head_reason']}"
+    yield from _tagging_lines(summary)
+    if summary["ships_every_label"]:
+        yield "The model for predict and export has also learnt from the test images."
     if summary["not_fitted"]:
         yield f"Not fitted yet: {', '.join(summary['not_fitted'])}. See: pipeline status"
     yield from summary["warnings"]
@@ -55,12 +62,14 @@ def model_lines(summary: dict[str, Any]) -> Iterator[str]:
         f"{summary['dataset']}, {summary['protocol']}: {summary['n_test']} images, "
         f"{summary['n_classes']} classes"
     )
-    yield from aligned(grid_of([{"model": summary["model"]} | _figures(summary)]))
+    if "top1" in summary:
+        yield from aligned(grid_of([{"model": summary["model"]} | _figures(summary)]))
+    yield from _tagging_lines(summary)
     if seen := summary["n_test_also_in_train"]:
         yield f"The model was trained on at least {seen} of these images, which flatters it."
     if unknown := summary["not_in_model"]:
         classes = ", ".join(f"{name} ({count})" for name, count in unknown.items())
-        yield f"Not scored, as the model has no such class: {classes}."
+        yield f"Not scored, as the model has no such class or tag: {classes}."
     if summary["unreadable"]:
         yield f"{len(summary['unreadable'])} file(s) or folder(s) are left out; --json lists them."
 
@@ -72,6 +81,24 @@ def _figures(head: dict[str, Any]) -> dict[str, str]:
     found["held out"] = head.get("held_out", {}).get("top1")
     cells = {name: "" if figure is None else f"{figure:.2f}" for name, figure in found.items()}
     return {"top-1": "", "95% interval": _interval(head.get("top1_interval", ()))} | cells
+
+
+def _tagging_lines(summary: dict[str, Any]) -> Iterator[str]:
+    def shown(figure: float | None) -> str:
+        return "-" if figure is None else f"{figure:.1f}"
+
+    if unknown := summary.get("unknown"):
+        right, classed, others = (shown(unknown[k]) for k in ("right", "of_a_class", "of_no_class"))
+        count = unknown["n_of_no_class"]
+        yield (
+            f'With "unknown" as an answer, {right}% are right. It goes to {classed}% of the images '
+            f"of a class{f', and {others}% of the {count} of none' if count else ''}."
+        )
+    if tags := summary.get("tags"):
+        keys, each = ("precision", "recall", "f1", "ap"), tags["each"].items()
+        rows = [[name, str(tag["yes"]), *(shown(tag[key]) for key in keys)] for name, tag in each]
+        means = ["mean", "", "", "", shown(tags["macro_f1"]), shown(tags["map"])]
+        yield from aligned([["tag", "yes", "precision", "recall", "F1", "AP"], *rows, means])
 
 
 def _interval(ends: Sequence[float], form: str = ".1f") -> str:

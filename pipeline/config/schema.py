@@ -301,6 +301,12 @@ class Recipe(Settings):
         """The nets of `joint_head`."""
         return self.heads[self.joint_head].nets if self.joint_head else []
 
+    @property
+    def taggers(self) -> list[str]:
+        """The heads that also learn from tags and from images of no class: on frozen nets only."""
+        is_frozen = not any(map(self.is_tuned, self.nets))
+        return [name for name, head in self.heads.items() if head.kind == "anchored" and is_frozen]
+
     def is_tuned(self, net: str) -> bool:
         """Whether the weights of `net` are trained, alone or end to end."""
         return net in self.joint_nets or self.nets[net].solver is not None

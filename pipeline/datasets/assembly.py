@@ -6,8 +6,16 @@ from dataclasses import replace
 import numpy as np
 
 from pipeline.datasets.duplicates import MAX_SEARCHED, with_groups
-from pipeline.datasets.readers.listing import UNDIVIDED, Listing, class_names
-from pipeline.datasets.split import HASH_DTYPE, Samples, Split
+from pipeline.datasets.readers.listing import UNDIVIDED, Entry, Listing, class_names, is_unlabelled
+from pipeline.datasets.split import (
+    HASH_DTYPE,
+    NO_CLASS,
+    RANDOM_SPLIT,
+    UNDECIDED,
+    UNKNOWN,
+    Samples,
+    Split,
+)
 from pipeline.datasets.splitting import TEST_SHARE, draw_test
 from pipeline.images.decode import failure_reason
 from pipeline.images.identity import hash_images
@@ -49,18 +57,21 @@ def benchmark_split(listing: Listing, dataset: str, number: int, known: Samples 
     return _assemble(listing, dataset, number, hashes, lost)
 
 
-def user_split(listing: Listing, dataset: str, number: int, known: Samples | None) -> Split:
+def user_split(
+    listing: Listing, dataset: str, number: int, known: Samples | None, fewest: int = 2
+) -> Split:
     """A user's `dataset` with its groups: random split `number`, unless `listing` divides it.
 
     Files that are missing or do not decode are left out. `known` is as for `load_split`.
+    Data with no tags needs the `fewest` classes.
     """
     hashes, failures = _hash_files(listing, known)
     failures |= _damaged(listing, hashes, known)
-    split = with_groups(_assemble(listing, dataset, number, hashes, failures), known)
+    split = with_groups(_assemble(listing, dataset, number, hashes, failures, fewest), known)
     if UNDIVIDED not in listing.parts:
         return split
     train, test = draw_test(split.train, number)
-    protocol = f"random split {number}, about {TEST_SHARE:.0%} of each class for testing"
+    protocol = f"{RANDOM_SPLIT} {number}, about {TEST_SHARE:.0%} of each class for testing"
     return replace(split, train=train, test=test, protocol=protocol)
 
 
@@ -104,42 +115,56 @@ def _known_hashes(found: Mapping[str, Hashes], known: Samples) -> dict[str, str]
 
 
 def _assemble(
-    listing: Listing, dataset: str, number: int, hashes: Mapping[str, str], lost: Mapping[str, str]
+    listing: Listing,
+    dataset: str,
+    number: int,
+    hashes: Mapping[str, str],
+    lost: Mapping[str, str],
+    fewest: int = 2,
 ) -> Split:
     """Number the classes of `listing` and make its split. `lost` says why paths are left out."""
     parts = {part: [e for e in rows if e[0] not in lost] for part, rows in listing.parts.items()}
     listing = replace(listing, parts=parts, left_out={**lost, **listing.left_out})
     training = parts.get(UNDIVIDED) or parts.get("train", [])
-    names = {name for _, name in training}
+    names = {name for name in class_names(training) if not is_unlabelled(name)}
     classes = tuple(name for name in listing.class_order or sorted(names) if name in names)
-    _check_classes(listing, dataset, classes)
-    label_of = {name: label for label, name in enumerate(classes)}
+    _check_classes(listing, dataset, classes, 0 if listing.tags and training else fewest)
+    label_of = {name: label for label, name in enumerate(classes)} | {UNKNOWN: NO_CLASS}
     train, val, test = (
         Samples(
             [path for path, _ in entries],
-            np.array([label_of[name] for _, name in entries], np.int64),
+            np.array([label_of.get(name, UNDECIDED) for _, name in entries], np.int64),
             np.array([hashes[path] for path, _ in entries], HASH_DTYPE),
+            tags=_tag_answers(listing, entries),
         )
         for entries in (training, parts.get("val", []), parts.get("test", []))
     )
     protocol = listing.protocol
     if len(val) and not len(test):
         val, test, protocol = test, val, f"{protocol}; tested on the validation images"
-    details = listing.official, listing.left_out, listing.notes, listing.picked
+    details = listing.official, listing.left_out, listing.notes, listing.picked, tuple(listing.tags)
     return Split(dataset, number, listing.root, classes, train, val, test, protocol, *details)
 
 
-def _check_classes(listing: Listing, dataset: str, trained: Sequence[str]) -> None:
+def _tag_answers(listing: Listing, entries: Sequence[Entry]) -> np.ndarray | None:
+    columns = [[tag.get(path, UNDECIDED) for path, _ in entries] for tag in listing.tags.values()]
+    return np.array(columns, np.int8).T.copy() if columns else None
+
+
+def _check_classes(listing: Listing, dataset: str, trained: Sequence[str], fewest: int) -> None:
     losses = examples([f"{path} ({reason})" for path, reason in listing.left_out.items()])
     note = "".join(f" {each}" for each in listing.notes) + (losses and f" Left out: {losses}.")
-    if len(trained) < 2:
+    if len(trained) < fewest:
         found = f"only for {trained[0]!r}" if trained else "for none"
+        needed = "two classes" if fewest > 1 else "one class"
         raise UserError(
-            f"{dataset} needs training images for two classes or more, and has them {found}. "
+            f"{dataset} needs training images for {needed} or more, and has them {found}. "
             f"Give a folder with one folder a class, or a CSV of path,label.{note}"
         )
     for part, entries in listing.parts.items():
-        if unknown := sorted(set(class_names(entries)) - set(trained)):
+        if unknown := [
+            n for n in class_names(entries) if n not in trained and not is_unlabelled(n)
+        ]:
             raise UserError(
                 f"{dataset} has {part} images but no training image for "
                 f"{examples([repr(name) for name in unknown])}. "

@@ -79,7 +79,7 @@ def duplicate_groups(
     groups: dict[bytes, list[tuple[str, str, str]]] = {}
     for part, rows in split.parts.items():
         for row in np.flatnonzero(np.isin(keys[part], distinct[counts > 1])).tolist():
-            member = (part, rows.paths[row], split.classes[rows.labels[row]])
+            member = (part, rows.paths[row], split.label_names[rows.labels[row]])
             groups.setdefault(keys[part][row], []).append(member)
     return list(groups.values())
 

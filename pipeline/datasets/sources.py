@@ -26,7 +26,11 @@ RANDOM_SPLITS = 10  # the splits on offer for a user's data that has none of its
 
 
 def load_split(
-    dataset: str, root: Path | None = None, number: int = 1, known: Samples | None = None
+    dataset: str,
+    root: Path | None = None,
+    number: int = 1,
+    known: Samples | None = None,
+    for_tagger: bool = False,
 ) -> Split:
     """A dataset's split, with its near-duplicates grouped.
 
@@ -38,15 +42,16 @@ def load_split(
         number: which of its splits, from 1.
         known: the rows of an earlier split. Their images are not checked again, and their groups
             replace the search for near-duplicates; NO_SAMPLES only skips that search.
+        for_tagger: keep the tags and the rows of no class, and accept a single class.
     """
     check_downloads(planned_downloads(dataset, root, number))
     if dataset in BENCHMARKS:
         return with_groups(_benchmark_source(dataset, root, number).load(known), known)
     if dataset == SAMPLE:
         return with_groups(benchmark_split(list_sample(), SAMPLE, number, known), known)
-    listing = _list_own(dataset)
+    listing = _list_own(dataset).labelled(for_tagger)
     _check_number(dataset, number, RANDOM_SPLITS if UNDIVIDED in listing.parts else 1)
-    return user_split(listing, dataset_name(dataset), number, known)
+    return user_split(listing, dataset_name(dataset), number, known, 1 if for_tagger else 2)
 
 
 def list_test_images(dataset: str, root: Path | None = None, number: int = 1) -> Listing:

@@ -13,6 +13,8 @@ import numpy as np
 from pipeline.store.artefacts import creating_hdf5, open_hdf5
 
 HASH_DTYPE = "S32"
+UNKNOWN, ABSTAINED, RANDOM_SPLIT = "unknown", "abstained", "random split"
+UNDECIDED, NO_CLASS = -1, -2  # labels beside the classes: none given, and "none of these"
 
 
 @dataclass(frozen=True)
@@ -20,10 +22,11 @@ class Samples:
     """Labelled images in a fixed order, held by column so that millions fit in memory."""
 
     paths: Sequence[str]  # with "/", relative to the split's root unless absolute
-    labels: np.ndarray  # int64, positions in the split's classes
+    labels: np.ndarray  # int64, positions in the split's classes, or one of the two above
     hashes: np.ndarray  # HASH_DTYPE, image hashes or file hashes (see `store.hashes`)
     # The least hash among each image and its near-duplicates, if those were looked for.
     near_groups: np.ndarray | None = None
+    tags: np.ndarray | None = None  # int8 [rows, the split's tags]: 1, 0 or UNDECIDED
 
     def __len__(self) -> int:
         return len(self.paths)
@@ -33,11 +36,17 @@ class Samples:
         """HASH_DTYPE [rows]: equal for the rows that are known to be copies of one image."""
         return self.hashes if self.near_groups is None else self.near_groups
 
+    @property
+    def tag_answers(self) -> np.ndarray:
+        """`tags`, with no columns if the split has none."""
+        return np.empty((len(self), 0), np.int8) if self.tags is None else self.tags
+
     def take(self, positions: np.ndarray) -> "Samples":
         """The rows at `positions`, in that order."""
         paths = [self.paths[position] for position in positions]
         groups = None if self.near_groups is None else self.near_groups[positions]
-        return Samples(paths, self.labels[positions], self.hashes[positions], groups)
+        tags = None if self.tags is None else self.tags[positions]
+        return Samples(paths, self.labels[positions], self.hashes[positions], groups, tags)
 
 
 NO_SAMPLES = Samples([], np.empty(0, np.int64), np.empty(0, HASH_DTYPE))
@@ -59,11 +68,22 @@ class Split:
     unreadable: Mapping[str, str] = field(default_factory=dict)  # why each path was left out
     notes: Sequence[str] = ()  # sentences on how the dataset was read; they are not stored
     picked: Sequence[str] = ()  # paths that a review chose by their scores: not for calibration
+    tags: tuple[str, ...] = ()  # the names of the free-standing tags
 
     @property
     def has_near_groups(self) -> bool:
         """Whether near-duplicates were looked for. If not, only identical files are grouped."""
         return self.train.near_groups is not None
+
+    @property
+    def was_undivided(self) -> bool:
+        """Whether the test rows were drawn from a user's data that has no parts of its own."""
+        return not self.official and self.protocol.startswith(RANDOM_SPLIT)
+
+    @property
+    def label_names(self) -> tuple[str, ...]:
+        """The name of each label by its index, NO_CLASS and UNDECIDED too."""
+        return (*self.classes, UNKNOWN, "")
 
     @property
     def parts(self) -> dict[str, Samples]:
@@ -79,11 +99,27 @@ class Split:
             np.concatenate([rows.labels for rows in parts]),
             np.concatenate([rows.hashes for rows in parts]),
             np.concatenate([rows.groups for rows in parts]) if self.has_near_groups else None,
+            np.concatenate([rows.tag_answers.reshape(-1, len(self.tags)) for rows in parts])
+            if self.tags
+            else None,
         )
 
     def with_parts(self, parts: Mapping[str, Samples]) -> "Split":
         """This split with the rows `parts["train"]`, `parts["val"]` and `parts["test"]`."""
         return replace(self, train=parts["train"], val=parts["val"], test=parts["test"])
+
+    def with_classes_only(self) -> "Split":
+        """This split without its tags, and with only the rows that tell one class from another."""
+        kept = {
+            part: (rows.labels >= 0) & (len(self.classes) > 1) for part, rows in self.parts.items()
+        }
+        if not self.tags and all(map(np.all, kept.values())):
+            return self
+        parts = {
+            p: replace(rows.take(np.flatnonzero(kept[p])), tags=None)
+            for p, rows in self.parts.items()
+        }
+        return replace(self.with_parts(parts), tags=())
 
     def files(self, rows: Samples) -> list[Path]:
         """Where the images of `rows` lie."""
@@ -96,21 +132,40 @@ class Split:
 
     def fingerprint(self, *parts: str) -> str:
         """A hash of the classes and of the rows of `parts` (by default all), without paths."""
-        digest = hashlib.sha256(json.dumps(self.classes).encode())
+        digest = hashlib.sha256(
+            json.dumps([*self.classes, self.tags] if self.tags else self.classes).encode()
+        )
         for name in parts or self.parts:
             rows = self.parts[name]
             digest.update(
                 name.encode() + rows.hashes.tobytes() + rows.labels.astype("<i8").tobytes()
             )
+            digest.update(rows.tag_answers.tobytes())
         return digest.hexdigest()[:16]
+
+
+def names_only(classes: Sequence[str], tags: Sequence[str], rows: Samples = NO_SAMPLES) -> Split:
+    """A split of no dataset: these `classes` and `tags`, and perhaps some training `rows`."""
+    return Split("", 1, Path(), tuple(classes), rows, NO_SAMPLES, NO_SAMPLES, "", tags=tuple(tags))
+
+
+def wordings(name: str) -> list[str]:
+    """The wordings of a class or tag: "sofa=couch" has two."""
+    parts = [part.strip() for part in name.split("=")]
+    return parts if all(parts) else [name]
+
+
+def short_names(names: Sequence[str]) -> tuple[str, ...]:
+    """The first wording of each of `names`, unless two would then be the same."""
+    firsts = tuple(wordings(name)[0] for name in names)
+    return firsts if len(set(firsts)) == len(firsts) else tuple(names)
 
 
 def save_split(path: Path, split: Split) -> None:
     """Write `split` to the HDF5 file `path`."""
     fields = "dataset", "number", "classes", "protocol", "official"
     info = {name: getattr(split, name) for name in fields} | {"unreadable": dict(split.unreadable)}
-    if split.picked:
-        info["picked"] = list(split.picked)
+    info |= {name: list(listed) for name in ("picked", "tags") if (listed := getattr(split, name))}
     with creating_hdf5(path, "split", info) as file:
         for part, rows in split.parts.items():
             # Bytes, as a file's name need not be UTF-8.
@@ -119,6 +174,8 @@ def save_split(path: Path, split: Split) -> None:
             file[f"{part}/label"], file[f"{part}/hash"] = rows.labels, rows.hashes
             if rows.near_groups is not None:
                 file[f"{part}/group"] = rows.near_groups
+            if rows.tags is not None:
+                file[f"{part}/tags"] = rows.tags
 
 
 def read_split(path: Path, root: Path) -> Split:
@@ -130,10 +187,11 @@ def read_split(path: Path, root: Path) -> Split:
                 rows["label"][:],
                 rows["hash"][:],
                 rows["group"][:] if "group" in rows else None,
+                rows["tags"][:] if "tags" in rows else None,
             )
             for part, rows in file.items()
         }
-    info.update(parts, classes=tuple(info["classes"]))
+    info.update(parts, classes=tuple(info["classes"]), tags=tuple(info.get("tags", ())))
     return Split(root=root, **info)
 
 

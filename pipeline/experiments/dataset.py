@@ -17,13 +17,22 @@ STAMPED_FILES = 20_000  # `status` must answer at once, so a larger set is sampl
 
 
 def prepare_split(
-    source: str, root: Path | None, number: int, recipe: Recipe, known: Samples | None = None
+    source: str,
+    root: Path | None,
+    number: int,
+    recipe: Recipe,
+    known: Samples | None = None,
+    classes_only: bool = False,
 ) -> Split:
-    """`load_split(source, root, number, known)`, with the validation rows that `recipe` wants."""
+    """`load_split(source, root, number, known)`, with the rows that `recipe` can use.
+
+    It has the validation rows that `recipe` wants. `classes_only` reads as if it had no tagger.
+    """
     from pipeline.datasets.sources import load_split
     from pipeline.datasets.splitting import hold_out
 
-    return hold_out(load_split(source, root, number, known), recipe.validation)
+    split = load_split(source, root, number, known, bool(recipe.taggers) and not classes_only)
+    return hold_out(split, recipe.validation)
 
 
 def substitute_source(run: Run, request: Request) -> str | None:
@@ -35,7 +44,12 @@ def substitute_source(run: Run, request: Request) -> str | None:
 
 
 def unchanged_split(
-    run: Run, source: str, root: Path | None, number: int, recipe: Recipe
+    run: Run,
+    source: str,
+    root: Path | None,
+    number: int,
+    recipe: Recipe,
+    classes_only: bool = False,
 ) -> Split | None:
     """The stored split of `run` with today's paths, or None if the dataset gives other rows.
 
@@ -43,7 +57,7 @@ def unchanged_split(
     a run that was made without one keeps its split. The other arguments are `prepare_split`'s.
     """
     stored = stored_split(run)
-    split = prepare_split(source, root, number, recipe, stored.all_rows)
+    split = prepare_split(source, root, number, recipe, stored.all_rows, classes_only)
     if any(len(rows) != len(stored.parts[part]) for part, rows in split.parts.items()):
         return None
     split = split.with_parts(
@@ -88,7 +102,13 @@ def current_split(run: Run, needs_images: bool = False) -> Split:
             f"{run.command('finetune')}"
         )
     try:
-        split = unchanged_split(run, *_local_source(run), run.record.request.split, run.recipe)
+        split = unchanged_split(
+            run,
+            *_local_source(run),
+            run.record.request.split,
+            run.recipe,
+            classes_only=run.record.classes_only,
+        )
     except UserError:
         if (split := _kept_rows(run)) is None:
             raise
@@ -117,7 +137,12 @@ def _kept_rows(run: Run) -> Split | None:
 
 def restore_split(run: Run) -> None:
     """Write the split of `run` again from its dataset, if that gives the very same rows."""
-    split = prepare_split(*_local_source(run), run.record.request.split, run.recipe)
+    split = prepare_split(
+        *_local_source(run),
+        run.record.request.split,
+        run.recipe,
+        classes_only=run.record.classes_only,
+    )
     if split.fingerprint() != run.record.fingerprint:
         raise UserError(
             f"{run.split_path} is damaged, and the dataset now gives other rows: delete "

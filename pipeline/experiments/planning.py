@@ -67,6 +67,9 @@ def plan_run(
     if earlier and run.split_path.exists() and not force:
         kept = unchanged_split(run, source, root, request.split, recipe)
     split = kept or prepare_split(source, root, request.split, recipe)
+    if len(split.classes) < 2:  # the other heads need two classes
+        heads = {name: recipe.heads[name] for name in recipe.taggers}
+        recipe = recipe.model_copy(update={"heads": heads, "default_head": tuple(heads)})
     describe_split(split)
     for path in filter(None, weights.values()):
         check_leakage(path, split, by_folds=bool(recipe.folds))
@@ -90,6 +93,7 @@ def plan_run(
         stamp=stamp(split, source),
         versions={"python": platform.python_version()} | {n: version(n) for n in PACKAGES},
         forcing=force,
+        classes_only=not recipe.taggers,
     )
     if earlier and not force:
         _refuse_to_replace(run, record)

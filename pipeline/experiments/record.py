@@ -94,6 +94,7 @@ class Record(Settings):
     ready: bool = False  # every net is finished
     extracted: str = ""  # the key of the last finished extraction
     # Set on load. The stored rows hold while their files do, whatever the dataset now lists.
+    classes_only: bool = True  # no tag and no image of no class was read, as up to release 0.2
     keeps_rows: bool = Field(default=False, exclude=True)
 
     def dtype_of(self, net: str) -> FeatureDType:

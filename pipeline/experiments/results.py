@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from pipeline.datasets.split import Split
+from pipeline.datasets.split import Samples, Split
 from pipeline.experiments.dataset import current_split
 from pipeline.experiments.run import MissingFeatures, Run
 from pipeline.experiments.workspace import Workspace
@@ -16,12 +16,15 @@ from pipeline.runtime.errors import UserError
 from pipeline.store.features import FeatureStore
 
 
-@dataclass
 class Results:
-    """The stored features and heads of `run`, for the rows of `split`."""
+    """The stored features and heads of `run`, for the rows of `whole`.
 
-    run: Run
-    split: Split
+    Attributes:
+        split: the rows that have a class, on which top-1 is measured.
+    """
+
+    def __init__(self, run: Run, whole: Split) -> None:
+        self.run, self.whole, self.split = run, whole, whole.with_classes_only()
 
     @cached_property
     def stores(self) -> dict[str, FeatureStore]:
@@ -31,7 +34,10 @@ class Results:
 
     def table(self, part: str) -> FeatureTable:
         """The features of the `part` "train", "val" or "test", or of "all"."""
-        rows = self.split.all_rows if part == "all" else self.split.parts[part]
+        return self.table_of(self.split.all_rows if part == "all" else self.split.parts[part])
+
+    def table_of(self, rows: Samples) -> FeatureTable:
+        """The features of `rows`."""
         table = FeatureTable(self.stores, rows)
         if not table.is_complete:
             raise MissingFeatures(self.run)

@@ -13,9 +13,9 @@ maximise a Gaussian prior times the softmax likelihood of out-of-fold scores (st
 The constants were chosen on training images of MiniPlaces and SUN397.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import compress
-from typing import Any, NamedTuple, Self
+from typing import Any
 
 import numpy as np
 import scipy  # its modules load on first use, which takes 0.4 s that tagging does not need
@@ -26,10 +26,10 @@ from torch import Tensor
 from pipeline.config.registry import register_head
 from pipeline.config.schema import Recipe
 from pipeline.heads.discriminant import DiscriminantHead, class_means, discriminant
+from pipeline.heads.names import Vocabulary, name_vectors
 from pipeline.heads.table import FitData
 from pipeline.nets.backbone import backbone_name
-from pipeline.nets.siglip_text import TextEncoder, prompt
-from pipeline.runtime.console import log
+from pipeline.nets.siglip_text import TextEncoder
 from pipeline.runtime.errors import UserError
 
 FOLDS = 5
@@ -56,30 +56,38 @@ class AnchoredHead(DiscriminantHead):
     def fit(self, data: FitData) -> None:
         """Learn from `data.train` and the names `data.classes`."""
         text = TextEncoder(data.recipe.nets[self.inputs[0].partition(".")[0]])
-        texts = name_classifier(text, data.classes)
+        self.learn(data, text)
+
+    def learn(self, data: FitData, text: TextEncoder) -> Tensor:
+        """Learn from `data.train` and the names `data.classes`, which `text` reads.
+
+        Returns:
+            Out-of-fold scores [rows, classes]; NaN for a class with nothing else to learn from.
+        """
         x, labels = data.train.apply(self.vectors, self.inputs), torch.from_numpy(data.train.labels)
         # The run's folds keep near-duplicates together. Without them, sort by one feature, as a
         # repeatable shuffle that keeps copies together.
-        groups = x[:, 0] if data.folds is None else torch.from_numpy(data.folds)
-        stack = fit_stack(x, labels, texts, self.widths, even_folds(groups, labels))
-        weight, bias = stack.terms.summed(stack.weights)
-        self.linear.load_state_dict({"weight": weight, "bias": bias})
-        reported = zip(
-            ["names", *self.inputs], stack.terms.mean_weights(stack.weights), strict=True
+        folds = even_folds(x[:, 0] if data.folds is None else torch.from_numpy(data.folds), labels)
+        texts, is_plain = (
+            name_classifier(text, data.classes),
+            Vocabulary(text, data.classes).is_plain,
         )
+        terms = Terms(x, labels, texts, is_plain, self.widths)
+        without = {
+            fold: Terms(x[folds != fold], labels[folds != fold], texts, is_plain, self.widths)
+            for fold in folds[folds >= 0].unique().tolist()
+        }
+        weights = stacking_weights(x, labels, folds, without, len(self.widths))
+        self.linear.load_state_dict(
+            dict(zip(("weight", "bias"), terms.summed(weights), strict=True))
+        )
+        reported = zip(["names", *self.inputs], terms.mean_weights(weights), strict=True)
         self.chosen["weights"] = {name: round(value, 2) for name, value in reported}
-        self.chosen["ignored_names"] = list(compress(data.classes, ~stack.terms.named))
-
-    @classmethod
-    def cross_fit(cls, settings: Any, data: FitData) -> tuple[Self, Tensor]:
-        """Fit as any head does, and report the class names that were ignored."""
-        head, scores = super().cross_fit(settings, data)
-        if ignored := head.chosen["ignored_names"]:
-            log(
-                f"{len(ignored)} of {len(data.classes)} class names, such as {ignored[0]!r}, do "
-                "not describe their images: those classes are learnt from their labels alone."
-            )
-        return head, scores
+        self.chosen["ignored_names"] = list(compress(data.classes, ~terms.named))
+        scores = torch.full((len(x), len(texts)), torch.nan)
+        for fold, others in without.items():
+            scores[folds == fold] = F.linear(x[folds == fold], *others.summed(weights))
+        return scores
 
     @classmethod
     def shared_settings(cls, recipe: Recipe) -> dict[str, Any] | None:
@@ -96,8 +104,7 @@ class AnchoredHead(DiscriminantHead):
 
 def name_classifier(text: TextEncoder, classes: Sequence[str]) -> Tensor:
     """[classes, dim]: the zero-shot logits of `classes`, less that of a generic prompt."""
-    vectors = text([GENERIC_PROMPT, *map(prompt, classes)])
-    return text.logit_scale * (vectors[1:] - vectors[0])
+    return text.logit_scale * (name_vectors(text, classes) - text([GENERIC_PROMPT]))
 
 
 class Terms:
@@ -107,16 +114,19 @@ class Terms:
         x: [rows, sum of widths].
         labels: int64 [rows].
         texts: the zero-shot classifier [classes, widths[0]].
+        is_plain: bool [classes], true for the names in plain words.
         widths: the length of each input.
 
     Attributes:
         named: bool [classes], from `usable_names`.
     """
 
-    def __init__(self, x: Tensor, labels: Tensor, texts: Tensor, widths: Sequence[int]) -> None:
+    def __init__(
+        self, x: Tensor, labels: Tensor, texts: Tensor, is_plain: Tensor, widths: Sequence[int]
+    ) -> None:
         self._widths = list(widths)
         blocks = x.split(self._widths, dim=1)
-        self.named = usable_names(blocks[0] @ texts.T, labels)
+        self.named = usable_names(blocks[0] @ texts.T, labels, is_plain)
         named = self.named.float()
         texts = named[:, None] * (texts - named @ texts / named.sum().clamp(min=1))
         # Less this level the logits are log likelihood ratios, as the discriminants' scores are.
@@ -159,7 +169,7 @@ class Terms:
         return [(weights[0] * self.named.float().mean()).item(), *streams.tolist()]
 
 
-def usable_names(logits: Tensor, labels: Tensor) -> Tensor:
+def usable_names(logits: Tensor, labels: Tensor, is_plain: Tensor) -> Tensor:
     """Whether each class's name describes its examples: bool [classes].
 
     The text vectors never saw the rows, so this needs no folds. The classes share their
@@ -169,6 +179,7 @@ def usable_names(logits: Tensor, labels: Tensor) -> Tensor:
     Args:
         logits: the zero-shot logits [rows, classes].
         labels: int64 [rows].
+        is_plain: bool [classes], true for the names in plain words.
     """
     n_classes = logits.shape[1]
     counts = labels.bincount(minlength=n_classes)
@@ -178,6 +189,10 @@ def usable_names(logits: Tensor, labels: Tensor) -> Tensor:
     centred = logits - class_means(logits, labels, n_classes)[1]
     ratios = n_classes * centred.softmax(1)[own] * 2 * (logits[own] - GENERIC_MARGIN).sigmoid()
     by_row = (MISSED_SHARE + (1 - MISSED_SHARE) * ratios).log()
+    # A person labels the doubtful images first, and every name does badly on those. So a row
+    # speaks against a name in plain words only as far as the names are sure of it.
+    first, second = logits.softmax(1).topk(2).values.T
+    by_row = by_row.where(~is_plain[labels] | (by_row > 0), (first - second) * by_row)
     evidence = torch.zeros(n_classes).index_add_(0, labels, by_row)
     # The share of usable names is summed out.
     shares, prior = torch.tensor(list(SHARE_PRIOR.items())).T
@@ -187,29 +202,16 @@ def usable_names(logits: Tensor, labels: Tensor) -> Tensor:
     return (posterior > 0.5) | (counts == 0)
 
 
-class Stack(NamedTuple):
-    """The `terms` of all rows, those fitted without each fold, and their `weights` [terms]."""
-
-    terms: Terms
-    without_fold: dict[int, Terms]
-    weights: Tensor
-
-
-def fit_stack(
-    x: Tensor, labels: Tensor, texts: Tensor, widths: Sequence[int], folds: Tensor
-) -> Stack:
-    """Fit the `Terms` of these arguments, and their weights on the `folds` from `even_folds`."""
-    whole, n_inputs = Terms(x, labels, texts, widths), len(widths)
-    without_fold = {
-        fold: Terms(x[folds != fold], labels[folds != fold], texts, widths)
-        for fold in folds[folds >= 0].unique().tolist()
-    }
+def stacking_weights(
+    x: Tensor, labels: Tensor, folds: Tensor, without_fold: Mapping[int, Terms], n_inputs: int
+) -> Tensor:
+    """The most probable weight of each term, given the scores of the terms `without_fold`."""
     # With few labels SigLIP's features are the better ones, so the others start lower.
     starts = [1.0] + [0.5 / max(1, n_inputs - 1)] * (n_inputs - 1)
     streams = [(s * mean, sd) for s in starts for mean, sd in (NAMED_PRIOR, UNNAMED_PRIOR)]
     mean, deviation = torch.tensor([NAMES_PRIOR, CENTRING_PRIOR, OFFSET_PRIOR, *streams]).T
     if not without_fold:
-        return Stack(whole, {}, mean)
+        return mean
     scores, targets = [], []
     for fold, terms in without_fold.items():
         step = 1 + len(labels) * len(terms.named) // STACKING_SCORES
@@ -234,7 +236,7 @@ def fit_stack(
     found = scipy.optimize.minimize(
         objective, np.zeros(len(mean)), jac=True, bounds=bounds, tol=1e-5
     )
-    return Stack(whole, without_fold, mean + deviation * torch.from_numpy(found.x).float())
+    return mean + deviation * torch.from_numpy(found.x).float()
 
 
 def even_folds(groups: Tensor, labels: Tensor) -> Tensor:

@@ -14,20 +14,32 @@ from pipeline.config.registry import HEADS
 from pipeline.config.schema import HeadSpec
 from pipeline.heads.base import Features, Head, resolve_head
 from pipeline.heads.calibration import FEWEST_RANDOM, fit_temperature, precision_bounds
-from pipeline.heads.ood import OODScore, Rejector, embedding_inputs, fit_ood_score
+from pipeline.heads.detectors import Detector, Rejector, TagHead
+from pipeline.heads.ood import OODScore, embedding_inputs, fit_ood_score
 from pipeline.heads.precision import Guesses, JobModel, describe, lowest_chance
 from pipeline.heads.table import FeatureTable, FitData
 from pipeline.runtime.device import seeded
-from pipeline.runtime.errors import UserError
+from pipeline.runtime.errors import UserError, examples
 from pipeline.store.artefacts import Info, read_tensors, strip_prefix
-from pipeline.store.migrations import classifier_from_version_1, head_from_version_1
+from pipeline.store.migrations import (
+    classifier_from_version_1,
+    classifier_from_version_2,
+    head_from_version_1,
+)
 
 UNFAMILIAR_SHARE = 0.05  # of held-out images of the known classes
+SHIPPED = "shipped"
 MOST_NAMED = 3  # classes in one message
 # What `rule_for` compares a job with.
 SAMPLE_BUFFERS = ("sample_rows", "sample_answer", "sample_resemblance", "sample_embedding")
 HELD_OUT_BUFFERS = ("held_out_confidence", "held_out_correct", "embedding_basis", *SAMPLE_BUFFERS)
+TAG_BUFFERS = ("tag_scores", "tag_answers")
 SAMPLE_ROWS, EMBEDDING_WIDTH = 3000, 64
+FEW_HELD_OUT = 100  # answers; with fewer, a tagger that misses a bound still gives an estimate
+TOO_FEW = (
+    "have too few held-out images for a bound, so an answer is kept if its own probability reaches "
+    "that. This is an estimate: label more images, or check a sample"
+)
 
 
 class Rule(NamedTuple):
@@ -44,10 +56,11 @@ class Classifier(nn.Module):
         head: gives the class scores.
         familiarity: gives [batch, classes]. An image is familiar if the value of its best class
             reaches `familiarity_floor`.
-        rejector: if given, it says which images are familiar instead.
 
     Attributes:
         info: the description that is stored beside its tensors.
+        rejector: if set, it says which images are familiar instead.
+        tags: if set, it scores the free-standing tags that `info` names.
         rejects_unfamiliar: whether an unfamiliar image is "unknown" with no precision asked for.
     """
 
@@ -60,17 +73,18 @@ class Classifier(nn.Module):
     sample_resemblance: Tensor
     sample_embedding: Tensor  # int8 [rows, EMBEDDING_WIDTH]
     embedding_basis: Tensor  # [the features' width, EMBEDDING_WIDTH]
+    tag_scores: Tensor  # [held-out rows, tags]
+    tag_answers: Tensor  # their labels: 1, 0, or -1 for undecided
 
-    def __init__(
-        self, head: Head, familiarity: OODScore | None = None, rejector: Rejector | None = None
-    ) -> None:
+    def __init__(self, head: Head, familiarity: OODScore | None = None) -> None:
         super().__init__()
-        self.head, self.familiarity, self.rejector = head, familiarity, rejector
-        self.rejects_unfamiliar = rejector is not None
+        self.head, self.familiarity, self.rejects_unfamiliar = head, familiarity, False
+        self.rejector: Detector | None = None
+        self.tags: TagHead | None = None
         self.info: Info = {}
         self.register_buffer("temperature", torch.tensor(1.0))
         self.register_buffer("familiarity_floor", torch.tensor(-2.0))
-        for name in HELD_OUT_BUFFERS:
+        for name in (*HELD_OUT_BUFFERS, *TAG_BUFFERS):
             self.register_buffer(name, torch.zeros(0))
 
     @property
@@ -82,7 +96,9 @@ class Classifier(nn.Module):
     @property
     def is_calibrated(self) -> bool:
         """Whether its probabilities were fitted to held-out rows."""
-        return len(self.held_out_correct) > 0
+        return (
+            len(self.held_out_correct if self.info.get("n_classes") != 1 else self.tag_scores) > 0
+        )
 
     @property
     def judges_familiarity(self) -> bool:
@@ -97,10 +113,18 @@ class Classifier(nn.Module):
         """Probabilities [batch, classes] and bool [batch], from [batch, views, dim] by name."""
         logs = self.log_probabilities(features)
         if self.rejector is not None:
-            return logs.exp(), self.rejector(features) >= 0
+            odds = self.rejector(features).reshape(-1, 1)
+            return logs.exp() if logs.shape[1] > 1 else odds.sigmoid(), odds[:, 0] >= 0
         if self.familiarity is None:
             return logs.exp(), torch.ones_like(logs[:, 0], dtype=torch.bool)
         return logs.exp(), self._resemblance(features, logs.argmax(1)) >= self.familiarity_floor
+
+    def outputs(self, features: Features) -> dict[str, Tensor]:
+        """`forward` as "probabilities" and "familiar" if it has classes, and any "tag_scores"."""
+        found = {}
+        if self.info.get("has_classes", True):
+            found["probabilities"], found["familiar"] = self(features)
+        return found | ({"tag_scores": self.tags(features).sigmoid()} if self.tags else {})
 
     def calibrate(self, scores: Tensor, resemblances: Tensor, labels: Tensor) -> Info:
         """Fit the temperature and thresholds on rows that no net or head was trained on.
@@ -136,7 +160,7 @@ class Classifier(nn.Module):
 
     def threshold_for(self, precision: float) -> float:
         """The lowest confidence at which the held-out rows support `precision`, or a UserError."""
-        if not self.is_calibrated:
+        if not len(self.held_out_correct):
             raise UserError(
                 f"This model is uncalibrated, so it can promise no precision: {self._remedy()}."
             )
@@ -153,7 +177,40 @@ class Classifier(nn.Module):
             )
         return float(thresholds[bounds >= precision][-1])
 
-    def rule_for(self, precision: float, job: Features) -> Rule:
+    def estimates(self, precision: float) -> bool:
+        """Whether the classes' own probabilities must stand in for a bound on `precision`."""
+        held_out = self.held_out_confidence.numpy(), self.held_out_correct.numpy()
+        is_trained = self.info.get("is_tagger") and self.info["n_labels"]
+        return bool(is_trained and _threshold(*held_out, precision)[1] == "estimated")
+
+    def tag_thresholds(self, precision: float | None) -> tuple[np.ndarray, str]:
+        """Each tag's least score, and a message on the tags with no bound on `precision`."""
+        names = self.info.get("tags", [])
+        if not (precision and names):
+            return np.full(len(names), 0.5), ""
+        if not self.info["n_labels"]:
+            raise UserError(f"These tags can promise no precision: {self._remedy()}.")
+        scores, answers = (
+            each.numpy().reshape(-1, len(names)).T for each in (self.tag_scores, self.tag_answers)
+        )
+        found = [
+            _threshold(score[given], answer[given] == 1, precision)
+            for score, answer, given in zip(
+                scores, answers, (answers >= 0) & (scores >= 0.5), strict=True
+            )
+        ]
+        message = ""
+        for kind, what in (
+            ("estimated", TOO_FEW),
+            ("missed", "are left out, as held-out images fall short"),
+        ):
+            if listed := [name for name, each in zip(names, found, strict=True) if each[1] == kind]:
+                message += f" The tags {examples(listed)} {what}."
+        return np.array(
+            [max(0.5, each[0]) for each in found]
+        ), message and f"Precision {precision:g}:{message}"
+
+    def rule_for(self, precision: float, job: Features | None) -> Rule:
         """The rule that is estimated to reach `precision` on one job.
 
         It starts from `threshold_for`, and also drops the answers least likely to be right in this
@@ -161,9 +218,18 @@ class Classifier(nn.Module):
 
         Args:
             precision: the share of the accepted answers that should be right.
-            job: [images, views, dim] by name, for the job or a random sample of it.
+            job: [images, views, dim] by name, for the job or a random sample of it. With none,
+                the rule is that threshold alone.
         """
-        threshold, sample = self.threshold_for(precision), self._answers(job)
+        if self.estimates(precision):
+            message = f"Precision {precision:g}: the classes {TOO_FEW}."
+            return Rule(lambda features: self._chance_right(features) >= precision, message)
+        threshold = self.threshold_for(precision)
+        if job is None:
+            return Rule(
+                lambda batch: torch.from_numpy(self._answers(batch).confidence >= threshold), ""
+            )
+        sample = self._answers(job)
         model = JobModel(*self._held_out_answers(), sample, self.info["n_classes"])
         cut = lowest_chance(model.chance_right(sample)[sample.confidence >= threshold], precision)
 
@@ -176,6 +242,14 @@ class Classifier(nn.Module):
         if not self.embedding_basis.numel():
             message += " This model stores only confidences; that of a new run estimates better."
         return Rule(lambda features: torch.from_numpy(kept(self._answers(features))), message)
+
+    def _chance_right(self, features: Features) -> Tensor:
+        """[batch]: the probability of being of any class, times that of the best one."""
+        assert self.rejector is not None
+        return (
+            self.rejector(features).flatten().sigmoid()
+            * self.log_probabilities(features).amax(1).exp()
+        )
 
     def _resemblance(self, features: Features, classes: Tensor) -> Tensor:
         assert self.familiarity is not None
@@ -203,18 +277,32 @@ class Classifier(nn.Module):
 
     def _remedy(self) -> str:
         """Advice on how to get held-out rows of every class."""
-        if "spec" not in self.info:
+        if "spec" not in self.info or self.info.get("n_labels") == 0:
             return "train one on labelled images with `pipeline run`"
-        if self.rejector is not None:
-            return "spot-check more tags in `pipeline review`, and export the model again"
         if self.info.get("reviewed"):
-            return "spot-check more tags in `pipeline review`, and repeat `pipeline run`"
+            return "spot-check more tags in `pipeline review`, and export or run again"
         if small := self.info.get("small_classes"):
             return f"label more images of {_named(small)}, as none could be held out"
         return (
             "use a recipe that holds images out (folds or validation), such as frozen-siglip, "
             "with at least five images of each class"
         )
+
+
+def _threshold(scores: np.ndarray, correct: np.ndarray, precision: float) -> tuple[float, str]:
+    """The least score for `precision`, and whether that is "bounded", "estimated" or "missed".
+
+    Too few held-out `scores` [rows] can bound nothing. The score is then taken at its word, unless
+    `correct` [rows] contradicts it.
+    """
+    if scores.any():
+        thresholds, bounds = precision_bounds(scores[scores > 0], correct[scores > 0])
+        if bounds[0] >= precision:
+            return float(thresholds[bounds >= precision][-1]), "bounded"
+    sure = correct[scores >= precision]
+    if len(scores) < FEW_HELD_OUT and sure.sum() >= precision * len(sure):
+        return precision, "estimated"
+    return np.inf, "missed"
 
 
 def _named(counts: Mapping[str, int]) -> str:
@@ -224,29 +312,25 @@ def _named(counts: Mapping[str, int]) -> str:
     return ", ".join(named[:MOST_NAMED]) + rest
 
 
-def fit_classifier(spec: HeadSpec, data: FitData, picked: np.ndarray | None = None) -> Classifier:
-    """Fit the head `spec` on `data`, and calibrate it as `calibrated` does, given `picked`."""
+def fit_classifier(spec: HeadSpec, data: FitData) -> Classifier:
+    """Fit the head `spec` on `data`, and calibrate it."""
     cls, settings = resolve_head(spec)
     head, scores = cls.cross_fit(settings, data)
-    return calibrated(settings, head, data, scores, picked)
+    return calibrated(settings, head, data, scores)
 
 
-def calibrated(
-    settings: HeadSpec, head: Head, data: FitData, scores: Tensor, picked: np.ndarray | None = None
-) -> Classifier:
-    """`head` as a classifier, which is calibrated on the held-out rows if there are any.
+def calibrated(settings: HeadSpec, head: Head, data: FitData, scores: Tensor) -> Classifier:
+    """`head` as a classifier, which is calibrated on the held-out rows that are not `data.picked`.
 
     Args:
         settings: its table in the recipe.
         head: fitted on `data`.
         data: the training and held-out rows.
         scores: the head's, [held-out rows, classes].
-        picked: bool [held-out rows], true for those that a review showed by their scores. They
-            are no random sample, and are left out.
     """
     classifier, fit_ood = Classifier(head), partial(fit_ood_score, settings.inputs)
     held_out: Info = {}
-    used = np.arange(len(scores)) if picked is None else np.flatnonzero(~picked)
+    used = np.arange(len(scores)) if data.picked is None else np.flatnonzero(~data.picked)
     is_reviewed = len(used) < len(scores)
     if is_reviewed and len(used) < FEWEST_RANDOM:
         used = used[:0]
@@ -257,18 +341,17 @@ def calibrated(
         held_out = classifier.calibrate(scores[used], resemblances[used], labels)
         rows = data.train.take(np.flatnonzero(data.testable)) if data.uses_folds else data.val
         classifier.embed_sample(rows.take(used))
-    classifier.info = {
-        "spec": settings.model_dump(mode="json"),
-        "plugin": HEADS.code_id(settings.kind),
-        "widths": data.widths(settings.inputs),
-        "n_classes": len(data.classes),
-        "held_out": held_out,
-        "small_classes": _small_classes(data, labels),
-        "chosen": head.chosen,
-    }
+    classifier.info = describe_head(settings, head, data.widths(settings.inputs), len(data.classes))
+    classifier.info |= {"held_out": held_out, "small_classes": _small_classes(data, labels)}
     if is_reviewed:
         classifier.info["reviewed"] = True
     return classifier.eval()
+
+
+def describe_head(settings: HeadSpec, head: Head, widths: list[int], n_classes: int) -> Info:
+    """The `info` of an uncalibrated classifier, which `restore_classifier` builds its head from."""
+    info = {"spec": settings.model_dump(mode="json"), "plugin": HEADS.code_id(settings.kind)}
+    return info | {"widths": widths, "n_classes": n_classes, "held_out": {}, "chosen": head.chosen}
 
 
 def _small_classes(data: FitData, held_out_labels: Tensor) -> dict[str, int]:
@@ -284,7 +367,8 @@ def _small_classes(data: FitData, held_out_labels: Tensor) -> dict[str, int]:
 
 def restore_classifier(state: Mapping[str, Tensor], info: Info) -> Classifier:
     """The classifier whose `state_dict()` and `info` these are."""
-    state, info = classifier_from_version_1(state), head_from_version_1(info)
+    state = classifier_from_version_2(classifier_from_version_1(state))
+    info = head_from_version_1(info)
     HEADS.require_unchanged(info["spec"]["kind"], info.get("plugin", ""), "run `pipeline fuse`")
     cls, settings = resolve_head(HeadSpec(**info["spec"]))
     with seeded(0):  # the layers' random starting values must not advance the caller's generator
@@ -299,17 +383,25 @@ def restore_classifier(state: Mapping[str, Tensor], info: Info) -> Classifier:
     familiarity = None
     if (centre := state.get("familiarity.centre")) is not None:
         familiarity = OODScore(embedding_inputs(settings.inputs), len(centre), info["n_classes"])
-    rejector = strip_prefix("rejector.", state)
-    classifier = Classifier(
-        head, familiarity, Rejector(settings.inputs[0], rejector) if rejector else None
-    )
-    for name in HELD_OUT_BUFFERS:  # their shapes depend on the data
+    classifier, name = Classifier(head, familiarity), settings.inputs[0]
+    if rejector := strip_prefix("rejector.", state):
+        classifier.rejector = (TagHead if "rivalry" in rejector else Rejector)(name, rejector)
+        classifier.rejects_unfamiliar = True
+    if tags := strip_prefix("tags.", state):
+        classifier.tags = TagHead(name, tags)
+    for name in (*HELD_OUT_BUFFERS, *TAG_BUFFERS):  # their shapes depend on the data
         classifier.register_buffer(name, state[name])
     classifier.load_state_dict(state)
     classifier.info = info
     return classifier.eval()
 
 
-def load_classifier(path: Path) -> Classifier:
-    """The classifier in a run's head file at `path`."""
-    return restore_classifier(*read_tensors(path, "head"))
+def load_classifier(path: Path, shipped: bool = False) -> Classifier:
+    """The classifier in a run's head file at `path`, which has not seen the test rows.
+
+    If the run drew those itself, the file also holds one that learnt from them: the `shipped` one.
+    """
+    state, info = read_tensors(path, "head")
+    if shipped and SHIPPED in info:
+        return restore_classifier(strip_prefix(f"{SHIPPED}.", state), info[SHIPPED])
+    return restore_classifier({k: v for k, v in state.items() if not k.startswith(SHIPPED)}, info)

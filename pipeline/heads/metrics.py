@@ -4,10 +4,13 @@ NumPy suffices here, and importing scikit-learn and scipy.stats would add a seco
 """
 
 import math
+from collections.abc import Mapping, Sequence
 from statistics import NormalDist
 from typing import Any
 
 import numpy as np
+
+from pipeline.datasets.split import UNDECIDED, Samples
 
 CALIBRATION_BINS = 15
 Z_95 = NormalDist().inv_cdf(0.975)
@@ -63,3 +66,62 @@ def measure(log_probabilities: np.ndarray, labels: np.ndarray) -> dict[str, Any]
         "log_loss": -float(log_probabilities[np.arange(len(labels)), labels].mean()),
         "calibration_error": calibration_error(np.exp(log_probabilities.max(1)), correct),
     }
+
+
+def measure_tagging(
+    outputs: Mapping[str, np.ndarray], rows: Samples, tags: Sequence[str]
+) -> dict[str, Any]:
+    """The figures of a classifier's `outputs` for `rows` that `measure` leaves out, in per cent.
+
+    "unknown" counts that answer as one more class. "tags" has the means over the `tags` that have
+    both a yes and a no among the rows.
+    """
+    figures: dict[str, Any] = {}
+    if "familiar" in outputs and (decided := rows.labels != UNDECIDED).any():
+        labels, is_unknown = rows.labels[decided], ~outputs["familiar"][decided]
+        is_right = np.where(
+            is_unknown, labels < 0, outputs["probabilities"][decided].argmax(1) == labels
+        )
+        figures["unknown"] = {
+            "right": _per_cent(is_right),
+            "n_of_no_class": int((labels < 0).sum()),
+            "of_no_class": _per_cent(is_unknown[labels < 0]),
+            "of_a_class": _per_cent(is_unknown[labels >= 0]),
+        }
+    if tags and len(rows):
+        columns = zip(tags, outputs["tag_scores"].T, rows.tag_answers.T, strict=True)
+        each = {
+            tag: _tag_figures(score[answer >= 0], answer[answer >= 0] == 1)
+            for tag, score, answer in columns
+        }
+        scored = np.array(
+            [[tag["ap"], tag["f1"]] for tag in each.values() if tag["f1"] is not None]
+        )
+        mean_ap, mean_f1 = scored.mean(0).tolist() if len(scored) else (None, None)
+        figures["tags"] = {"map": mean_ap, "macro_f1": mean_f1, "each": each}
+    return figures
+
+
+def _tag_figures(scores: np.ndarray, is_yes: np.ndarray) -> dict[str, Any]:
+    given = scores >= 0.5
+    figures = {
+        "yes": int(is_yes.sum()),
+        "no": int((~is_yes).sum()),
+        "recall": _per_cent(given[is_yes]),
+    }
+    if is_yes.all() or not is_yes.any():
+        return figures | {"precision": None, "f1": None, "ap": None}
+    # The precision at each yes's own score, with the rows that tie with it.
+    at_least = [
+        len(of) - np.sort(of).searchsorted(scores[is_yes]) for of in (scores[is_yes], scores)
+    ]
+    f1 = 200 * float((given & is_yes).sum() / (given.sum() + is_yes.sum()))
+    return figures | {
+        "precision": _per_cent(is_yes[given]),
+        "f1": f1,
+        "ap": _per_cent(at_least[0] / at_least[1]),
+    }
+
+
+def _per_cent(values: np.ndarray) -> float | None:
+    return 100 * float(values.mean()) if len(values) else None

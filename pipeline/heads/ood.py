@@ -1,6 +1,6 @@
 """Out-of-distribution scores: whether an image is of any of the classes."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
@@ -33,41 +33,6 @@ class OODScore(Head):
     def forward(self, features: Features) -> Tensor:
         """The cosines [batch, classes] for `features`."""
         return self.directions(features) @ self.prototypes.T
-
-
-class Rejector(Head):
-    """The log odds [batch] that an image is of one of the classes, and not of none.
-
-    It is linear in the image's unit vector, and in the margin by which the best class name beats
-    a general vocabulary. It reads the SigLIP feature `name`, and `state` holds its buffers.
-    """
-
-    texts: Tensor  # [classes, dim], the zero-shot classifier of the class names
-    entries: Tensor  # [entries, dim], that of the vocabulary
-    penalties: Tensor  # [entries], taken off their logits; infinity leaves an entry out
-    shares: Tensor  # [k], the weights of the k best entries, best first
-    slope: Tensor  # [], the weight of the margin
-    weight: Tensor  # [dim]
-    bias: Tensor  # []
-
-    def __init__(self, name: str, state: Mapping[str, Tensor]) -> None:
-        super().__init__([name])
-        for key, value in state.items():
-            self.register_buffer(key, value)
-
-    def margins(self, x: Tensor) -> Tensor:
-        """[batch], in logits, from unit vectors `x` [batch, dim]."""
-        best = (x @ self.entries.T - self.penalties).topk(len(self.shares)).values
-        return (x @ self.texts.T).amax(1) - best @ self.shares
-
-    def log_odds(self, x: Tensor, margins: Tensor) -> Tensor:
-        """[batch], from unit vectors `x` [batch, dim] and their `margins`."""
-        return self.slope * margins + x @ self.weight + self.bias
-
-    def forward(self, features: Features) -> Tensor:
-        """The log odds [batch] for `features`."""
-        x = unit_vectors(features, self.inputs)
-        return self.log_odds(x, self.margins(x))
 
 
 def fit_ood_score(inputs: Sequence[str], data: FitData) -> OODScore:

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from pipeline.config.schema import Recipe
-from pipeline.datasets.split import Samples
+from pipeline.datasets.split import Samples, Split
+from pipeline.datasets.splitting import fold_numbers
 from pipeline.heads.base import Features, Head
 from pipeline.runtime.errors import UserError
 from pipeline.store.features import FeatureStore
@@ -119,6 +120,14 @@ class FeatureTable:
             result[rows] = values
         return result
 
+    @torch.no_grad()
+    def arrays(
+        self, function: Callable[[Features], Features], names: Sequence[str]
+    ) -> dict[str, np.ndarray]:
+        """As `apply`, for a `function` with several results by name."""
+        parts = [function(self.read(names, rows)) for rows in self.chunks()]
+        return {key: np.concatenate([part[key] for part in parts]) for key in (parts or [{}])[0]}
+
 
 @dataclass(frozen=True)
 class FitData:
@@ -131,6 +140,7 @@ class FitData:
         classes: the class names; labels are positions in it.
         seed: the run's seed.
         recipe: the run's recipe.
+        picked: bool [held-out rows], true for those that a review showed by their scores.
 
     Example:
         >>> def mean_of_class(data: FitData, label):
@@ -143,6 +153,22 @@ class FitData:
     classes: tuple[str, ...]
     seed: int
     recipe: Recipe
+    picked: np.ndarray | None = None
+
+    @classmethod
+    def of(
+        cls, split: Split, stores: Mapping[str, FeatureStore], recipe: Recipe, seed: int = 0
+    ) -> "FitData":
+        """The training and held-out rows of `split`, each of which has a class."""
+        folds = fold_numbers(split.train, recipe.folds) if recipe.folds else None
+        if folds is not None:
+            trained_on = [np.unique(split.train.labels[folds != fold]) for fold in np.unique(folds)]
+            if min(map(len, trained_on)) < 2:  # about one image a class: nothing can be held out
+                folds = None
+        tables = FeatureTable(stores, split.train), FeatureTable(stores, split.val)
+        data = cls(*tables, folds, split.classes, seed, recipe, split.is_picked(split.val))
+        picked = split.is_picked(split.train)
+        return replace(data, picked=picked[data.testable]) if data.uses_folds else data
 
     def widths(self, names: Sequence[str]) -> list[int]:
         """The length of each of the features `names`."""

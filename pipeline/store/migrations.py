@@ -87,6 +87,16 @@ def classifier_from_version_1(state: Mapping[str, "Tensor"]) -> Mapping[str, "Te
     }
 
 
+def classifier_from_version_2(state: Mapping[str, "Tensor"]) -> Mapping[str, "Tensor"]:
+    """A classifier's tensors, with no held-out tags and no lifts where release 0.2 had neither."""
+    import torch
+
+    added = {"tag_scores": torch.zeros(0), "tag_answers": torch.zeros(0)}
+    if "rejector.shares" in state:
+        added["rejector.lifts"] = torch.zeros(len(state["rejector.texts"]))
+    return added | dict(state)
+
+
 def path_from_version_1(cell: str) -> str:
     """The path in a `cell` of version 1's CSV, which escaped formulas and bytes not in UTF-8."""
     unguarded = re.sub(r"^'(?='*\s*[=+\-@])", "", cell)

@@ -3,31 +3,41 @@
 import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 from pipeline.config.loading import load_recipe
 from pipeline.config.schema import Recipe
+from pipeline.datasets.assembly import user_split
 from pipeline.datasets.duplicates import MAX_SEARCHED
-from pipeline.datasets.sources import load_split, training_size
-from pipeline.datasets.split import Samples
+from pipeline.datasets.readers.listing import Listing
+from pipeline.datasets.sources import is_local, load_split, training_size
+from pipeline.datasets.split import Samples, Split
 from pipeline.datasets.spreadsheets import csv_line, path_cell
 from pipeline.encoding.extraction import Encoder
 from pipeline.encoding.lazy_net import LazyNet
+from pipeline.heads.base import unit_vectors
+from pipeline.heads.detectors import TagHead
 from pipeline.heads.label_errors import (
+    FOLDS,
     Findings,
     LabelCheck,
     audit_head,
     check_out_of_fold,
     find_problems,
 )
+from pipeline.heads.tagger import out_of_fold_tags
+from pipeline.nets.siglip_text import TextEncoder
 from pipeline.runtime.console import log
 from pipeline.runtime.errors import UserError, examples
+from pipeline.tagging.inputs import expand
 from pipeline.tagging.output import OutputPaths, claim_for_listing
 from pipeline.tagging.photo_features import report_unreadable, store_images
 
 COLUMNS = ("path", "problem", "label", "suggestion", "score")
+TAG_DOUBT = 0.9  # a tag's label is listed if the other labels make the opposite this probable
 
 
 def audit(
@@ -54,7 +64,7 @@ def audit(
         )
     _check_size(dataset, training_size(dataset) or 0)
     with claim_for_listing(out) as write:
-        split = load_split(dataset, root, split_number)
+        split = _load(dataset, root, split_number, bool(recipe.taggers))
         rows = split.all_rows
         _check_size(dataset, len(rows))
         for note in split.notes:
@@ -63,13 +73,25 @@ def audit(
             log(f"Left out {len(left_out)} file(s) or folder(s): {examples(left_out)}.")
 
         files = _from_working_directory(split.files(rows))
-        check = _check_labels(recipe, files, rows, split.classes)
+        check, doubts = _check_labels(recipe, files, rows, split)
         findings = find_problems(rows, check)
         paths = OutputPaths(out or Path())
-        table = list(_table(findings, check, rows, split.classes, files, paths))
+        table = list(_table(findings, check, doubts, split, files, paths))
         lines = [csv_line(row).encode(errors="replace") for row in (COLUMNS, *table)]
         write(lines)
     _summarise(Counter(problem for _, problem, *_ in table), check, rows, split.classes)
+
+
+def _load(dataset: str, root: Path | None, number: int, for_tagger: bool) -> Split:
+    """The split of `dataset`. A folder that gives no labels still has its copies listed."""
+    try:
+        return load_split(dataset, root, number, for_tagger=for_tagger)
+    except UserError as error:
+        if root or number != 1 or not (is_local(dataset) and Path(dataset).is_dir()):
+            raise
+        entries = [(file, "") for file in expand([Path(dataset)])]
+        log(f"Only copies are listed, as no labels were read. {error}")
+        return user_split(Listing(Path.cwd(), {"train": entries}, ""), dataset, 1, None, fewest=0)
 
 
 def _check_size(dataset: str, n_images: int) -> None:
@@ -87,8 +109,12 @@ def _from_working_directory(files: Sequence[Path]) -> list[str]:
 
 
 def _check_labels(
-    recipe: Recipe, files: Sequence[str], rows: Samples, classes: Sequence[str]
-) -> LabelCheck:
+    recipe: Recipe, files: Sequence[str], rows: Samples, split: Split
+) -> tuple[LabelCheck, np.ndarray]:
+    """The check of the classes, and the out-of-fold chance [rows, tags] of the opposite answer."""
+    doubts = np.zeros(rows.tag_answers.shape)
+    if len(split.classes) < 2 and not split.tags:
+        return LabelCheck.unchecked(len(rows)), doubts
     head = audit_head(recipe)
     assert head is not None  # every net is frozen
     float32 = recipe.precision == "float32"
@@ -97,20 +123,32 @@ def _check_labels(
     stored = store_images(encoders, files)
     report_unreadable(stored, files)
     readable = np.flatnonzero(stored.rows >= 0)
-    table = stored.table.take(stored.rows[readable])
-    check = check_out_of_fold(head, table, rows.take(readable), classes, recipe)
-    return check.placed(readable, len(rows))
+    if split.tags:
+        name, text = head[1].inputs[0], TextEncoder(recipe.nets[head[1].nets[0]])
+        x = stored.table.take(stored.rows[readable]).apply(
+            partial(unit_vectors, names=[name]), [name]
+        )
+        tagged = rows.take(readable)
+        scores = out_of_fold_tags(TagHead.named(name, text, split.tags), x, tagged, FOLDS).numpy()
+        doubts[readable] = (tagged.tag_answers >= 0) * np.abs(tagged.tag_answers - scores)
+    classed = readable[rows.labels[readable] >= 0]
+    if not len(classed):
+        return LabelCheck.unchecked(len(rows)), doubts
+    table = stored.table.take(stored.rows[classed])
+    check = check_out_of_fold(head, table, rows.take(classed), split.classes, recipe)
+    return check.placed(classed, len(rows)), doubts
 
 
 def _table(
     findings: Findings,
     check: LabelCheck,
-    rows: Samples,
-    classes: Sequence[str],
+    doubts: np.ndarray,
+    split: Split,
     files: Sequence[str],
     paths: OutputPaths,
 ) -> Iterator[tuple[str, str, str, str, float]]:
     """The CSV's rows. A conflict scores 1, as one of its labels is wrong, and a mere copy 0."""
+    rows, classes = split.all_rows, split.label_names
 
     def path(row: int) -> str:
         return path_cell(paths.written(files[row]))
@@ -127,6 +165,10 @@ def _table(
     for row in findings.wrong_labels:
         suggestion = classes[check.suggestions[row]]
         yield path(row), "wrong-label", label(row), suggestion, round(check.probability(row), 6)
+    for row, tag in sorted(np.argwhere(doubts >= TAG_DOUBT).tolist(), key=lambda at: -doubts[*at]):
+        answers = f"not {split.tags[tag]}", split.tags[tag]
+        given = rows.tag_answers[row, tag]
+        yield path(row), "wrong-tag", answers[given], answers[1 - given], round(doubts[row, tag], 6)
     for group in findings.copies:
         # One file of a group is not listed, so deleting all that are listed loses no image.
         kept = max(group, key=lambda row: _size(files[row]))
@@ -146,8 +188,16 @@ def _size(file: str) -> int:
 def _summarise(
     counts: Counter[str], check: LabelCheck, rows: Samples, classes: Sequence[str]
 ) -> None:
-    found = (f"{counts[name]} {name}" for name in ("conflict", "wrong-label", "near-duplicate"))
-    log(f"Checked {check.n_checked} of {len(rows)} labels. Found: {', '.join(found)}.")
-    if len(unchecked := np.setdiff1d(rows.labels, rows.labels[check.suggestions >= 0])):
+    problems = ["conflict", "wrong-label", "near-duplicate"] + ["wrong-tag"] * (
+        rows.tags is not None
+    )
+    found = (f"{counts[name]} {name}" for name in problems)
+    checked = f"{check.n_checked} of {len(rows)} labels" if classes else f"{len(rows)} images"
+    log(f"Checked {checked}. Found: {', '.join(found)}.")
+    if len(
+        unchecked := np.setdiff1d(
+            rows.labels[rows.labels >= 0], rows.labels[check.suggestions >= 0]
+        )
+    ):
         names = examples([classes[label] for label in unchecked])
         log(f"Labels of {names} were not checked: that needs two classes with two images each.")

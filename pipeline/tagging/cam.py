@@ -22,6 +22,8 @@ def draw_maps(
 
     Yields the image with its class and its map in the folder `out`, or with its error and None.
     """
+    if not predictor.classes:
+        raise UserError("cam draws classes, and this model has only tags: give --labels.")
     if label is not None and label not in predictor.classes:
         raise UserError(f"The model has no class {label!r}.")
     for file in map(Path, expand(paths)):

@@ -23,8 +23,9 @@ def export_onnx(predictor: Predictor, path: str | Path) -> None:
     """Write `predictor` to `path` as a graph with no dependence on this package.
 
     It takes `pixels`, uint8 [batch, side, side, 3], and gives `probabilities` [batch, classes] and
-    `familiar` [batch]. Its metadata hold the classes, the views and the thresholds. Nets that have
-    an int8 form are written in it, on any machine, unless `predictor` keeps to float32.
+    `familiar` [batch] if it has classes, and `tag_scores` [batch, tags] if it has tags. Its
+    metadata hold the names, the views and the thresholds. Nets that have an int8 form are written
+    in it, on any machine, unless `predictor` keeps to float32.
 
     Example:
         >>> export_onnx(Predictor.from_run(), "model.onnx")
@@ -32,10 +33,11 @@ def export_onnx(predictor: Predictor, path: str | Path) -> None:
     claim_for_export(Path(path), "onnx")
     side = predictor.views.resize
     pixels = torch.zeros(2, side, side, 3, dtype=torch.uint8)
+    names = ["probabilities", "familiar"] * bool(predictor.classes) + ["tag_scores"] * bool(
+        predictor.tags
+    )
     try:
-        program = trace(
-            WholeModel(predictor), pixels, ["probabilities", "familiar"], any_batch=True
-        )
+        program = trace(WholeModel(predictor), pixels, names, any_batch=True)
     except torch.onnx.OnnxExporterError as error:
         cause = str(error.__cause__ or error).strip().partition("\n")[0]
         raise UserError(
@@ -58,14 +60,14 @@ class WholeModel(nn.Module):
             in_int8 = has_int8(net.config) and not predictor.float32
             self.multi_crops.append(MultiCrop(converted(net) if in_int8 else net, predictor.views))
 
-    def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
-        """uint8 `images` [n, side, side, 3] to probabilities [n, classes] and familiar [n]."""
+    def forward(self, images: Tensor) -> tuple[Tensor, ...]:
+        """uint8 `images` [n, side, side, 3] to the classifier's `outputs`."""
         features = {
             f"{name}.{output}": value
             for name, multi_crop in zip(self.names, self.multi_crops, strict=True)
             for output, value in multi_crop(images).items()
         }
-        return self.classifier(features)
+        return tuple(self.classifier.outputs(features).values())
 
 
 def _description(predictor: Predictor) -> dict[str, str]:
@@ -82,4 +84,8 @@ def _description(predictor: Predictor) -> dict[str, str]:
         "rejects_unfamiliar": predictor.classifier.rejects_unfamiliar,
         "thresholds": thresholds,
     }
+    if predictor.tags:
+        asked = PRECISIONS if predictor.classifier.is_calibrated else ()
+        found = {p: predictor.classifier.tag_thresholds(p)[0].clip(max=2).tolist() for p in asked}
+        facts |= {"tags": predictor.tags, "tag_thresholds": found}
     return {key: json.dumps(value) for key, value in facts.items()}

@@ -36,23 +36,36 @@ class RowFormat(NamedTuple):
     calibrated: bool  # whether the model's scores are probabilities
     ranks: int  # how many of the best classes get columns of their own
     settings: Mapping[str, str]  # "indoor" or "outdoor" by class, for the Places categories
+    tags: Sequence[str] = ()  # the model's free-standing tags
 
     def header(self) -> bytes:
         """The first line, if the format has one."""
-        return b"" if self.as_json else csv_line(self._cells("", Prediction())).encode()
+        return (
+            b""
+            if self.as_json
+            else csv_line(
+                [*self._cells("", Prediction()), *(f"score:{tag}" for tag in self.tags)]
+            ).encode()
+        )
 
     def line(self, path: str, prediction: Prediction) -> bytes:
         """The line for the file `path` and its `prediction`."""
+        scores = prediction.tag_scores
         if self.as_json:
-            text = json.dumps(self._cells(path, prediction), ensure_ascii=False) + "\n"
-        else:
-            text = csv_line(self._cells(path_cell(path), prediction).values())
+            cells = self._cells(path, prediction)
+            cells |= {
+                f"score:{tag}": round(scores[tag], 4) if scores else None for tag in self.tags
+            }
+            text = json.dumps(cells, ensure_ascii=False) + "\n"
+        else:  # one format for all scores is five times as fast as a cell each
+            numbers = (",%.4f" if scores else ",") * len(self.tags) % tuple(scores.values())
+            text = f"{csv_line(self._cells(path_cell(path), prediction).values())[:-1]}{numbers}\n"
         return text.encode(errors="backslashreplace")  # a file's name need not be UTF-8
 
     def _cells(self, path: str, prediction: Prediction) -> dict[str, object]:
         cells: dict[str, object] = {
             "path": path,
-            "label": prediction.label,
+            "label": prediction.label or None,
             "confidence": prediction.confidence and round(prediction.confidence, 6),
             "error": prediction.error,
             "calibrated": None if prediction.error else self.calibrated,
@@ -64,7 +77,9 @@ class RowFormat(NamedTuple):
         for n in range(self.ranks):
             label, score = prediction.top[n] if prediction.top else (None, None)
             cells |= {f"label_{n + 1}": label, f"confidence_{n + 1}": score and round(score, 6)}
-        return cells
+        if self.tags:
+            cells["tags"] = "|".join(prediction.tags)
+        return cells | {"source": prediction.source}
 
 
 class NotOurs(UserError):
@@ -83,6 +98,7 @@ class Entry(NamedTuple):
     hash: str = ""
     label: str | None = None
     confidence: float | None = None
+    tags: Sequence[str] = ()
 
 
 class OutputPaths:

@@ -2,14 +2,18 @@
 
 import os
 import sys
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+
 from pipeline.runtime.console import log
 from pipeline.runtime.errors import UserError
+from pipeline.store.hashes import as_image_hashes
 from pipeline.store.shared import store_size
 from pipeline.tagging.answers import UNKNOWN, Prediction
 from pipeline.tagging.inputs import expand
@@ -19,6 +23,8 @@ from pipeline.tagging.photo_features import store_images
 from pipeline.tagging.predictor import Predictor
 from pipeline.tagging.presence import Presence
 from pipeline.tagging.xmp.sidecars import write_sidecars
+
+MOST_COUNTED = 400  # classes and tags in the last message
 
 
 class Options(NamedTuple):
@@ -54,12 +60,15 @@ def predict(predictor: Predictor, paths: Sequence[Path], options: Options) -> No
     log(f"{len(job.entries)} file(s): {_counted(job.counts)}.")
     kept = f"Features are stored in {store_size()}" if job.stored.is_kept else "Nothing was stored"
     log(f"{job.stored.computed} went through the nets. {kept}.")
-    scope = None if options.replace_keywords else predictor.classes
+    scope = None if options.replace_keywords else (*predictor.classes, *predictor.tags)
     if options.sort_into:
         links = sort_into(options.sort_into, job.tags, scope, paths)
         log(f"Links in {options.sort_into}: {_counted(links)}.")
     if options.xmp:
         log(f"Sidecars: {_counted(write_sidecars(job.tags, scope))}.")
+    shown = dict(job.names.most_common(MOST_COUNTED))
+    rest = f", and {len(job.names) - len(shown)} more" if len(job.names) > len(shown) else ""
+    log(f"Counts: {', '.join(f'{name} {count}' for name, count in shown.items())}{rest}.")
 
 
 class _Job:
@@ -68,6 +77,7 @@ class _Job:
     Attributes:
         entries: the rows that `lines` has yielded so far.
         tags: the named images among them, each with the names for its keywords and links.
+        names: the number of rows with each class and tag.
     """
 
     def __init__(
@@ -75,6 +85,7 @@ class _Job:
     ) -> None:
         self.entries: list[Entry] = []
         self.tags: list[tuple[str, tuple[str, ...]]] = []
+        self.names = Counter(dict.fromkeys(predictor.tags, 0))
         self._predictor, self._named, self.counts = predictor, set(named), Counter[str]()
         # Each file, with what the output said of it.
         self._before = _gather(named, output, presence) if output else {f: Entry(f) for f in named}
@@ -86,7 +97,9 @@ class _Job:
         self._moved = {f for f in absent if absent[f] in arrived and presence.is_off_its_disk(f)}
         if self._moved:
             log(f"{len(self._moved)} file(s) have moved, and are listed at their new place.")
-        if away := [f for f in absent if f not in self._moved and self._before[f].label]:
+        if away := [
+            f for f in absent if f not in self._moved and self._before[f].label is not None
+        ]:
             log(
                 f"{len(away)} file(s) are not there now, such as {away[0]}. They stay listed, as "
                 "their disk may be unmounted."
@@ -99,31 +112,69 @@ class _Job:
         abstains = options.precision or predictor.classifier.rejects_unfamiliar
         ranks = min(options.top_k, len(predictor.classes)) if options.top_k > 1 or abstains else 0
         as_json = options.out is not None and options.out.suffix.lower() == ".jsonl"
-        rows = RowFormat(as_json, predictor.classifier.is_calibrated, ranks, options.settings)
+        rows = RowFormat(
+            as_json, predictor.classifier.is_calibrated, ranks, options.settings, predictor.tags
+        )
         answers = predictor.predict_stored(stored, options.top_k, options.precision)
+        answers = _with_labels(answers, stored.hashes, predictor)
         yield rows.header()
         for n, (file, answer) in enumerate(zip(self._before, answers, strict=True)):
             if file in self._moved:
                 continue
             entry = self._before[file]
-            if answer.error and n in stored.absent and entry.label:
+            if answer.error and n in stored.absent and entry.label is not None:
                 reason = "not there now, so this is an earlier answer"
-                answer = Prediction(entry.label, entry.confidence, error=reason)
+                answer = Prediction(
+                    entry.label, entry.confidence, error=reason, tags=tuple(entry.tags)
+                )
                 counts["kept from before"] += 1
             elif answer.error:
                 error = error or f": {file} ({answer.error})"
                 counts["failed"] += 1
             else:
-                best = answer.top[0][0]
-                counts["labelled" if answer.label == best else UNKNOWN] += 1
+                is_own = answer.source == "person"
+                has_class = answer.label != UNKNOWN or (
+                    answer.top[0][0] == UNKNOWN and not abstains
+                )
+                counts["labelled" if has_class else UNKNOWN] += 1
+                label = (answer.label,) if answer.label else ()
+                self.names.update((*label, *answer.tags))
                 if file in self._named and n not in stored.absent:
-                    is_sure = answer.label == best and answer.familiar is not False
-                    self.tags.append((file, (best,) if is_sure else ()))
+                    is_sure = has_class and (is_own or answer.familiar is not False)
+                    self.tags.append((file, (*(label if is_sure else ()), *answer.tags)))
             content = stored.hashes[n].decode()
-            self.entries.append(Entry(entry.path, content, answer.label, answer.confidence))
+            self.entries.append(
+                Entry(entry.path, content, answer.label, answer.confidence, answer.tags)
+            )
             yield rows.line(entry.path, answer)
         if not (counts["labelled"] or counts[UNKNOWN]):
             raise UserError(f"No image could be labelled{error}.")
+
+
+def _with_labels(
+    answers: Iterator[Prediction], hashes: np.ndarray, predictor: Predictor
+) -> Iterator[Prediction]:
+    """`answers` for the images `hashes`, with a person's labels in place of the model's.
+
+    The scores stay the model's. Copies of an image whose labels disagree are left to the model.
+    """
+    if (split := predictor.labelled_images()) is None:
+        yield from answers
+        return
+    rows, given = split.all_rows, defaultdict(set)
+    names = (*predictor.classes, UNKNOWN, "")
+    for key, label, tags in zip(
+        as_image_hashes(rows.hashes), rows.labels, rows.tag_answers, strict=True
+    ):
+        given[key].add((names[label], *(tags.tolist() if predictor.tags else ())))
+    for key, answer in zip(hashes, answers, strict=True):
+        if len(given.get(key, ())) == 1 and not answer.error:
+            [(label, *tags)] = given[key]
+            pairs = zip(predictor.tags, tags, strict=True)
+            has = tuple(tag for tag, yes in pairs if yes == 1 or (yes < 0 and tag in answer.tags))
+            if label or tags:
+                answer = replace(answer, label=label or answer.label, tags=has, source="person")
+        yield answer
 
 
 def _gather(named: list[str], output: Output, presence: Presence) -> dict[str, Entry]:
@@ -134,8 +185,8 @@ def _gather(named: list[str], output: Output, presence: Presence) -> dict[str, E
     new = {paths.identity(file): file for file in named}
     for identity, entry in {paths.identity(paths.file(e.path)): e for e in output.entries}.items():
         again, file = new.pop(identity, None), paths.file(entry.path)
-        if (entry.label or not again) and presence.is_deleted(file):
-            deleted += bool(entry.label)
+        if (entry.label is not None or not again) and presence.is_deleted(file):
+            deleted += entry.label is not None
         else:
             rows[again or file] = entry._replace(path=paths.written(again)) if again else entry
     if deleted:

@@ -1,7 +1,7 @@
 """Nets, a head, views and class names as one model: the public Python API."""
 
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property, partial
 from itertools import chain, count
 from pathlib import Path
@@ -12,6 +12,7 @@ from PIL import Image
 from torch import Tensor
 
 from pipeline.config.schema import Views
+from pipeline.datasets.split import Split, read_classes, read_split, short_names
 from pipeline.encoding.extraction import Encoded, Encoder, encode
 from pipeline.encoding.lazy_net import LazyNet
 from pipeline.experiments.run import Run
@@ -30,9 +31,11 @@ from pipeline.store.artefacts import (
     save_tensors,
     strip_prefix,
 )
-from pipeline.tagging.answers import JOB_SAMPLE, Accepts, Prediction, PredictionArrays, score
+from pipeline.tagging.answers import Prediction, PredictionArrays
 from pipeline.tagging.photo_features import StoredImages, store_images
 
+JOB_SAMPLE = 10_000  # the most images that the thresholds for a job are chosen on
+_Scorer = Callable[[Features], PredictionArrays]
 # For each image of a batch, why it could not be read or None; and the others' features.
 _Batch = tuple[list[str | None], Features]
 
@@ -60,8 +63,9 @@ class Predictor:
         float32: bool = False,
     ) -> None:
         self._nets = {name: LazyNet.of(net) for name, net in nets.items()}
-        self.classifier, self.views, self.classes = classifier.eval(), views, tuple(classes)
-        self.float32 = float32
+        self.classifier, self.views, self.float32 = classifier.eval(), views, float32
+        self.classes = short_names(classes) if classifier.info.get("is_tagger") else tuple(classes)
+        self.tags: tuple[str, ...] = tuple(classifier.info.get("tags", ()))
         self._run: Run | None = None
 
     @classmethod
@@ -108,17 +112,21 @@ class Predictor:
 
         If `lazy`, its nets are loaded only once they are needed, so the run must stay as it is.
         """
-        from pipeline.datasets.split import read_classes
-
         run = run if isinstance(run, Run) else Workspace().open(run)
         head = run.require_head(head)
-        classifier = load_classifier(run.head_path(head))
+        classifier = load_classifier(run.head_path(head), shipped=True)
         paths = {name: run.net_path(name) for name in run.head_spec(head).nets}
         nets = {name: _lazy_net(path) if lazy else load_net(path) for name, path in paths.items()}
         float32 = float32 or run.recipe.precision == "float32"
         predictor = cls(nets, classifier, run.recipe.views, read_classes(run.split_path), float32)
         predictor._run = run
         return predictor
+
+    def labelled_images(self) -> Split | None:
+        """The images whose labels `pipeline predict` gives in place of this run's answers."""
+        if self._run and self.classifier.info.get("keeps_labels"):
+            return read_split(self._run.split_path, Path())
+        return None
 
     def with_head(self, head: Head) -> "Predictor":
         """The same nets under a `head` of your own, uncalibrated."""
@@ -202,33 +210,27 @@ class Predictor:
         It cannot see the whole job, so `precision` holds only for `images` like the labelled ones.
         """
         self.check_options(top_k, precision)
-        threshold = self.classifier.threshold_for(precision) if precision else None
-
-        def accepts(features: Features) -> Tensor:
-            probabilities, familiar = self.classifier(features)
-            return familiar & (probabilities.amax(1) >= (threshold or 0))
-
-        rule = accepts if precision else None
-        return (self._answer(batch, top_k, rule) for batch in self._encode(_several(images)))
+        score = self._scorer(top_k, precision)
+        return (self._answer(batch, score) for batch in self._encode(_several(images)))
 
     def predict_stored(
         self, stored: StoredImages, top_k: int = 1, precision: float | None = None
     ) -> Iterator[Prediction]:
         """One prediction for each file of `stored`, in order. No net is run."""
-        table, names, accepts = stored.table, self.classifier.inputs, None
+        table, names, job = stored.table, self.classifier.inputs, None
         if precision and len(table):
             # Hashes are random, so the smallest make a fair sample that no file name affects.
             distinct = np.unique(stored.hashes, return_index=True)[1]
             sample = stored.rows[distinct][stored.rows[distinct] >= 0][:JOB_SAMPLE]
-            rule = self.classifier.rule_for(precision, table.read(names, sample))
-            log(rule.message)
-            accepts = rule.accepts
-        chunks = (table.read(names, rows) for rows in table.chunks())
+            job = table.read(names, sample)
+        score = self._scorer(top_k, precision, job, tells=True)
         answers = PredictionArrays.joined(
-            [score(self.classifier, c, top_k, accepts) for c in chunks]
+            [score(table.read(names, rows)) for rows in table.chunks()]
         )
         return (
-            answers.row(row, self.classes) if row >= 0 else Prediction(error=stored.errors[n])
+            answers.row(row, self.classes, self.tags)
+            if row >= 0
+            else Prediction(error=stored.errors[n])
             for n, row in enumerate(stored.rows.tolist())
         )
 
@@ -237,7 +239,34 @@ class Predictor:
         if top_k < 1 or not (precision is None or 0 < precision < 1):
             raise UserError("top_k must be 1 or more, and precision between 0 and 1, such as 0.9.")
         if precision:
-            self.classifier.threshold_for(precision)
+            self._scorer(top_k, precision)
+
+    def _scorer(
+        self, top_k: int, precision: float | None, job: Features | None = None, tells: bool = False
+    ) -> _Scorer:
+        """The function that answers a batch. A sample of the `job` fits `precision` to that job.
+
+        If it `tells`, what is estimated for `precision` is logged.
+        """
+        classifier, rule = self.classifier, None
+        tag_thresholds, message = classifier.tag_thresholds(precision)
+        if precision and self.classes:
+            rule = classifier.rule_for(precision, job)
+            message = f"{rule.message} {message}".strip()
+        if tells and message:
+            log(message)
+
+        @torch.no_grad()
+        def score(features: Features) -> PredictionArrays:
+            outputs = {key: value.numpy() for key, value in classifier.outputs(features).items()}
+            if not classifier.judges_familiarity:
+                outputs.pop("familiar", None)
+            is_sure = rule.accepts(features).numpy() if rule else None
+            return PredictionArrays.of(
+                outputs, top_k, classifier.rejects_unfamiliar, is_sure, tag_thresholds
+            )
+
+        return score
 
     def _predict_job(
         self, images: list[ImageSource], top_k: int, precision: float
@@ -245,12 +274,12 @@ class Predictor:
         """Choose the thresholds for `precision` on a random sample, then label every image."""
         order = np.random.default_rng(0).permutation(len(images)).tolist()
         sample = list(self._encode([images[n] for n in order[:JOB_SAMPLE]]))
-        accepts = None
+        job = None
         if readable := [features for _, features in sample if features]:
             job = {name: torch.cat([batch[name] for batch in readable]) for name in readable[0]}
-            accepts = self.classifier.rule_for(precision, job).accepts
+        score = self._scorer(top_k, precision, job)
         batches = chain(sample, self._encode([images[n] for n in order[JOB_SAMPLE:]]))
-        shuffled = [row for batch in batches for row in self._answer(batch, top_k, accepts)]
+        shuffled = [row for batch in batches for row in self._answer(batch, score)]
         return [shuffled[place] for place in np.argsort(order)]
 
     def _encode(self, images: Iterable[ImageSource]) -> Iterator[_Batch]:
@@ -266,11 +295,11 @@ class Predictor:
         given = list(checked) if isinstance(images, list | tuple) else checked
         return map(stacked, encode(self.encoders, given))
 
-    def _answer(self, batch: _Batch, top_k: int, accepts: Accepts | None) -> list[Prediction]:
+    def _answer(self, batch: _Batch, score: _Scorer) -> list[Prediction]:
         (errors, features), rows = batch, count()
-        scored = [score(self.classifier, features, top_k, accepts)] if features else []
+        scored = [score(features)] if features else []
         return [
-            Prediction(error=error) if error else scored[0].row(next(rows), self.classes)
+            Prediction(error=error) if error else scored[0].row(next(rows), self.classes, self.tags)
             for error in errors
         ]
 

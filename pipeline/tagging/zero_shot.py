@@ -1,14 +1,15 @@
-"""Tags with no training: a SigLIP 2 model under the zero-shot head."""
+"""Tags with no training: a SigLIP 2 model under the tagger with no labels."""
 
 from collections import Counter
 from collections.abc import Sequence
 from functools import cached_property
 
 from pipeline.config.schema import NetSpec, Views
+from pipeline.datasets.split import names_only, wordings
 from pipeline.encoding.extraction import Encoder
 from pipeline.encoding.lazy_net import LazyNet
 from pipeline.heads.classifier import Classifier
-from pipeline.heads.zero_shot import ZeroShotHead, zero_shot_rejector
+from pipeline.heads.tagger import fit_tagger
 from pipeline.nets.siglip import hub_config
 from pipeline.nets.siglip_text import TextEncoder, prompt
 from pipeline.runtime.errors import UserError
@@ -54,48 +55,44 @@ class DualEncoder:
 
 
 def zero_shot_predictor(
-    labels: Sequence[str],
+    labels: Sequence[str] = (),
     float32: bool = False,
     closed_set: bool = False,
     siglip: str | None = None,
+    tags: Sequence[str] = (),
 ) -> Predictor:
     """A predictor that needs no training. Its scores rank the labels, and are uncalibrated.
 
     Args:
-        labels: the classes' names, best in English.
+        labels: the classes' names, best in English. "sofa=couch" is one class with two wordings.
         float32: run the net in float32, also where a smaller type is faster.
         closed_set: give every image its best label. Otherwise one that fits none is "unknown".
         siglip: another SigLIP 2 model on the hub, as OWNER/NAME.
+        tags: the names of free-standing tags, of which an image may have any number.
 
     Example:
         >>> zero_shot_predictor(["kitchen", "garden"]).predict("photo.jpg")[0].label
     """
+    _check_names(labels, tags, closed_set)
     model = DualEncoder(siglip, float32)
-    return model.predictor(zero_shot_classifier(model.text, labels, closed_set), labels)
+    tagger = fit_tagger(model.text, names_only(labels, tags), {}, closed_set=closed_set)
+    return model.predictor(tagger.classifier, labels)
 
 
-def zero_shot_classifier(
-    text: TextEncoder, labels: Sequence[str], closed_set: bool = False
-) -> Classifier:
-    """A classifier of "siglip.feature" [batch, views, dim], from the vectors of `labels`."""
-    _check_labels(labels, closed_set)
-    vectors = text([prompt(label) for label in labels])
-    rejector = None if closed_set else zero_shot_rejector(text, vectors)
-    return Classifier(ZeroShotHead(text.logit_scale * vectors), rejector=rejector)
-
-
-def _check_labels(labels: Sequence[str], closed_set: bool) -> None:
-    if isinstance(labels, str):
-        raise UserError('Give the labels as a list, such as ["kitchen", "garden"].')
-    if not 2 <= len(labels) <= MOST_LABELS:
-        raise UserError(f"Give from 2 to {MOST_LABELS} labels: a score only compares them.")
-    counts = Counter(map(prompt, labels))
-    for label in labels:
-        if prompt(label) == prompt(""):
-            raise UserError(f"The label {label!r} has no words: remove or rename it.")
-        if counts[prompt(label)] > 1:
-            raise UserError(f"The label {label!r} is given twice: remove or rename one.")
-        if prompt(label) == prompt(UNKNOWN) and not closed_set:
+def _check_names(labels: Sequence[str], tags: Sequence[str], closed_set: bool) -> None:
+    if isinstance(labels, str) or isinstance(tags, str):
+        raise UserError('Give the names as a list, such as ["kitchen", "garden"].')
+    if not (labels or tags) or len(labels) > MOST_LABELS:
+        raise UserError(f"Give from 1 to {MOST_LABELS} labels, or some tags.")
+    counts = Counter(prompt(wording) for name in (*labels, *tags) for wording in wordings(name))
+    for name in (*labels, *tags):
+        if prompt(name) == prompt(""):
+            raise UserError(f"The name {name!r} has no words: remove or rename it.")
+        if any(counts[prompt(wording)] > 1 for wording in wordings(name)):
+            raise UserError(f"The name {name!r} is given twice: remove or rename one.")
+        if prompt(name) == prompt(UNKNOWN) and not closed_set:
             raise UserError(
-                f"Remove the label {label!r}: images that fit no label get that answer anyway."
+                f"Remove the name {name!r}: images that fit no label get that answer anyway."
             )
+        if "|" in name and name in tags:
+            raise UserError(f"The tag {name!r} has a |, which joins tags: join wordings with =.")

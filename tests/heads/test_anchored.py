@@ -1,5 +1,7 @@
 """The anchored probe on synthetic features, with a stand-in for the text tower."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
@@ -89,6 +91,11 @@ def world(tmp_path, monkeypatch):
     world = World(tmp_path)
     monkeypatch.setattr(TextEncoder, "__call__", world.text_vectors)
     monkeypatch.setattr(TextEncoder, "logit_scale", SCALE)
+
+    def vocabulary(_, names):
+        return SimpleNamespace(is_plain=torch.tensor([not name.isdecimal() for name in names]))
+
+    monkeypatch.setattr(anchored, "Vocabulary", vocabulary)
     return world
 
 

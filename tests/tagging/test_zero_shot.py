@@ -18,9 +18,10 @@ from support import TINTS, draw_picture
 
 from pipeline import UserError, export_onnx
 from pipeline.config.schema import NetSpec
+from pipeline.datasets.split import names_only
+from pipeline.heads.tagger import fit_tagger
 from pipeline.images.transforms import read_resized
 from pipeline.nets.siglip_text import TextEncoder, prompt
-from pipeline.tagging import zero_shot
 from pipeline.tagging.zero_shot import SIGLIP, zero_shot_predictor
 
 pytest_plugins = ["tiny_siglip"]
@@ -104,7 +105,8 @@ def test_labels_become_prompts():
     ("labels", "complaint"),
     [
         (["living_room", "Living room"], "given twice"),
-        (["kitchen"], "from 2 to 5000"),
+        ([], "from 1 to 5000"),
+        (["sofa=couch", "Couch"], "given twice"),
         (["kitchen", " _"], "has no words"),
         (["kitchen", "Unknown"], "get that answer anyway"),
     ],
@@ -132,7 +134,9 @@ def answer(monkeypatch):
     def answer(labels, closed_set=False, **logits):
         picture = sum(logit / 100 * axes[prompt(term)] for term, logit in logits.items())
         picture = picture + (1 - picture.square().sum()).sqrt() * axes["the rest"]
-        classifier = zero_shot.zero_shot_classifier(TextEncoder(SIGLIP), labels, closed_set)
+        classifier = fit_tagger(
+            TextEncoder(SIGLIP), names_only(labels, ()), {}, closed_set=closed_set
+        ).classifier
         assert classifier.rejects_unfamiliar == classifier.judges_familiarity == (not closed_set)
         probabilities, familiar = classifier({"siglip.feature": picture[None, None]})
         assert probabilities.shape == (1, len(labels))

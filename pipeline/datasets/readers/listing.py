@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from pipeline.datasets.split import UNKNOWN
 from pipeline.runtime.errors import examples
 
 Entry = tuple[str, str]  # path, class name
@@ -31,20 +32,33 @@ class Listing:
     left_out: Mapping[str, str] = field(default_factory=dict)  # the reason for each unusable path
     notes: Sequence[str] = ()
     picked: Sequence[str] = ()
+    tags: Mapping[str, Mapping[str, bool]] = field(default_factory=dict)  # answers by tag and path
 
     @property
     def entries(self) -> list[Entry]:
         """The entries of all parts."""
         return [entry for entries in self.parts.values() for entry in entries]
 
-    def labelled(self) -> "Listing":
-        """This listing without the images that have no label, and with a note that counts them."""
-        dropped = dict.fromkeys(filter(is_unlabelled, class_names(self.entries)))
-        if not dropped:
+    def labelled(self, for_tagger: bool = False) -> "Listing":
+        """This listing without the images that have no class, and with a note that counts them.
+
+        `for_tagger` keeps those that are UNKNOWN, or have a yes or a no for a tag.
+        """
+        if self.tags and not for_tagger:
+            note = f"Left out the tags {examples(list(self.tags))}, which need frozen-siglip."
+            return replace(self, tags={}, notes=[*self.notes, note]).labelled()
+        tagged = {path for answers in self.tags.values() for path in answers}
+        names = set(filter(is_unlabelled, class_names(self.entries))) - (
+            {UNKNOWN} if for_tagger else set()
+        )
+        dropped = [e for e in self.entries if e[1] in names and e[0] not in tagged]
+        if not (gone := set(dropped)):
             return self
-        count = sum(name in dropped for _, name in self.entries)
-        shown = examples([repr(name) if name else "blank" for name in dropped])
-        kept = {p: [e for e in rows if e[1] not in dropped] for p, rows in self.parts.items()}
+        count, shown = (
+            len(dropped),
+            examples([repr(n) if n else "blank" for n in class_names(dropped)]),
+        )
+        kept = {part: [e for e in rows if e not in gone] for part, rows in self.parts.items()}
         parts = {part: entries for part, entries in kept.items() if entries}
         note = f"Left out {count:,} image(s) with no label ({shown})."
         return replace(self, parts=parts, notes=[*self.notes, note])

@@ -3,6 +3,7 @@
 import os
 import re
 from functools import cache
+from itertools import filterfalse
 from pathlib import Path, PurePosixPath
 
 from pipeline.datasets.readers.listing import (
@@ -58,7 +59,7 @@ def read_labels(file: Path) -> list[str]:
     if file.suffix.lower() in TABLE_SUFFIXES and (has_header or has_columns):
         first_lines: dict[str, int] = {}
         for number, row in read_table(file, ["label"]).rows:
-            if not is_unlabelled(label := label_in_cell(row["label"])):
+            for label in filterfalse(is_unlabelled, label_in_cell(row["label"]).split("|")):
                 first_lines.setdefault(label, number)
         check_labels(file, first_lines)
         return list(first_lines)

@@ -1,10 +1,10 @@
-"""A user's table with the columns path, label and perhaps split, and a review's record of it."""
+"""A user's table of paths with their classes and tags, and a review's record of it."""
 
 import ast
 import os
 import re
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -18,9 +18,10 @@ from pipeline.datasets.readers.listing import (
     is_unlabelled,
 )
 from pipeline.datasets.readers.paths import locate
-from pipeline.datasets.readers.tables import read_table
+from pipeline.datasets.readers.tables import ANSWERS, ImageTable, Row, read_table
+from pipeline.datasets.split import ABSTAINED, UNKNOWN
 from pipeline.datasets.spreadsheets import cell_text
-from pipeline.runtime.errors import UserError
+from pipeline.runtime.errors import UserError, examples
 from pipeline.store.artefacts import DamagedFile, read_json
 
 REQUIRED = ("path", "label")
@@ -28,15 +29,23 @@ COMBINED_SHARE = 0.25  # "forest road" is one class, unless this many labels are
 
 
 def list_manifest(file: Path) -> Listing:
-    """The labelled rows of the table in `file`, which may be one that `predict` wrote."""
+    """The rows of the table in `file` that hold a label. It may be one that `predict` wrote."""
     table, label_in = read_table(file, REQUIRED), cache(label_in_cell)
+    listed = [(n, row) for n, row in table.rows if not (table.is_predictions and row["error"])]
+    tags, has_classes = _tag_answers(file, table, listed)
+    tagged = {number for answers in tags.values() for number in answers}
     rows: list[tuple[str, str, str]] = []  # part, path as written, label
     first_lines: dict[str, int] = {}
-    for number, row in table.rows:
-        label = "" if table.is_predictions and row["error"] else label_in(row["label"])
+    for number, row in listed:
+        label = label_in(row["label"]) if has_classes else ""
+        if label.casefold() == UNKNOWN:
+            label = UNKNOWN if not table.is_predictions or _is_sure(row) else ""
         part = PART_NAMES.get(row["split"].lower(), "") if "split" in row else UNDIVIDED
         if not is_unlabelled(label):
             first_lines.setdefault(label, number)
+        elif number not in tagged and not part:
+            label = ""
+        if label in first_lines or number in tagged:
             if not row["path"]:
                 raise UserError(f"{file}, line {number}: no path. Fill it in, or remove the row.")
             if not part:
@@ -45,7 +54,7 @@ def list_manifest(file: Path) -> Listing:
                     "Write train, val or test."
                 )
         rows += [(part, row["path"], label)] if row["path"] else []
-    if rows and not first_lines:
+    if rows and not (first_lines or tags):
         raise UserError(
             f"All {len(rows):,} row(s) of {file} have no label, or 'unknown'. Fill some in."
         )
@@ -58,7 +67,16 @@ def list_manifest(file: Path) -> Listing:
     if table.renamed:
         taken = " and ".join(f"{column!r} as the {role}" for role, column in table.renamed.items())
         notes.insert(0, f"Of the columns of {file.name}, took {taken}.")
-    labelled = (path for entries in parts.values() for path, name in entries if name in first_lines)
+    path_of = dict(zip((number for number, row in listed if row["path"]), paths, strict=True))
+    answers = {
+        tag: {path_of[n]: yes for n, yes in by_line.items()} for tag, by_line in tags.items()
+    }
+    notes += table.slips
+    if tags:
+        notes.append(f"{file.name} has {len(tags)} free-standing tag(s): {examples(list(tags))}.")
+    labelled = (
+        path_of[n] for n, (*_, label) in zip(path_of, rows, strict=True) if label or n in tagged
+    )
     if picked := picked_paths(file, labelled):
         notes.append(
             f"A review chose {len(picked):,} image(s) of {file.name} by their scores, not at "
@@ -66,7 +84,58 @@ def list_manifest(file: Path) -> Listing:
             "not hold for the library: a spot check measures that."
         )
     protocol = f"as given by the split column of {file.name}"
-    return Listing(file.parent, parts, protocol, notes=notes, picked=picked).labelled()
+    return Listing(file.parent, parts, protocol, notes=notes, picked=picked, tags=answers).labelled(
+        for_tagger=True
+    )
+
+
+def _is_sure(row: Mapping[str, str]) -> bool:
+    """Whether "unknown" or a missing tag in a `row` of predictions is a no, and no abstention."""
+    return row.get("source", ABSTAINED) != ABSTAINED
+
+
+def _tag_answers(
+    file: Path, table: ImageTable, rows: Sequence[Row]
+) -> tuple[dict[str, dict[int, bool]], bool]:
+    """Each tag's answers by line, and whether the label column holds classes."""
+    tags = {
+        label_in_cell(table.written[column]): {
+            n: ANSWERS[row[column]] for n, row in rows if row[column]
+        }
+        for column in table.binary
+        if not is_unlabelled(column)
+    }
+    if "label" not in table.written:
+        decided = [cells for _, row in rows if any(cells := [row[c] for c in table.binary])]
+        ones = {sum(ANSWERS.get(cell, 2) for cell in cells) for cells in decided}
+        # Roboflow's tables have a column "Unlabeled", and may then have rows of zeros.
+        is_one_hot = len(tags) > 1 and ones <= ({1} if len(tags) == len(table.binary) else {0, 1})
+        return ({}, True) if is_one_hot else (tags, False)
+    column, label_in = "tags" if "tags" in table.written else "label", cache(label_in_cell)
+    cells = {label_in(row[column]) for _, row in rows}
+    separator = r"\|" if column == "tags" or any("|" in cell for cell in cells) else ""
+    is_plural = table.written[column].casefold() in ("tags", "labels") and not table.is_predictions
+    if is_plural and (several := first_with_several(sorted(cells))) and "|" not in "".join(cells):
+        separator = "[,;]" if re.search("[,;]", "".join(cells)) else " " if " " in several else ""
+    if not separator:
+        return tags, True
+    # A list is complete, so it is a no for every other tag. A blank cell is undecided.
+    lists = {
+        n: {name.strip() for name in re.split(separator, label_in(row[column]))}
+        for n, row in rows
+        if (row["path"] and table.is_predictions)
+        or label_in(row[column]).casefold() == UNKNOWN
+        or not is_unlabelled(label_in(row[column]))
+    }
+    scored = (name[6:] for c, name in table.written.items() if c.startswith("score:"))
+    lines = dict.fromkeys(scored, 1) | {name: n for n in reversed(lists) for name in lists[n]}
+    _check_spellings(file, lines)
+    unsure = {n for n, row in rows if table.is_predictions and not _is_sure(row)}
+    for tag in sorted(name for name in lines if not is_unlabelled(name)):
+        tags[tag] = {
+            n: tag in names for n, names in lists.items() if tag in names or n not in unsure
+        }
+    return tags, column == "tags"
 
 
 def label_in_cell(cell: str) -> str:
@@ -87,10 +156,13 @@ def check_labels(file: Path, first_lines: Mapping[str, int]) -> None:
     """Refuse unclear labels of the table `file`. `first_lines` has the line of each label."""
     if several := first_with_several(first_lines):
         raise UserError(
-            f"{file}, line {first_lines[several]}: {several!r} looks like several labels, and an "
-            "image can have only one label. Keep one in each row, or join them with _ in a column "
-            "named label to make a class."
+            f"{file}, line {first_lines[several]}: {several!r} looks like several labels. Join "
+            "tags with |, or join the words with _ in a column named label to make one class."
         )
+    _check_spellings(file, first_lines)
+
+
+def _check_spellings(file: Path, first_lines: Mapping[str, int]) -> None:
     spellings: dict[str, str] = {}
     for label, number in first_lines.items():
         if (first := spellings.setdefault(label.casefold(), label)) != label:

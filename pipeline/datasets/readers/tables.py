@@ -6,7 +6,7 @@ import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import islice, product
+from itertools import islice
 from pathlib import Path
 
 from pipeline.datasets.spreadsheets import INVISIBLE
@@ -14,6 +14,8 @@ from pipeline.runtime.errors import UserError
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl")
 DELIMITERS = ",;\t|"
+ANSWERS = {"1": True, "1.0": True, "0": False, "0.0": False}  # the cells of a binary column
+NOT_TAGS = re.compile(r"(path|label|split|id|(label|confidence)_\d+|confidence|score(:.*)?)?")
 HEADER_WITHIN = 20  # lines: a title and notes may stand above the header
 # What Kaggle, Label Studio, Roboflow and the hub call the two columns, without spaces, _ and -.
 # Of several columns that may hold the path, the earliest here is taken.
@@ -44,6 +46,9 @@ class ImageTable:
     columns: tuple[str, ...]  # in lower case
     rows: Iterator[Row]  # to be read once
     renamed: Mapping[str, str]  # what the file calls "path" and "label", if anything else
+    written: Mapping[str, str]  # each column's name as the file spells it
+    binary: Sequence[str]  # the other columns that hold only 0, 1 and blanks
+    slips: Sequence[str]  # a sentence on each column that nearly does
 
     @property
     def is_predictions(self) -> bool:
@@ -73,7 +78,8 @@ def read_lines(file: Path) -> list[tuple[int, str]]:
 def read_table(file: Path, required: Sequence[str]) -> ImageTable:
     """The CSV or JSON Lines `file`, which must have the `required` columns, "path" or "label".
 
-    Columns with `OTHER_NAMES` stand in for those. So do columns of 0 and 1, one for each class.
+    Columns with `OTHER_NAMES` stand in for those. With no label column, a row's label is the names
+    of the binary columns that hold a 1, joined by |, and "label" is not in `written`.
     """
     is_json = file.suffix.lower() == ".jsonl"
     records = _json_records(file) if is_json else _csv_records(file, required)
@@ -86,29 +92,32 @@ def read_table(file: Path, required: Sequence[str]) -> ImageTable:
     roles = {name: role for role, name in found.items()}
     columns = tuple(roles.get(name, name) for name in names)
     rows = _rows(file, records, names, columns)
-    classes = {
-        column: written
-        for column, written in zip(columns, header, strict=True)
-        if column not in ("path", "split", "id", "")
-    }
-    hint = ""
-    if "label" not in found and len(classes) > 1:
+    written = dict(zip(columns, header, strict=True))
+    binary, slips = [column for column in columns if not NOT_TAGS.fullmatch(column)], list[str]()
+    if binary:
         rows = iter(listed := list(rows))
-        labels, hint = _one_hot_labels(listed, classes)
-        # A table of several tags an image still serves as a list of paths.
-        if any(labels) and ("label" in required or "|" not in "".join(labels)):
+        binary, slips = _binary_columns(listed, binary)
+    if binary and "label" not in found and not slips:
+        for _, row in listed:
+            row["label"] = "|".join(written[c] for c in binary if ANSWERS.get(row[c]))
+        # A table of several tags an image may serve as a mere list of paths.
+        if "label" in required or not any("|" in row["label"] for _, row in listed):
             columns += ("label",)
-            rows = (
-                (n, row | {"label": name}) for (n, row), name in zip(listed, labels, strict=True)
-            )
     if missing := [role for role in required if role not in columns]:
         raise NoImagesListed(
             f"{file} has no header that names {' and '.join(map(repr, required))}. "
             f"Its columns are: {', '.join(name[:40] for name in names[:20] if name)}. Rename "
             + " and ".join(f"the one with each image's {role} to {role}" for role in missing)
-            + f", or begin it with the line {','.join(required)!r}.{hint}"
+            + f", or begin it with the line {','.join(required)!r}. {' '.join(slips[:1])}".rstrip()
         )
-    return ImageTable(columns, rows, {role: name for role, name in found.items() if role != name})
+    return ImageTable(
+        columns,
+        rows,
+        {role: name for role, name in found.items() if role != name},
+        written,
+        binary,
+        slips,
+    )
 
 
 def _find_columns(names: Sequence[str]) -> dict[str, str]:
@@ -122,13 +131,18 @@ def _find_columns(names: Sequence[str]) -> dict[str, str]:
     return columns
 
 
-def _one_hot_labels(rows: Sequence[Row], classes: Mapping[str, str]) -> tuple[list[str], str]:
-    """The names of the `classes` columns that hold 1 in each row, or else a sentence on why not."""
-    for (number, row), column in product(rows, classes):
-        if not ZERO_OR_ONE.fullmatch(row[column]):
-            found = f"line {number} has {row[column][:40]!r} in {column!r}"
-            return [], f" Columns of 0 and 1 would do too, but {found}."
-    return ["|".join(classes[c] for c in classes if row[c][:1] == "1") for _, row in rows], ""
+def _binary_columns(rows: Sequence[Row], columns: Sequence[str]) -> tuple[list[str], list[str]]:
+    """The `columns` that hold only 0, 1 and blanks, and a sentence on each that nearly does."""
+    binary, slips = [], []
+    for column in columns:
+        filled = [(number, row[column]) for number, row in rows if row[column]]
+        odd = [(number, cell) for number, cell in filled if cell not in ANSWERS]
+        if filled and not odd:
+            binary.append(column)
+        elif odd and len(odd) <= len(filled) / 2:
+            found = f"line {odd[0][0]} has {odd[0][1][:40]!r} in {column!r}"
+            slips.append(f"Columns of 0 and 1 hold classes or tags, but {found}.")
+    return binary, slips
 
 
 def _csv_records(file: Path, required: Sequence[str]) -> Records:

@@ -16,10 +16,13 @@ def describe_split(split: Split) -> None:
     """Log the sizes, classes and copies of `split`, and its `caveats`."""
     sizes = ", ".join(f"{len(rows)} {part}" for part, rows in split.parts.items() if len(rows))
     log(f"{split.dataset}: {len(split.classes)} classes; {sizes} ({split.protocol}).")
-    totals = np.bincount(split.all_rows.labels, minlength=len(split.classes))
-    listed = [f"{name} ({total})" for name, total in zip(split.classes, totals, strict=True)]
+    totals = np.bincount(split.all_rows.labels % len(split.label_names))
+    listed = [
+        f"{name} ({n})" for name, n in zip(split.label_names, totals, strict=False) if name and n
+    ]
     # A user's classes are all shown, as any of them may be a folder that was not meant as one.
-    log(f"Classes: {examples(listed) if split.official else ', '.join(listed)}.")
+    if listed:
+        log(f"Classes: {examples(listed) if split.official else ', '.join(listed)}.")
     for line in (*split.notes, *caveats(split, with_paths=True)):
         log(line)
     for path, reason in list(split.unreadable.items())[:SHOWN_UNREADABLE]:

@@ -136,7 +136,7 @@ def _heads(run: Run, pattern: str) -> list[str]:
 
 
 def _score(run: Run, named: str | None) -> _Scored:
-    head, split = run.require_head(named), current_split(run)
+    head, split = run.require_head(named), current_split(run).with_classes_only()
     if not (test := split.test):
         raise UserError(f"Run {run.name} has no test images: give its dataset a test part.")
     correct = Results(run, split).log_probabilities(head).argmax(1) == test.labels

@@ -7,7 +7,8 @@ from pipeline.experiments.evaluation.departures import departures
 from pipeline.experiments.evaluation.papers import paper_figures
 from pipeline.experiments.results import Results
 from pipeline.experiments.run import Run
-from pipeline.heads.metrics import measure
+from pipeline.heads.classifier import SHIPPED, load_classifier
+from pipeline.heads.metrics import measure, measure_tagging
 from pipeline.store.artefacts import Info
 
 
@@ -29,7 +30,7 @@ def _figures(results: Results, head: str, info: Info, paper_top1: float | None =
     scores = measure(results.log_probabilities(head), test.labels) if test else {}
     facts = {
         "paper_top1": paper_top1,
-        "calibrated": bool(info["held_out"]),
+        "calibrated": bool(info["held_out"] or info.get("tags_held_out")),
         "held_out": info["held_out"],
         "trained": info["trained"],
         "width": sum(info["widths"]),
@@ -57,7 +58,12 @@ def summarise(results: Results) -> Info:
         run.require_head(None)
     figures = paper_figures(run.recipe.paper, run.record.source)
     heads = {name: _figures(results, name, info, figures.get(name)) for name, info in infos.items()}
-    return {
+    whole, classifier = results.whole, load_classifier(run.head_path(run.default_head()))
+    tagging = {}
+    if classifier.info.get("is_tagger"):
+        outputs = results.table_of(whole.test).arrays(classifier.outputs, classifier.inputs)
+        tagging = measure_tagging(outputs, whole.test, classifier.info["tags"])
+    return tagging | {
         "run": run.name,
         "dataset": split.dataset,
         "split": split.number,
@@ -67,16 +73,17 @@ def summarise(results: Results) -> Info:
         "precision": run.record.precision,
         "int8": [name for name, net in run.record.nets.items() if net.int8],
         "n_classes": len(split.classes),
-        "n_train": len(split.train) + len(split.val),
-        "n_validation": len(split.val),
-        "n_test": len(split.test),
-        "n_test_also_in_train": len(shared_with_test(split)),
+        "n_train": len(whole.train) + len(whole.val),
+        "n_validation": len(whole.val),
+        "n_test": len(whole.test),
+        "n_test_also_in_train": len(shared_with_test(whole)),
         "near_duplicates_checked": split.has_near_groups,
         "unreadable": dict(split.unreadable),
         "default_head": run.default_head(),
         "default_head_reason": _why_default(run, infos),
-        "warnings": list(caveats(split)),
+        "warnings": list(caveats(whole)),
         "heads": heads,
+        "ships_every_label": SHIPPED in classifier.info,
         "not_fitted": [name for name in run.recipe.heads if name not in heads],
         "departures": departures(run.record, split, infos),
     }

@@ -1,6 +1,7 @@
 """`pipeline fuse`, and the fitting of heads that it shares with the other steps."""
 
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -8,14 +9,15 @@ import numpy as np
 from pipeline.config.registry import HEADS
 from pipeline.config.schema import HeadSpec
 from pipeline.datasets.duplicates import train_hashes
-from pipeline.datasets.split import Split
-from pipeline.datasets.splitting import fold_numbers
+from pipeline.datasets.split import NO_SAMPLES, Split
 from pipeline.experiments.dataset import current_split
 from pipeline.experiments.results import Results
 from pipeline.experiments.run import Run
 from pipeline.heads.base import Head, resolve_head
-from pipeline.heads.classifier import Classifier, calibrated, fit_classifier
+from pipeline.heads.classifier import SHIPPED, Classifier, calibrated, fit_classifier
 from pipeline.heads.table import FeatureTable, FitData
+from pipeline.heads.tagger import fit_tagger
+from pipeline.nets.siglip_text import TextEncoder
 from pipeline.runtime.console import log
 from pipeline.runtime.device import seeded
 from pipeline.runtime.errors import UserError
@@ -40,31 +42,53 @@ def fit_remaining(run: Run, heads: Collection[str] = ()) -> None:
 
 def fit_heads(results: Results, specs: Mapping[str, HeadSpec]) -> dict[str, Info]:
     """Fit and save the heads `specs`, by name, and return each one's description."""
-    run, split, data = results.run, results.split, fit_data(results)
-    if data.uses_folds:
-        picked = split.is_picked(split.train)[data.testable]
-    else:
-        picked = split.is_picked(split.val)
+    run, whole = results.run, results.whole
+    results.table_of(whole.all_rows)  # refuses missing features
     for name, spec in specs.items():
         if is_fitted_as(run, name, spec):
             continue
         log(f"Fitting {name}.")
-        if jointly := name == run.recipe.joint_head:
-            classifier = _joint_classifier(run, spec, data, picked)
-        else:
-            classifier = fit_classifier(spec, data, picked)
-        if not all(value.isfinite().all() for value in classifier.state_dict().values()):
+        classifier = _fit(results, name, spec, whole)
+        state, info = classifier.state_dict(), classifier.info
+        if ignored := info["chosen"].get("ignored_names"):
+            log(
+                f"{len(ignored)} of {len(whole.classes)} class names, such as {ignored[0]!r}, do "
+                "not describe their images: those classes are learnt from their labels alone."
+            )
+        if (
+            whole.was_undivided
+            and whole.test
+            and not any(map(run.recipe.is_tuned, run.recipe.nets))
+        ):
+            rows = whole.with_parts({**whole.parts, "val": NO_SAMPLES}).all_rows
+            shipped = _fit(results, name, spec, replace(whole, train=rows, test=NO_SAMPLES))
+            state |= shipped.state_dict(prefix=f"{SHIPPED}.")
+            info |= {SHIPPED: shipped.info, "fingerprint": whole.fingerprint()}
+        if not all(value.isfinite().all() for value in state.values()):
             raise UserError(f"Head {name} came out not finite: lower its cost or learning rate.")
-        info = classifier.info | {
+        info |= {
             "key": run.head_key(name),
             "features": {net: run.features_key(net) for net in spec.nets},
-            "trained": "end to end" if jointly else classifier.head.trained,
-            "witnesses": train_hashes(split.train),
+            "trained": "end to end" if name == run.recipe.joint_head else classifier.head.trained,
         }
-        save_tensors(run.head_path(name), "head", classifier.state_dict(), info)
+        save_tensors(run.head_path(name), "head", state, info)
     for name in specs:
         results.note_top1(name)
     return {name: run.head_info(name) for name in specs}
+
+
+def _fit(results: Results, name: str, spec: HeadSpec, split: Split) -> Classifier:
+    run = results.run
+    if name in run.recipe.taggers:
+        text = TextEncoder(run.recipe.nets[spec.nets[0]])
+        classifier = fit_tagger(text, split, results.stores, spec, run.recipe).classifier
+    else:
+        split = split.with_classes_only()
+        data = FitData.of(split, results.stores, run.recipe, run.record.request.seed)
+        is_joint = name == run.recipe.joint_head
+        classifier = _joint_classifier(run, spec, data) if is_joint else fit_classifier(spec, data)
+    classifier.info |= {"witnesses": train_hashes(split.train), "keeps_labels": not split.official}
+    return classifier
 
 
 def is_fitted_as(run: Run, name: str, spec: HeadSpec) -> bool:
@@ -72,20 +96,10 @@ def is_fitted_as(run: Run, name: str, spec: HeadSpec) -> bool:
     if run.head_state(name) != "done":
         return False
     info = run.head_info(name)
+    if SHIPPED in info and info["fingerprint"] != run.record.fingerprint:
+        return False  # its key covers the training rows alone
     same_code = info.get("plugin", "") == HEADS.code_id(spec.kind)
     return same_code and resolve_head(HeadSpec(**info["spec"])) == resolve_head(spec)
-
-
-def fit_data(results: Results) -> FitData:
-    """The training and held-out rows of a run."""
-    run, split = results.run, results.split
-    folds = fold_numbers(split.train, run.recipe.folds) if run.recipe.folds else None
-    if folds is not None:
-        trained_on = [np.unique(split.train.labels[folds != fold]) for fold in np.unique(folds)]
-        if min(map(len, trained_on)) < 2:  # about one image a class: nothing can be held out
-            folds = None
-    tables = results.table("train"), results.table("val")
-    return FitData(*tables, folds, split.classes, run.record.request.seed, run.recipe)
 
 
 def starting_head(
@@ -120,12 +134,12 @@ def starting_head(
         return cls.restore(settings, info["widths"], len(split.classes), state)
 
 
-def _joint_classifier(run: Run, spec: HeadSpec, data: FitData, picked: np.ndarray) -> Classifier:
+def _joint_classifier(run: Run, spec: HeadSpec, data: FitData) -> Classifier:
     """Calibrate the head that `finetune` trained together with the nets."""
     cls, settings = resolve_head(spec)
     state = read_tensors(run.joint_head_path, "head")[0]
     head = cls.restore(settings, data.widths(spec.inputs), len(data.classes), state)
-    return calibrated(settings, head, data, data.val.apply(head, head.inputs), picked)
+    return calibrated(settings, head, data, data.val.apply(head, head.inputs))
 
 
 def fuse(run: Run, heads: Sequence[str] = ()) -> dict[str, Info]:

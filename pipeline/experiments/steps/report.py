@@ -63,7 +63,8 @@ def report(run: Run, out: Path | None = None, summary: Info | None = None) -> Pa
         split, warnings = current_split(run), []
     except UserError:  # the stored features still tell how the run did
         split, warnings = stored_split(run), [CHANGED]
-    results, images, head = Results(run, split), Images(split), run.default_head()
+    results, whole = Results(run, split), split
+    split, images, head = results.split, Images(results.split), run.default_head()
     check, method = _check_labels(results, images)
     page = render(
         summary or summarise(results),
@@ -75,7 +76,7 @@ def report(run: Run, out: Path | None = None, summary: Info | None = None) -> Pa
         check=check,
         findings=find_problems(images.rows, check),
         audit_method=method,
-        provenance=_provenance(run, split),
+        provenance=_provenance(run, whole),
         recipe=dict(_settings(run)),
         warnings=warnings,
         key=key,
@@ -119,6 +120,8 @@ def _activation(run: Run, head: str) -> Callable[[Image.Image, int], Image.Image
 def _check_labels(results: Results, images: Images) -> tuple[LabelCheck, str]:
     """Check the labels of `images`. Also returns sentences on which were checked, and how."""
     run, rows, classes = results.run, images.rows, results.split.classes
+    if not len(rows):
+        return LabelCheck.unchecked(0), "The command “pipeline audit” checks the tags."
     head = audit_head(run.recipe)
     if head and len(rows) <= MAX_AUDITED:
         try:

@@ -4,24 +4,14 @@ from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
-import numpy as np
-
-from pipeline.config.loading import load_recipe
-from pipeline.datasets.duplicates import train_hashes
-from pipeline.datasets.split import Samples
 from pipeline.datasets.spreadsheets import csv_line, path_cell
-from pipeline.heads.base import resolve_head
-from pipeline.heads.classifier import Classifier, calibrated
-from pipeline.heads.table import FeatureTable, FitData
-from pipeline.runtime.device import seeded
+from pipeline.heads.classifier import Classifier
 from pipeline.runtime.errors import UserError
-from pipeline.store.features import FeatureStore
 from pipeline.tagging.output import NotOurs, OutputPaths, claim_for_listing
 from pipeline.tagging.review.labelling import Review
 from pipeline.tagging.review.labels import NONE
 from pipeline.tagging.review.model import UNDECIDED, Model
 from pipeline.tagging.review.tags import Tags
-from pipeline.tagging.search import NET
 from pipeline.tagging.xmp.sidecars import write_sidecars
 
 COLUMNS = ("path", "label", "confidence", "error", "calibrated", "source")
@@ -50,7 +40,7 @@ def write_tags(review: Review) -> Counter[str]:
             is_scored = source == "model" and label != NONE
             confidence = round(float(model.best_scores[n]), 6) if is_scored else None
             cell = path_cell(paths.written(review.library.files[n]))
-            marked = model.examples.can_calibrate if is_scored else None
+            marked = model.classifier.is_calibrated if is_scored else None
             yield csv_line((cell, label, confidence, error, marked, source)).encode(
                 errors="replace"
             )
@@ -79,7 +69,7 @@ def export_model(review: Review) -> Classifier:
     model = _final(review)[1]
     if not review.library.ready.any():
         raise UserError("There is no model before some pictures are ready.")
-    classifier = _classifier(model)
+    classifier = model.classifier
     review.library.siglip.predictor(classifier, model.classes).save(model_path(review))
     return classifier
 
@@ -104,24 +94,3 @@ def _answers(tags: Tags) -> Iterator[tuple[int, str | None, str]]:
             yield n, tags.names[tags.guesses[n]], "burst" if tags.by_burst[n] else "model"
         else:
             yield n, None, ""
-
-
-def _classifier(model: Model) -> Classifier:
-    library, examples = model.names.library, model.examples
-    recipe = load_recipe("frozen-siglip")
-    cls, settings = resolve_head(recipe.heads["anchored"])
-    state = {"linear.weight": model.weight, "linear.bias": model.bias}
-    with seeded(0):
-        head = cls.restore(settings, [model.weight.shape[1]], len(model.classes), state)
-
-    # One more row tells the table its shape, should there be no example.
-    store, stored = FeatureStore(), np.append(examples.numbers, library.ready.argmax())
-    store.add_for_now(library.hashes[stored], {"feature": library.take(stored)[:, None].numpy()})
-    rows = Samples([""] * len(examples.labels), examples.labels, library.hashes[examples.numbers])
-    table, is_random = FeatureTable({NET: store}, rows), examples.is_random & examples.can_calibrate
-    data = FitData(table, table.take(np.arange(0)), examples.folds, model.classes, 0, recipe)
-    held_out = data.testable
-    classifier = calibrated(settings, head, data, examples.scores[held_out], ~is_random[held_out])
-    classifier.rejector, classifier.rejects_unfamiliar = model.rejector, True
-    classifier.info["witnesses"] = train_hashes(rows)
-    return classifier

@@ -9,11 +9,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+import numpy as np
+
 from pipeline.runtime.errors import UserError
 from pipeline.tagging.review import spot_check
 from pipeline.tagging.review.labels import NONE, Labels, LabelsFile, Record, checked_names
 from pipeline.tagging.review.library import Library
-from pipeline.tagging.review.model import Model, ZeroShot
+from pipeline.tagging.review.model import Model
 from pipeline.tagging.review.tags import Tags
 
 
@@ -85,11 +87,13 @@ class Review:
                 tags, revision = self.tags, self.revision
             model = None
             if tags.record.classes:
-                names = (
-                    tags.model.names if tags.model else ZeroShot(tags.record.classes, self.library)
-                )
                 random = spot_check.random_sample(tags.labels, tags.record, self.library)
-                model = Model(names, tags.given, tags.latest, random)
+                # As for `run`, a label that the page did not pick counts as random.
+                own = [self.library.keys[n] not in tags.record.at_random for n in tags.latest]
+                random = random | np.isin(np.arange(len(random)), tags.latest[own])
+                model = Model(
+                    self.library, tags.record.classes, tags.given, tags.latest, random, self.model
+                )
             with self._lock:
                 self.model, self.model_revision, self._tags = model, revision, None
 

@@ -30,7 +30,7 @@ from pipeline.tagging.answers import UNKNOWN
 from pipeline.tagging.output import OutputPaths
 from pipeline.tagging.zero_shot import MOST_LABELS
 
-NONE = UNKNOWN  # the label "none of these", whose rows `run` leaves out
+NONE = UNKNOWN  # the label "none of these"
 LONGEST_NAME = 200
 Labels = Mapping[str, str]  # a class or NONE by `LabelsFile.key`, the latest decision last
 

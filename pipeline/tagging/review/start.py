@@ -13,7 +13,7 @@ from pipeline.datasets.readers.listing import class_name, is_unlabelled
 from pipeline.datasets.readers.manifest import label_in_cell
 from pipeline.datasets.readers.tables import OTHER_NAMES, TABLE_SUFFIXES, read_table
 from pipeline.datasets.sources import is_local, load_split
-from pipeline.datasets.split import NO_SAMPLES, Split
+from pipeline.datasets.split import NO_SAMPLES, UNDECIDED, Split
 from pipeline.experiments.dataset import stored_split
 from pipeline.experiments.workspace import Workspace
 from pipeline.runtime.console import log
@@ -81,7 +81,7 @@ class _Start:
         if dataset := sources.dataset:
             source = self.file.key(os.path.normpath(dataset)) if is_local(dataset) else dataset
             if self._is_new(f"dataset {source}"):
-                self._take_split(dataset, load_split(dataset, known=NO_SAMPLES))
+                self._take_split(dataset, load_split(dataset, known=NO_SAMPLES, for_tagger=True))
         if sources.run:
             self._take_run(sources.run)
         if not (self.record.classes or self.record.taken):
@@ -143,14 +143,15 @@ class _Start:
 
     def _take_split(self, source: str, split: Split) -> None:
         rows, here = split.all_rows, f"{Path.cwd()}{os.sep}"
+        rows = rows.take((rows.labels != UNDECIDED).nonzero()[0])
         files = [str(file).removeprefix(here) for file in split.files(rows)]
-        pairs = list(zip(files, (split.classes[n] for n in rows.labels), strict=True))
+        pairs = list(zip(files, (split.label_names[n] for n in rows.labels), strict=True))
         self._add(source, pairs, list(compress(files, split.is_picked(rows))))
 
     def _take_class_folders(self, folder: Path) -> None:
         """Only if `run` would take it for a dataset, with no picture left over and no date."""
         try:
-            listing = list_folder(folder)
+            listing = list_folder(folder).labelled()
         except UserError:
             return
         entries = [entry for part in listing.parts.values() for entry in part]

@@ -73,21 +73,51 @@ def test_a_column_a_class_gives_plain_classes(parts):
     assert read_labels(file) == ["forest", "Beach"]
 
 
-def test_columns_with_two_ones_in_a_row_are_several_labels():
+@pytest.mark.parametrize(
+    ("text", "classes", "sea", "night"),
+    [
+        ("path,Sea,night\na,1,0\nb,1,1\nc,,1\nd,,\n", ["", "", ""], "11-", "011"),
+        ("path,Sea,night\na,1,\nb,1,\nc,,1\n", ["", "", ""], "11-", "--1"),
+        ("path,Sea,night\na,1,0\nb,0,1\nc,0,0\n", ["", "", ""], "100", "010"),
+        ("path,label\na,Sea\nb,night|Sea\nc,unknown\nd,\n", ["", "", ""], "110", "010"),
+        ("path,label,tags\na,x,Sea\nb,,night\nc,Unknown,\n", ["x", "", "unknown"], "10-", "01-"),
+        ("path,label,Sea,night,note\na,x,1,,hi\nb,y,,0.0,\nc,,0,,\n", ["x", "y", ""], "1-0", "-0-"),
+        (
+            "path,label,confidence,error,tags,source,score:Sea,score:night\n"
+            "a,x,1,,Sea,model,1,0\nb,unknown,1,,,model,0,0\nc,unknown,1,,Sea,abstained,1,1\n",
+            ["x", "unknown", ""],
+            "101",
+            "00-",
+        ),
+    ],
+)
+def test_tables_of_tags(text, classes, sea, night):
+    for name in "abcd":
+        write(Path(name), "")
+    listing = list_manifest(write(Path("tags.csv"), text))
+    assert listing.entries == list(zip("abc", classes, strict=True))
+    assert listing.tags == {
+        tag: {path: cell == "1" for path, cell in zip("abc", cells, strict=True) if cell != "-"}
+        for tag, cells in (("Sea", sea), ("night", night))
+    }
+
+
+def test_a_table_of_tags_is_also_a_list_of_paths():
     file = write(Path("tags.csv"), "path,sea,night\na.png,1,0\nb.png,1,1\n")
-    with pytest.raises(UserError, match=r"line 3: 'sea\|night' looks like several labels"):
-        list_manifest(file)
     assert "label" not in read_table(file, ["path"]).columns  # a review takes it as a list
 
 
 @pytest.mark.parametrize("separator", [" ", ", ", ";"])
-def test_tags_that_never_stand_alone_are_no_classes(separator):
+def test_tags_that_never_stand_alone_are_tags(separator):
     cells = ["clear beach", "hazy beach road", "clear forest road", "hazy forest"]
     write_pictures(ROOT / "train-jpg", *(f"chip_{n}.png" for n in range(4)))
     rows = [(f"chip_{n}", f'"{cell.replace(" ", separator)}"') for n, cell in enumerate(cells)]
     write(ROOT / "train.csv", table("image_name,tags", rows))
     for dataset in ("set", "set/train.csv"):
-        with pytest.raises(UserError, match=r"train\.csv, line 2: .* several labels"):
+        split = load_split(dataset, for_tagger=True)
+        assert (split.classes, split.tags) == ((), ("beach", "clear", "forest", "hazy", "road"))
+        assert split.all_rows.tags.sum(0).tolist() == [2] * 5
+        with pytest.raises(UserError, match="which need frozen-siglip"):
             load_split(dataset)
 
 

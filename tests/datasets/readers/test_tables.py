@@ -54,7 +54,7 @@ def test_rows_without_a_label_are_counted():
     rows = "0.png,a,.9,\n1.png,unknown,.2,\n2.png,,,empty file\n3.png,b,,cut\n4.png,No_Label,,\n"
     listing = listed(PREDICTED + rows + "5.png,b,.8,\n")
     assert listing.parts == {"all": [("0.png", "a"), ("5.png", "b")]}
-    assert listing.notes == ["Left out 4 image(s) with no label (blank, 'No_Label', 'unknown')."]
+    assert listing.notes == ["Left out 2 image(s) with no label (blank, 'No_Label')."]
     assert listed("path,label,split\n0.png,a,train\n1.png,,\n").parts == {"train": [("0.png", "a")]}
 
 
@@ -131,13 +131,18 @@ def labelled(*labels):
 @pytest.mark.parametrize(
     "cell",
     [
-        *("beach|sunset", "beach;sunset", "beach, forest", "beach forest", "Beach+forest"),
-        *("['beach', 'forest']", '{"choices": ["sea", "sky"]}', "beach/forest"),
+        *("beach;sunset", "beach, forest", "beach forest", "Beach+forest"),
+        "beach/forest",
     ],
 )
 def test_several_labels_in_a_cell_are_refused(cell):
-    with pytest.raises(UserError, match=r"line 4: .* an image can have only one label"):
+    with pytest.raises(UserError, match=r"line 4: .* Join tags with"):
         labelled("beach", "forest", cell)
+
+
+@pytest.mark.parametrize("cell", ["sea|sky", "['sea', 'sky']", '{"choices": ["sea", "sky"]}'])
+def test_lists_in_a_cell_are_tags(cell):
+    assert list(labelled("beach", cell).tags) == ["beach", "sea", "sky"]
 
 
 def test_names_of_several_words_are_one_label():

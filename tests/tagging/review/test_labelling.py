@@ -22,7 +22,7 @@ def test_a_decision_is_on_disk_at_once_and_a_restart_goes_on_from_it(world, file
     world.label(files["beach"][1:2], "unknown")
     first, second = files["beach"][:2]
     assert Path("labels.csv").read_text() == f"path,label\n{first},forest\n{second},unknown\n"
-    assert list_manifest(Path("labels.csv")).parts == {"all": [(first, "forest")]}
+    assert list_manifest(Path("labels.csv")).labelled().parts == {"all": [(first, "forest")]}
     tags = world.open(names=()).tags
     assert tags.labels == {first: "forest", second: "unknown"}
     assert tags.record.classes == ("beach", "forest", "kitchen")

@@ -192,18 +192,17 @@ def test_doubtful_pictures_feed_neither_the_estimate_nor_the_calibration(world, 
     for _ in range(2):
         world.answer(ids(hard))
         hard.refit()
-    assert status(hard)["precision"] is None and hard.model.temperature == 1
-    assert not hard.model.examples.is_random.any()
+    assert status(hard)["precision"] is None and hard.model.classifier.temperature == 1
+    assert not hard.model.classifier.is_calibrated
     for review in (world.open("labels.csv"), world.open("labels.csv", out="copy.csv")):
-        assert not review.model.examples.is_random.any()  # though all that it lists is labelled
+        assert not review.model.classifier.is_calibrated  # though all that it lists is labelled
 
     review = world.open()
     world.answer(drawn := ids(review, kind="check"))
     review.refit()
-    examples = review.model.examples
     # Every picture up to a point of the random order, whether it was doubtful or not.
-    assert sorted(examples.numbers[examples.is_random]) == list(range(max(drawn) + 1))
-    assert review.model.temperature != 1 and review.tags.precision.total == PAGE_SIZE
+    assert review.model.classifier.info["held_out"]["rows"] == max(drawn) + 1
+    assert review.model.classifier.temperature != 1 and review.tags.precision.total == PAGE_SIZE
 
 
 def test_the_record_tells_run_which_labels_are_not_random(world, files, hard):
@@ -227,7 +226,7 @@ def test_a_library_that_is_labelled_throughout_calibrates(world, hard):
     world.answer(range(len(hard.library)))
     assert picked_paths(Path("labels.csv"), world.saved()) == []
     hard.refit()
-    assert hard.model.examples.is_random.sum() == len(hard.library)
+    assert hard.model.classifier.info["held_out"]["rows"] == len(hard.library)
 
 
 def test_in_the_tags_a_persons_label_beats_the_models(world, files):
