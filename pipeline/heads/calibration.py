@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 CONFIDENCE_LEVEL = 0.95
+FEW_HELD_OUT = 100  # rows; with fewer, missing a bound says little
 FEWEST_RANDOM = 20  # rows to calibrate on, where the others were picked by their scores
 
 
@@ -41,3 +42,20 @@ def precision_bounds(confidence: np.ndarray, correct: np.ndarray) -> tuple[np.nd
 
     start = bounds(confidence).argmax()
     return confidence[order][last[start:]], np.minimum.accumulate(bounds(correct)[start:])
+
+
+def least_score(
+    scores: np.ndarray, correct: np.ndarray, precision: float, fewest: int = 0
+) -> tuple[float, bool]:
+    """The threshold on held-out `scores` [rows] for `precision`, and whether a bound supports it.
+
+    Few rows can bound nothing. The threshold is then `precision` itself, if at least the `fewest`
+    rows reach that and `correct` [rows] bears them out. Otherwise it is infinite.
+    """
+    if scores.any():
+        thresholds, bounds = precision_bounds(scores[scores > 0], correct[scores > 0])
+        if bounds[0] >= precision:
+            return float(thresholds[bounds >= precision][-1]), True
+    sure = correct[scores >= precision]
+    is_borne_out = len(sure) >= fewest and sure.sum() >= precision * len(sure)
+    return precision if len(scores) < FEW_HELD_OUT and is_borne_out else np.inf, False

@@ -1,5 +1,6 @@
 """A fitted head with its temperature, out-of-distribution score and precision thresholds."""
 
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
@@ -13,7 +14,7 @@ from torch import Tensor, nn
 from pipeline.config.registry import HEADS
 from pipeline.config.schema import HeadSpec
 from pipeline.heads.base import Features, Head, resolve_head
-from pipeline.heads.calibration import FEWEST_RANDOM, fit_temperature, precision_bounds
+from pipeline.heads.calibration import FEWEST_RANDOM, fit_temperature, least_score, precision_bounds
 from pipeline.heads.detectors import Detector, Rejector, TagHead
 from pipeline.heads.ood import OODScore, embedding_inputs, fit_ood_score
 from pipeline.heads.precision import Guesses, JobModel, describe, lowest_chance
@@ -35,7 +36,8 @@ SAMPLE_BUFFERS = ("sample_rows", "sample_answer", "sample_resemblance", "sample_
 HELD_OUT_BUFFERS = ("held_out_confidence", "held_out_correct", "embedding_basis", *SAMPLE_BUFFERS)
 TAG_BUFFERS = ("tag_scores", "tag_answers")
 SAMPLE_ROWS, EMBEDDING_WIDTH = 3000, 64
-FEW_HELD_OUT = 100  # answers; with fewer, a tagger that misses a bound still gives an estimate
+FEWEST_SURE = 10  # for a tag, whose name alone can be far too sure of itself
+LEFT_OUT = "are left out: label more images, or ask for less"
 TOO_FEW = (
     "have too few held-out images for a bound, so an answer is kept if its own probability reaches "
     "that. This is an estimate: label more images, or check a sample"
@@ -177,12 +179,6 @@ class Classifier(nn.Module):
             )
         return float(thresholds[bounds >= precision][-1])
 
-    def estimates(self, precision: float) -> bool:
-        """Whether the classes' own probabilities must stand in for a bound on `precision`."""
-        held_out = self.held_out_confidence.numpy(), self.held_out_correct.numpy()
-        is_trained = self.info.get("is_tagger") and self.info["n_labels"]
-        return bool(is_trained and _threshold(*held_out, precision)[1] == "estimated")
-
     def tag_thresholds(self, precision: float | None) -> tuple[np.ndarray, str]:
         """Each tag's least score, and a message on the tags with no bound on `precision`."""
         names = self.info.get("tags", [])
@@ -190,25 +186,18 @@ class Classifier(nn.Module):
             return np.full(len(names), 0.5), ""
         if not self.info["n_labels"]:
             raise UserError(f"These tags can promise no precision: {self._remedy()}.")
-        scores, answers = (
-            each.numpy().reshape(-1, len(names)).T for each in (self.tag_scores, self.tag_answers)
-        )
-        found = [
-            _threshold(score[given], answer[given] == 1, precision)
-            for score, answer, given in zip(
-                scores, answers, (answers >= 0) & (scores >= 0.5), strict=True
-            )
-        ]
-        message = ""
-        for kind, what in (
-            ("estimated", TOO_FEW),
-            ("missed", "are left out, as held-out images fall short"),
-        ):
-            if listed := [name for name, each in zip(names, found, strict=True) if each[1] == kind]:
-                message += f" The tags {examples(listed)} {what}."
-        return np.array(
-            [max(0.5, each[0]) for each in found]
-        ), message and f"Precision {precision:g}:{message}"
+        thresholds, message = np.zeros(len(names)), ""
+        scores = self.tag_scores.numpy().reshape(-1, len(names))
+        answers, unbounded = self.tag_answers.numpy().reshape(scores.shape), defaultdict(list)
+        for n, name in enumerate(names):
+            given = (answers[:, n] >= 0) & (scores[:, n] >= 0.5)
+            held_out = scores[given, n], answers[given, n] == 1
+            thresholds[n], is_bounded = least_score(*held_out, precision, FEWEST_SURE)
+            if not is_bounded:
+                unbounded[TOO_FEW if thresholds[n] <= 1 else LEFT_OUT].append(name)
+        for what, listed in unbounded.items():
+            message += f" The tags {examples(listed)} {what}."
+        return thresholds.clip(0.5), message and f"Precision {precision:g}:{message}"
 
     def rule_for(self, precision: float, job: Features | None) -> Rule:
         """The rule that is estimated to reach `precision` on one job.
@@ -221,7 +210,8 @@ class Classifier(nn.Module):
             job: [images, views, dim] by name, for the job or a random sample of it. With none,
                 the rule is that threshold alone.
         """
-        if self.estimates(precision):
+        held_out = self.held_out_confidence.numpy(), self.held_out_correct.numpy()
+        if self.info.get("n_labels") and least_score(*held_out, precision) == (precision, False):
             message = f"Precision {precision:g}: the classes {TOO_FEW}."
             return Rule(lambda features: self._chance_right(features) >= precision, message)
         threshold = self.threshold_for(precision)
@@ -287,22 +277,6 @@ class Classifier(nn.Module):
             "use a recipe that holds images out (folds or validation), such as frozen-siglip, "
             "with at least five images of each class"
         )
-
-
-def _threshold(scores: np.ndarray, correct: np.ndarray, precision: float) -> tuple[float, str]:
-    """The least score for `precision`, and whether that is "bounded", "estimated" or "missed".
-
-    Too few held-out `scores` [rows] can bound nothing. The score is then taken at its word, unless
-    `correct` [rows] contradicts it.
-    """
-    if scores.any():
-        thresholds, bounds = precision_bounds(scores[scores > 0], correct[scores > 0])
-        if bounds[0] >= precision:
-            return float(thresholds[bounds >= precision][-1]), "bounded"
-    sure = correct[scores >= precision]
-    if len(scores) < FEW_HELD_OUT and sure.sum() >= precision * len(sure):
-        return precision, "estimated"
-    return np.inf, "missed"
 
 
 def _named(counts: Mapping[str, int]) -> str:

@@ -111,7 +111,7 @@ def _weight_of_a_yes(answers: Tensor) -> Tensor:
 
 
 def _means(x: Tensor, is_yes: Tensor) -> tuple[Tensor, Tensor]:
-    """The mean [dim, names] of each name's rows of `x`, and the mean cosine [names] between them."""
+    """The mean [dim, names] of each name's rows of `x`, and the mean cosine between them."""
     count = is_yes.sum(0)
     means = x.T @ is_yes / count.clamp(min=1)
     cosine = (count * means.square().sum(0) - 1) / (count - 1)

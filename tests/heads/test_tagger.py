@@ -126,7 +126,7 @@ def test_a_tags_precision_is_bounded_estimated_or_refused():
     examples = [
         (images("snow", 150), UNDECIDED, 1, UNDECIDED, 1),
         (images("snow", 50, seed=2), UNDECIDED, 1, UNDECIDED, 0),
-        (images("night", 5), UNDECIDED, 0, 1, 0),
+        (images("night", 20), UNDECIDED, 0, 1, 0),
         (images("dog", 50), UNDECIDED, 0, 0, 0),
     ]
     tags = "snow", "night", "cold"
