@@ -302,10 +302,14 @@ class Recipe(Settings):
         return self.heads[self.joint_head].nets if self.joint_head else []
 
     @property
+    def is_frozen(self) -> bool:
+        """Whether no net is fine-tuned."""
+        return not any(map(self.is_tuned, self.nets))
+
+    @property
     def taggers(self) -> list[str]:
         """The heads that also learn from tags and from images of no class: on frozen nets only."""
-        is_frozen = not any(map(self.is_tuned, self.nets))
-        return [name for name, head in self.heads.items() if head.kind == "anchored" and is_frozen]
+        return [n for n, head in self.heads.items() if head.kind == "anchored" and self.is_frozen]
 
     def is_tuned(self, net: str) -> bool:
         """Whether the weights of `net` are trained, alone or end to end."""
@@ -324,6 +328,6 @@ class Recipe(Settings):
     def _check_training(self) -> Self:
         if self.end_to_end and (self.joint_solver is None or len(self.candidates) > 1):
             raise ValueError("end_to_end needs joint_solver, and one fusion as default_head")
-        if self.folds and any(map(self.is_tuned, self.nets)):
+        if self.folds and not self.is_frozen:
             raise ValueError("a fine-tuned net has seen every fold: use validation, not folds")
         return self

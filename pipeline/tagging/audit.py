@@ -57,7 +57,7 @@ def audit(
         out: a CSV file, in place of stdout.
     """
     recipe = load_recipe(recipe_name, dataset)
-    if any(map(recipe.is_tuned, recipe.nets)):
+    if not recipe.is_frozen:
         raise UserError(
             f"Recipe {recipe_name} fine-tunes a net, which would memorise the wrong labels: "
             "use a frozen recipe, such as frozen-siglip or frozen-fast."

@@ -158,10 +158,10 @@ def _with_labels(
 
     The scores stay the model's. Copies of an image whose labels disagree are left to the model.
     """
-    if (split := predictor.labelled_images()) is None:
+    if (rows := predictor.labelled_images()) is None:
         yield from answers
         return
-    rows, given = split.all_rows, defaultdict(set)
+    given = defaultdict(set)
     names = (*predictor.classes, UNKNOWN, "")
     for key, label, tags in zip(
         as_image_hashes(rows.hashes), rows.labels, rows.tag_answers, strict=True

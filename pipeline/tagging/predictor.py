@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property, partial
 from itertools import chain, count
 from pathlib import Path
@@ -12,7 +13,7 @@ from PIL import Image
 from torch import Tensor
 
 from pipeline.config.schema import Views
-from pipeline.datasets.split import Split, read_classes, read_split, short_names
+from pipeline.datasets.split import NO_SAMPLES, Samples, read_classes, read_split, short_names
 from pipeline.encoding.extraction import Encoded, Encoder, encode
 from pipeline.encoding.lazy_net import LazyNet
 from pipeline.experiments.run import Run
@@ -122,11 +123,16 @@ class Predictor:
         predictor._run = run
         return predictor
 
-    def labelled_images(self) -> Split | None:
-        """The images whose labels `pipeline predict` gives in place of this run's answers."""
-        if self._run and self.classifier.info.get("keeps_labels"):
-            return read_split(self._run.split_path, Path())
-        return None
+    def labelled_images(self) -> Samples | None:
+        """The images whose labels `pipeline predict` gives in place of this run's answers.
+
+        Heads other than the tagger serve comparisons, so they answer a dataset's own test part.
+        """
+        if not (self._run and self.classifier.info.get("keeps_labels")):
+            return None
+        split = read_split(self._run.split_path, Path())
+        is_whole = split.was_undivided or self.classifier.info.get("is_tagger")
+        return (split if is_whole else replace(split, test=NO_SAMPLES)).all_rows
 
     def with_head(self, head: Head) -> "Predictor":
         """The same nets under a `head` of your own, uncalibrated."""

@@ -99,7 +99,12 @@ def test_a_run_and_its_export_give_their_figures_and_answers(project, expected, 
         assert_same_answers(project.predict("library", *source), stored["rows"])
 
 
-@pytest.mark.parametrize("name", RUNS)
+def test_repeating_a_reviews_run_learns_its_unknown_rows(project, expected):
+    project.ok("run", *expected["runs"]["reviewed"]["words"], "--name", "reviewed")
+    assert project.evaluate("--run", "reviewed")["unknown"]["n_of_no_class"] > 0
+
+
+@pytest.mark.parametrize("name", [name for name in RUNS if name != "reviewed"])
 def test_repeating_a_run_computes_nothing_again(project, expected, name):
     def results():
         files = (*Path("workspace").rglob("*.safetensors"), *Path().glob("**/*features*/**/*.h5"))

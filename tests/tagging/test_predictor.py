@@ -148,7 +148,7 @@ def test_an_exported_model_is_scored_on_new_pictures_by_class_name(finished):
     Path("new/Forest/broken.jpg").write_text("<html>")
     figures = project.evaluate(*model, "new")
     assert (figures["top1"], figures["n_test"], figures["not_in_model"]) == (75, 4, {"desert": 1})
-    assert "no such class: desert (1)" in project.ok("evaluate", *model, "new").stdout
+    assert "no such class or tag: desert (1)" in project.ok("evaluate", *model, "new").stdout
     shutil.rmtree("new/Forest")
     assert "no picture of the model's classes" in project.fails("evaluate", *model, "new")
     assert "together" in project.fails("evaluate", "--dataset", "new")

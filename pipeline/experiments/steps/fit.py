@@ -55,11 +55,7 @@ def fit_heads(results: Results, specs: Mapping[str, HeadSpec]) -> dict[str, Info
                 f"{len(ignored)} of {len(whole.classes)} class names, such as {ignored[0]!r}, do "
                 "not describe their images: those classes are learnt from their labels alone."
             )
-        if (
-            whole.was_undivided
-            and whole.test
-            and not any(map(run.recipe.is_tuned, run.recipe.nets))
-        ):
+        if whole.was_undivided and whole.test and run.recipe.is_frozen:
             rows = whole.with_parts({**whole.parts, "val": NO_SAMPLES}).all_rows
             shipped = _fit(results, name, spec, replace(whole, train=rows, test=NO_SAMPLES))
             state |= shipped.state_dict(prefix=f"{SHIPPED}.")
@@ -87,7 +83,8 @@ def _fit(results: Results, name: str, spec: HeadSpec, split: Split) -> Classifie
         data = FitData.of(split, results.stores, run.recipe, run.record.request.seed)
         is_joint = name == run.recipe.joint_head
         classifier = _joint_classifier(run, spec, data) if is_joint else fit_classifier(spec, data)
-    classifier.info |= {"witnesses": train_hashes(split.train), "keeps_labels": not split.official}
+    classifier.info["witnesses"] = train_hashes(split.train)
+    classifier.info["keeps_labels"] = run.recipe.is_frozen and not split.official
     return classifier
 
 

@@ -155,7 +155,7 @@ def test_from_a_folder_to_a_model_with_a_kill_on_the_way(project, tiny_siglip):
         finish.write_tags(review)
         assert not finish.export_model(review).is_calibrated
         model = "--model", "labels-model.safetensors"
-        assert "spot-check" in project.fails("predict", "photos", *model, "--precision", 0.5)
+        assert "an estimate" in project.ok("predict", "photos", *model, "--precision", 0.5).stderr
         predicted = {row["path"]: row for row in project.predict("photos", *model)}
         rows = csv.DictReader(Path("labels-tags.csv").read_text().splitlines())
         guessed = [row for row in rows if row["source"] == "model"]
