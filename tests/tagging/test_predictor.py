@@ -150,7 +150,7 @@ def test_an_exported_model_is_scored_on_new_pictures_by_class_name(finished):
     assert (figures["top1"], figures["n_test"], figures["not_in_model"]) == (75, 4, {"desert": 1})
     assert "no such class or tag: desert (1)" in project.ok("evaluate", *model, "new").stdout
     shutil.rmtree("new/Forest")
-    assert "no picture of the model's classes" in project.fails("evaluate", *model, "new")
+    assert "no image of the model's classes" in project.fails("evaluate", *model, "new")
     assert "together" in project.fails("evaluate", "--dataset", "new")
 
 
