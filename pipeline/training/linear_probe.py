@@ -24,7 +24,7 @@ from pipeline.runtime.device import autocast
 PROBE_ROWS = 20_000  # as many as SUN397 trains on; it bounds the time and the memory
 NORM_ROWS = 400  # enough images for the statistics of batch norm
 CELL_ROWS = 200  # and for D
-DECAY = 0.01  # chosen by benchmarks/finetuning.py
+DECAY = 0.01  # chosen by the cross-validation in docs/accuracy.md
 
 Classifier = nn.Linear | nn.Conv2d
 
@@ -51,7 +51,9 @@ def fit_linear_probes(
         gamma: the weight of the scene coherence loss.
         dtype: the number format to run the net in.
     """
-    means, maps, labels = defaultdict(list), defaultdict(list), []
+    means: dict[nn.Module, list[Tensor]] = defaultdict(list)
+    maps: dict[nn.Module, list[Tensor]] = defaultdict(list)
+    labels = []
 
     def collect(layer: nn.Module, inputs: tuple[Tensor]) -> None:
         x = inputs[0].float()
