@@ -18,9 +18,11 @@ from PIL import Image
 
 CLASSES, LABELS_A_CLASS, FOLDER_FILES, WIDTH = 100, 10, 500, 768
 SHARD_ROWS = 270  # a minute's work on two cores with AVX2
+TAGS = ",".join(f"scene {n}" for n in range(CLASSES))
 COMMANDS = {
     "predict, a new model": ["predict", "photos", "--model", "new.safetensors", "--out", "a.csv"],
     "The same with --precision": ["predict", "photos", "--precision", "0.9", "--out", "a.csv"],
+    "predict, 100 tags": ["predict", "photos", "--tags", TAGS, "--out", "a.csv"],
     "search, a new phrase": ["search", "photos", "--text"],
 }
 
@@ -88,7 +90,7 @@ def main(sizes: str) -> None:
             if not stored:
                 measure("-m", "pipeline", "run", "--dataset", "labels.csv")
                 measure("-m", "pipeline", "export", "new.safetensors")
-            measure("-m", "pipeline", "predict", "photos", "--labels", "sea,wood", "--out", "a.csv")
+            measure("-m", "pipeline", "predict", "photos", "--tags", TAGS, "--out", "a.csv")
             for name, words in COMMANDS.items():
                 phrase = [f"{size} red barns"] if words[0] == "search" else []
                 seconds, peak = measure("-m", "pipeline", *words, *phrase)

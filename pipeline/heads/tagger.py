@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from pipeline.config.loading import load_recipe
-from pipeline.config.schema import HeadSpec, Recipe
+from pipeline.config.schema import HeadSettings, HeadSpec, Recipe
 from pipeline.datasets.split import UNDECIDED, Samples, Split, short_names
 from pipeline.datasets.splitting import fold_numbers
 from pipeline.heads.anchored import AnchoredHead, name_classifier
@@ -79,7 +79,7 @@ def fit_tagger(
     if split.tags:
         classifier.tags = TagHead.named(name, text, split.tags)
         if (rows.tag_answers >= 0).any():
-            _fit_tags(classifier, x, split, recipe.folds)
+            _fit_tags(classifier, x, split, recipe.folds or 0)
     classifier.info |= {"is_tagger": True, "n_labels": len(rows), "tags": short_names(split.tags)}
     classifier.info["has_classes"] = bool(split.classes)
     return Tagger(classifier.eval(), held_out, scores)
@@ -89,7 +89,7 @@ def _fit_classes(
     text: TextEncoder,
     split: Split,
     stores: Mapping[str, FeatureStore],
-    settings: HeadSpec,
+    settings: HeadSettings,
     recipe: Recipe,
 ) -> Tagger:
     """With examples of fewer than two classes, the head is the zero-shot classifier."""

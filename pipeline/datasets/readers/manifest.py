@@ -112,11 +112,17 @@ def _tag_answers(
         is_one_hot = len(tags) > 1 and ones <= ({1} if len(tags) == len(table.binary) else {0, 1})
         return ({}, True) if is_one_hot else (tags, False)
     column, label_in = "tags" if "tags" in table.written else "label", cache(label_in_cell)
-    cells = {label_in(row[column]) for _, row in rows}
-    separator = r"\|" if column == "tags" or any("|" in cell for cell in cells) else ""
+    distinct = {label_in(row[column]) for _, row in rows}
+    separator = r"\|" if column == "tags" or any("|" in cell for cell in distinct) else ""
     is_plural = table.written[column].casefold() in ("tags", "labels") and not table.is_predictions
-    if is_plural and (several := first_with_several(sorted(cells))) and "|" not in "".join(cells):
-        separator = "[,;]" if re.search("[,;]", "".join(cells)) else " " if " " in several else ""
+    if (
+        is_plural
+        and (several := first_with_several(sorted(distinct)))
+        and "|" not in "".join(distinct)
+    ):
+        separator = (
+            "[,;]" if re.search("[,;]", "".join(distinct)) else " " if " " in several else ""
+        )
     if not separator:
         return tags, True
     # A list is complete, so it is a no for every other tag. A blank cell is undecided.
