@@ -9,8 +9,8 @@ where s compares the names' logits with a reference. Labels correct it by logist
     f'(x) = (1 + SLOPE a) f(x) + BIAS b + WEIGHT w . (x - mean)
 
 with the least summed log loss + (a^2 + b^2 + |w|^2) / 2. Unlike a discriminant, that is not biased
-by labels that were picked for their scores. `benchmarks/tagger.py --tune` shows the figures on the
-training halves, which chose the constants.
+by labels that were picked for their scores. The constants were chosen on the training halves of the
+sets of `benchmarks/tagger.py`.
 """
 
 from collections.abc import Mapping, Sequence

@@ -151,7 +151,7 @@ def test_what_was_stored_by_file_hash_outlasts_edits(project, monkeypatch):
         project.ok("export", "model.safetensors")
         project.ok("extract-features", "photos")
     (locations.cache() / "images.sqlite").unlink(missing_ok=True)
-    figures, n_train = project.evaluate(), len(stored_split(project.run).train)
+    figures, n_train = project.evaluate(), len(stored_split(project.run).all_rows)
     for keyword in (b"one", b"two"):
         outcome = project.ok("extract-features", "photos")
         assert " 0 newly computed" in outcome.stdout + outcome.stderr
