@@ -6,7 +6,13 @@ from pathlib import Path
 import click
 
 from pipeline.cli.options import float32_option, siglip_option
-from pipeline.cli.predict import label_names, paths_argument, require_present
+from pipeline.cli.predict import (
+    label_names,
+    paths_argument,
+    require_present,
+    tag_names,
+    tags_option,
+)
 from pipeline.runtime.console import log
 from pipeline.runtime.threads import share_one_heap
 
@@ -14,8 +20,9 @@ from pipeline.runtime.threads import share_one_heap
 @click.command()
 @paths_argument
 @click.option("--labels", metavar="A,B,C|FILE", help="The classes to start from.")
-@click.option("--dataset", metavar="D", help="Start from these labelled pictures, as for `run`.")
-@click.option("--run", "run_name", metavar="NAME", help="Start from this run's labelled pictures.")
+@tags_option
+@click.option("--dataset", metavar="D", help="Start from these labelled images, as for `run`.")
+@click.option("--run", "run_name", metavar="NAME", help="Start from this run's labelled images.")
 @click.option(
     "--out",
     type=click.Path(path_type=Path),
@@ -30,6 +37,7 @@ from pipeline.runtime.threads import share_one_heap
 def review(
     paths: tuple[Path, ...],
     labels: str | None,
+    tags: str | None,
     dataset: str | None,
     run_name: str | None,
     out: Path,
@@ -38,7 +46,7 @@ def review(
     siglip: str | None,
     float32: bool,
 ) -> None:
-    """Label and correct pictures in the browser, while a model learns from them.
+    """Label and correct images in the browser, while a model learns from them.
 
     PATHS are image files, folder trees and lists. A CSV of path,label also gives its labels. With
     nothing else to start from, so does a folder of class folders, or else the current run.
@@ -48,7 +56,7 @@ def review(
     if out.suffix.lower() != ".csv":
         raise click.UsageError(f"--out {out} must end in .csv.")
     require_present(paths)
-    names = [] if labels is None else label_names(labels)
+    names, tag_list = [] if labels is None else label_names(labels), tag_names(tags)
     share_one_heap()
     import webbrowser
 
@@ -57,10 +65,10 @@ def review(
     from pipeline.tagging.zero_shot import DualEncoder
 
     model = DualEncoder(siglip, float32)
-    with open_review(paths, out, Sources(names, dataset, run_name), model) as opened:
+    with open_review(paths, out, Sources(names, dataset, run_name, tag_list), model) as opened:
         server = Server(opened, port)
         threading.Thread(target=server.load, daemon=True).start()
-        log(f"{len(opened.library.job_order):,} picture(s). Labels go to {out}. End with Ctrl-C.")
+        log(f"{len(opened.library.job_order):,} image(s). Labels go to {out}. End with Ctrl-C.")
         click.echo(server.address)
         if not no_browser:
             threading.Thread(

@@ -35,7 +35,7 @@ class Vocabulary:
     """General terms for what an image may show, and which of them the `names` mean.
 
     Attributes:
-        entries: unit vectors [entries, dim].
+        entries: unit vectors [entries, dim], of the `words`.
         penalties: [entries], for their logits as rivals of the names. An entry is left out if a
             name means the same, or means a broader term for it.
         is_plain: bool [names], true for a name that lies near some term, as "17" does not.
@@ -49,7 +49,7 @@ class Vocabulary:
         broader = [term for group in groups for term in group["broader"]]
         terms = list(dict.fromkeys([entry for entry, _ in entries] + broader))
         vectors, listed = text([prompt(term) for term in terms]), list(map(wordings, names))
-        self.entries = vectors[: len(entries)]
+        self.entries, self.words = vectors[: len(entries)], [entry for entry, _ in entries]
 
         # Any two prompts have a cosine of about 0.8, so what they share is taken out first.
         centre, own = self.entries.mean(0), text([prompt(w) for each in listed for w in each])

@@ -200,7 +200,7 @@ class Outcomes:
 
     def __init__(self) -> None:
         self.counts: Counter[str] = Counter()
-        self._problems: list[str] = []
+        self.problems: list[str] = []
 
     @contextmanager
     def attempt(self, failure: str, path: str) -> Iterator[None]:
@@ -215,14 +215,14 @@ class Outcomes:
                 raise OSError(error.errno, error.strerror, path) from None
             reason = (error.strerror or str(error)).lower()
         self.counts[failure] += 1
-        self._problems.append(f"{path}: {reason}.")
-        if len(self._problems) <= PROBLEMS_SHOWN:
-            log(f"{failure.capitalize()}: {self._problems[-1]}")
+        self.problems.append(f"{path}: {reason}.")
+        if len(self.problems) <= PROBLEMS_SHOWN:
+            log(f"{failure.capitalize()}: {self.problems[-1]}")
 
     def require(self, message: str, *successes: str) -> Counter[str]:
         """Return the counts. If there were problems and no `successes`, fail with `message`."""
-        if self._problems and not any(self.counts[outcome] for outcome in successes):
-            raise UserError(f"{message}: {self._problems[0]}")
+        if self.problems and not any(self.counts[outcome] for outcome in successes):
+            raise UserError(f"{message}: {self.problems[0]}")
         return +self.counts
 
 

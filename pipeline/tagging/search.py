@@ -1,6 +1,7 @@
 """`pipeline search`: the images that are most like a phrase or some examples."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -29,13 +30,13 @@ def search(
     """
     files, encoders = expand(paths), {NET: model.image_encoder()}
     if isinstance(query, str):
-        vectors = torch.stack([text_query(model.text, text) for text in (query, "blank")])
+        vectors, wants_blanks = text_query(model.text, query), False
     else:
         examples = store_images(encoders, query)
         for n, reason in examples.errors.items():
             raise UserError(f"Cannot read the image {query[n]}: {reason}")
         vectors = F.normalize(F.normalize(examples.table[FEATURE][:, 0]).mean(0, keepdim=True))
-        wants_blanks = any(map(_is_blank, query, examples.hashes))
+        wants_blanks = any(map(is_blank, query, examples.hashes))
     with claim_for_listing(out) as write:
         stored = store_images(encoders, files)
         report_unreadable(stored, files)
@@ -43,21 +44,35 @@ def search(
         firsts = np.unique(stored.rows, return_index=True)[1]  # identical copies share a row
         firsts = firsts[stored.rows[firsts] >= 0]
         written, lines = OutputPaths(out or Path()).written, [csv_line(["path", "score"])]
-        for row in np.lexsort((firsts, -cosines[:, 0].numpy())):
-            n, (score, *as_blank) = firsts[row], cosines[row].tolist()
-            # A blank image is near to every phrase, so it must be nearer to this than to "blank".
-            is_match = score >= as_blank[0] if as_blank else wants_blanks
-            if is_match or not _is_blank(files[n], stored.hashes[n]):
-                lines.append(csv_line([path_cell(written(files[n])), round(score, 6)]))
-            if len(lines) > top:
-                break
+        for n, score in islice(matches(firsts, cosines, files, stored.hashes, wants_blanks), top):
+            lines.append(csv_line([path_cell(written(files[n])), round(score, 6)]))
         write(line.encode() for line in lines)
 
 
+def matches(
+    numbers: np.ndarray,
+    cosines: torch.Tensor,
+    files: Sequence[str],
+    hashes: np.ndarray,
+    wants_blanks: bool,
+) -> Iterator[tuple[int, float]]:
+    """Yield the images `numbers` with their scores, best first, without unwanted blank ones.
+
+    `cosines` [numbers, 1 or 2] are to the examples' mean, or to the vectors of `text_query`.
+    """
+    for row in np.lexsort((numbers, -cosines[:, 0].numpy())):
+        n, (score, *as_blank) = int(numbers[row]), cosines[row].tolist()
+        # A blank image is near to every phrase, so it must be nearer to this than to "blank".
+        is_match = score >= as_blank[0] if as_blank else wants_blanks
+        if is_match or not is_blank(files[n], hashes[n]):
+            yield n, score
+
+
 def text_query(encoder: TextEncoder, text: str) -> torch.Tensor:
-    """The unit vector [dim] of the phrase `text`."""
-    return encoder([" ".join(text.lower().split())])[0]
+    """The unit vectors [2, dim] of the phrase `text`, and of "blank"."""
+    return torch.cat([encoder([" ".join(each.lower().split())]) for each in (text, "blank")])
 
 
-def _is_blank(file: str, image_hash: bytes) -> bool:
+def is_blank(file: str, image_hash: bytes) -> bool:
+    """Whether the image `file` is of one brightness throughout."""
     return np.ptp(luma_of(load_signatures(Path(), {image_hash.decode(): file}))) <= BLANK_RANGE

@@ -99,7 +99,7 @@ def test_run_and_review_fit_the_same_model(project, tiny_siglip):
     with open_review([Path("photos/test")], Path("labels.csv"), Sources(), siglip) as review:
         review.library.load([], lambda: None)
         review.refit()
-    ours = siglip.predictor(review.model.classifier, review.model.classes).predict(
+    ours = siglip.predictor(review.now.model.classifier, review.now.model.classes).predict(
         review.library.files, 2
     )
     theirs = Predictor.from_run().predict(review.library.files, 2)

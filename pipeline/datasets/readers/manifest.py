@@ -32,7 +32,7 @@ def list_manifest(file: Path) -> Listing:
     """The rows of the table in `file` that hold a label. It may be one that `predict` wrote."""
     table, label_in = read_table(file, REQUIRED), cache(label_in_cell)
     listed = [(n, row) for n, row in table.rows if not (table.is_predictions and row["error"])]
-    tags, has_classes = _tag_answers(file, table, listed)
+    tags, has_classes = tag_answers(file, table, listed)
     tagged = {number for answers in tags.values() for number in answers}
     rows: list[tuple[str, str, str]] = []  # part, path as written, label
     first_lines: dict[str, int] = {}
@@ -94,7 +94,7 @@ def _is_sure(row: Mapping[str, str]) -> bool:
     return row.get("source", ABSTAINED) != ABSTAINED
 
 
-def _tag_answers(
+def tag_answers(
     file: Path, table: ImageTable, rows: Sequence[Row]
 ) -> tuple[dict[str, dict[int, bool]], bool]:
     """Each tag's answers by line, and whether the label column holds classes."""

@@ -3,7 +3,8 @@
 import hashlib
 import os
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +15,7 @@ from torch import Tensor
 from pipeline.datasets.duplicates import MAX_SEARCHED, with_groups
 from pipeline.datasets.split import HASH_DTYPE, NO_SAMPLES, Samples, Split
 from pipeline.encoding.extraction import Encoder, fill
-from pipeline.images.decode import failure_reason
+from pipeline.images.decode import UnreadableImage, failure_reason, open_image
 from pipeline.images.identity import image_hashes
 from pipeline.runtime.errors import UserError
 from pipeline.store.artefacts import digest
@@ -31,8 +32,8 @@ EARLY_IMAGES = 48  # computed after each part, so that a new library is usable a
 class Library:
     """Images, numbered in a random order that depends on their keys alone.
 
-    Spot checks draw in that order, and features are computed in it, so the images that are ready
-    are spread over the library. Arrays are [images] unless stated.
+    Features are computed in that order, so those that are ready are a random sample. Arrays are
+    [images] unless stated.
 
     Args:
         files: the images to tag, by key.
@@ -41,7 +42,7 @@ class Library:
 
     Attributes:
         in_job: bool, true for the images to tag.
-        job_id: changes with the images to tag.
+        job_id: changes with the net, and the number of images to tag.
         ready: bool, true once an image has its vector.
         vectors: float16 [images, dim] at unit length.
         hashes: each file's content hash, once it is known.
@@ -70,7 +71,7 @@ class Library:
         self.number_of = {key: n for n, key in enumerate(self.keys)}
         self.job_order = [self.number_of[key] for key in files]
         self.in_job = np.array([key in files for key in self.keys])
-        self.job_id = digest([key for key in self.keys if key in files])
+        self.job_id = digest(len(files), self.siglip.spec.arch, self.siglip.float32)
         self.ready = np.zeros(len(self), bool)
         self.vectors = torch.empty(len(self), 0, dtype=torch.float16)
         self.hashes, self.bursts = np.zeros(len(self), HASH_DTYPE), np.arange(len(self))
@@ -87,6 +88,38 @@ class Library:
         mask = np.zeros(len(self), bool)
         mask[list(self.errors)] = True
         return mask
+
+    def numbers(self, keys: Iterable[str]) -> np.ndarray:
+        """The numbers of those `keys` that are in the library."""
+        return np.array([self.number_of[key] for key in keys if key in self.number_of], int)
+
+    def mask(self, keys: Iterable[str]) -> np.ndarray:
+        """bool [images], true for the `keys`."""
+        return np.bincount(self.numbers(keys), minlength=len(self)) > 0
+
+    def checked(self, number: int) -> int:
+        """`number`, if it is that of an image."""
+        if not 0 <= number < len(self):
+            raise UserError(f"There is no image {number}.")
+        return number
+
+    def find(self, number: int, image: str) -> str:
+        """The key of the image `number`, or else of one with the hash `image`, or ""."""
+        if not image or image.encode() in self.hashes[number : number + 1]:
+            return self.keys[self.checked(number)]
+        found = np.flatnonzero(self.hashes == image.encode())
+        if not len(found) and self.stage == "checking":
+            raise UserError("The files are still being checked.")
+        return self.keys[found[0]] if len(found) else ""
+
+    def recover(self, among: np.ndarray | None = None) -> bool:
+        """Try the unreadable images (`among` a mask) again. Returns whether any can be read now."""
+        before = list(self.errors)
+        for n in (n for n in before if among is None or among[n]):
+            with suppress(UnreadableImage):
+                open_image(self.files[n], at_least=1)
+                self.errors.pop(n, None)
+        return len(self.errors) < len(before)
 
     def add(self, numbers: np.ndarray, features: np.ndarray) -> None:
         """Give the images `numbers` their `features`, float32 [len(numbers), dim]."""
@@ -105,18 +138,20 @@ class Library:
         """The float32 vectors [len(numbers), dim] of the images `numbers`."""
         return self.vectors.index_select(0, torch.from_numpy(numbers)).float()
 
-    def load(self, first: Sequence[int], notify: Callable[[], None]) -> None:
+    def load(self, first: Iterable[str], notify: Callable[[], None]) -> None:
         """Read the stored vectors, and compute and store the others.
 
-        The images `first` come first. `notify` is called whenever more images are ready.
+        The images of the keys `first` come first. `notify` is called when more are ready.
         """
         encoder = self.siglip.image_encoder()
         store = SharedStore(encoder.key)
-        order = np.argsort(~np.isin(np.arange(len(self)), first), kind="stable")
-        size = FIRST_PART
-        while self.n_checked < len(self):
-            self._check(order[self.n_checked : self.n_checked + size])
-            missing = self._take_stored(store, order[: self.n_checked])
+        order = np.argsort(~self.mask(first), kind="stable")
+        order, done, size = order[~(self.ready | self.unreadable)[order]], 0, FIRST_PART
+        self.n_checked = len(self) - len(order)
+        while done < len(order):
+            self._check(order[done : done + size])
+            done += size
+            missing = self._take_stored(store, order[:done])
             self.stage = "checking" if self.n_checked < len(self) else "computing"
             notify()
             self._compute(encoder, store, missing[:EARLY_IMAGES], notify)
@@ -163,9 +198,8 @@ class Library:
         if len(ready):
             rows = Samples([self.files[n] for n in ready], np.zeros_like(ready), self.hashes[ready])
             split = with_groups(Split("", 1, Path(), (), rows, NO_SAMPLES, NO_SAMPLES, ""))
-            _, firsts, places = np.unique(
-                split.train.groups, return_index=True, return_inverse=True
-            )
+            groups = split.train.groups
+            _, firsts, places = np.unique(groups, return_index=True, return_inverse=True)
             bursts = np.arange(len(self))
             bursts[ready] = ready[firsts[places]]
             self.bursts = bursts

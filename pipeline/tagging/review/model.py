@@ -1,36 +1,28 @@
 """The tagger of a review's labels, and its guess for every image that is ready."""
 
-from collections.abc import Sequence
 from dataclasses import replace
+from itertools import compress
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from pipeline.datasets.duplicates import train_hashes
-from pipeline.datasets.split import NO_CLASS, Samples, names_only
-from pipeline.datasets.split import UNDECIDED as UNDECIDED
+from pipeline.datasets.split import NO_CLASS, UNDECIDED, Samples, names_only
 from pipeline.heads.label_errors import LabelCheck, check_scores, limited_rows
 from pipeline.heads.tagger import Tagger, fit_tagger
 from pipeline.store.features import FeatureStore
-from pipeline.tagging.review.library import Library
 from pipeline.tagging.search import NET
+
+if TYPE_CHECKING:
+    from pipeline.tagging.review.groups import Snapshot
 
 
 class Model:
-    """The model that `run` would fit on the same labels. Arrays are [images] unless stated.
+    """The model that `run` would fit on all labels of `now`. It reuses an `earlier` one's work.
 
-    In arrays of class numbers, the number of classes stands for none of them.
-
-    Args:
-        library: the images.
-        classes: the class names, which may be none if there are `tags`.
-        given: int, the person's classes.
-        latest: the images that have any label, the latest decision first.
-        random: bool, true for a random sample of the library. Only it calibrates.
-        earlier: the last model of this library, whose work on the names is reused.
-        tags: the names of the free-standing tags.
-        given_tags: int8 [images, tags]: 1, 0 or UNDECIDED.
+    Arrays are [images]. In those of classes, the number of classes stands for none of them.
 
     Attributes:
         classifier: the model, ready for `DualEncoder.predictor`.
@@ -42,28 +34,21 @@ class Model:
     """
 
     @torch.no_grad()
-    def __init__(
-        self,
-        library: Library,
-        classes: Sequence[str],
-        given: np.ndarray,
-        latest: np.ndarray,
-        random: np.ndarray,
-        earlier: "Model | None" = None,
-        tags: Sequence[str] = (),
-        given_tags: np.ndarray | None = None,
-    ) -> None:
-        self.library, self.classes, self.tags, self.given = (
-            library,
-            tuple(classes),
-            tuple(tags),
-            given,
-        )
-        ready = library.ready.copy()
-        latest = latest[ready[latest]]
-        numbers = limited_rows(latest, given)
-        tagger = self._fit(numbers, random, given_tags)
-        self.classifier = classifier = tagger.classifier
+    def __init__(self, now: "Snapshot", earlier: "Model | None" = None) -> None:
+        library, classes, tags = now.library, now.record.classes, now.record.tags
+        self.library, self.classes, self.tags = library, classes, tags
+        (group, *others), ready, picked = now.groups.values(), library.ready.copy(), now.picked()
+        answers = [np.where(each.given < 0, UNDECIDED, each.given == 0) for each in others]
+        given_tags = np.array(answers, np.int8).reshape(-1, len(library)).T
+        latest = library.numbers(dict.fromkeys(key for key, _ in reversed(list(now.labels))))
+        latest, asked = latest[ready[latest]], group.asked
+        old = np.flatnonzero(ready & (asked < len(classes)))
+        self.given = np.where(asked < len(classes), UNDECIDED, group.given).astype(np.int64)
+        tagger, numbers = self._fit(latest, picked, given_tags)
+        if len(old):  # an older "none" counts unless the best class is a newer one
+            best = torch.cat([self._class_scores(x).argmax(1) for _, x in library.chunks(old)])
+            self.given[old[best.numpy() < asked[old]]] = len(classes)
+            tagger, numbers = self._fit(latest, picked, given_tags)
         self.check = self._check_labels(tagger, numbers, np.setdiff1d(latest, numbers))
 
         # The comparison with the vocabulary is most of the work, and no label changes it.
@@ -75,14 +60,22 @@ class Model:
         self.confidence, self.best_scores = np.zeros((2, len(library)), np.float32)
         self.tag_scores = np.full((len(library), len(tags)), np.nan, np.float32)
         for part, x in library.chunks(np.flatnonzero(ready)):
-            if classifier.tags:
-                self.tag_scores[part] = classifier.tags.log_odds(x).sigmoid().numpy()
+            if self.classifier.tags:
+                self.tag_scores[part] = self.classifier.tags.log_odds(x).sigmoid().numpy()
             if classes:
                 of_any, by_class = self._probabilities(part, x)
                 best, guesses = by_class.max(1)
                 self.best_scores[part] = (best if len(classes) > 1 else of_any).numpy()
                 self.guesses[part] = guesses.where(of_any >= 0.5, len(classes)).numpy()
                 self.confidence[part] = (of_any * best).where(of_any >= 0.5, 1 - of_any).numpy()
+
+    def answers(self, column: str) -> tuple[np.ndarray, np.ndarray]:
+        """The guesses and their confidence for the tag `column`, with 0 for yes, or the classes."""
+        if column not in self.tags:
+            return self.guesses, self.confidence
+        scores = self.tag_scores[:, self.tags.index(column)]
+        guesses = np.where(np.isnan(scores), UNDECIDED, scores < 0.5)
+        return guesses, np.nan_to_num(np.maximum(scores, 1 - scores))
 
     @torch.no_grad()
     def probabilities(self, number: int) -> list[float]:
@@ -102,21 +95,24 @@ class Model:
     def _class_scores(self, x: Tensor) -> Tensor:
         return self.classifier.head.get_submodule("linear")(x)
 
-    def _fit(self, numbers: np.ndarray, random: np.ndarray, tags: np.ndarray | None) -> Tagger:
-        library, given, store = self.library, self.given[numbers], FeatureStore()
-        labels, hashes = (
-            np.where(given == len(self.classes), NO_CLASS, given),
-            library.hashes[numbers],
-        )
+    def _fit(
+        self, latest: np.ndarray, picked: np.ndarray, tags: np.ndarray
+    ) -> tuple[Tagger, np.ndarray]:
+        """Set `classifier`. Also returns the images that it learnt from."""
+        parts = [limited_rows(latest[each[latest] >= 0], each) for each in (self.given, *tags.T)]
+        library, numbers, store = self.library, np.unique(np.concatenate(parts)), FeatureStore()
+        given, hashes = self.given[numbers], library.hashes[numbers]
         if len(numbers):
             store.add_for_now(hashes, {"feature": library.take(numbers)[:, None].numpy()})
         keys, groups = [library.keys[n] for n in numbers], library.hashes[library.bursts[numbers]]
-        rows = Samples(keys, labels, hashes, groups, None if tags is None else tags[numbers])
-        picked = [library.keys[n] for n in numbers[~random[numbers]]]
-        split = replace(names_only(self.classes, self.tags, rows), picked=picked)
+        labels = np.where(given == len(self.classes), NO_CLASS, given)
+        rows = Samples(keys, labels, hashes, groups, tags[numbers] if self.tags else None)
+        split = names_only(self.classes, self.tags, rows)
+        split = replace(split, picked=list(compress(keys, picked[numbers])))
         tagger = fit_tagger(library.siglip.text, split, {NET: store})
-        tagger.classifier.info["witnesses"] = train_hashes(rows)
-        return tagger
+        self.classifier = tagger.classifier
+        self.classifier.info["witnesses"] = train_hashes(rows)
+        return tagger, numbers
 
     def _check_labels(self, tagger: Tagger, numbers: np.ndarray, unused: np.ndarray) -> LabelCheck:
         """`numbers` were fitted on, and `unused` are the labelled images that were too many."""

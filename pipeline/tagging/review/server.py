@@ -1,18 +1,21 @@
 """The review's web server, for one person on this machine.
 
-Everything lies under a random token, and no route takes a path: a picture is asked for by number.
+Everything lies under a random token, and an image is asked for by number.
 """
 
 import io
+import mimetypes
 import re
 import secrets
 import socket
 import threading
+import time
 import traceback
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from dataclasses import dataclass
-from functools import lru_cache
-from importlib.resources import files
+from functools import lru_cache, partial
+from pathlib import Path
 from typing import Any, Literal
 
 import uvicorn
@@ -24,15 +27,17 @@ from starlette.datastructures import Headers
 from starlette.requests import Request
 from starlette.responses import JSONResponse, PlainTextResponse, RedirectResponse, Response
 from starlette.routing import Mount, Route
+from starlette.staticfiles import StaticFiles
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from pipeline.images.decode import UnreadableImage, open_image
 from pipeline.runtime.console import log
 from pipeline.runtime.errors import UserError
-from pipeline.store.artefacts import Info
-from pipeline.tagging.review import finish, views
+from pipeline.store.artefacts import Info, digest
+from pipeline.tagging.review import views
+from pipeline.tagging.review.finish import Finish, output_paths
 from pipeline.tagging.review.labelling import Decision, Review
-from pipeline.tagging.review.model import UNDECIDED
+from pipeline.tagging.review.labels import CLASSES
 
 LOOPBACK = "127.0.0.1"
 # Any port, as SSH may forward from another one.
@@ -45,99 +50,76 @@ HEADERS = {
     "x-content-type-options": "nosniff",
     "cache-control": "no-store",  # no thumbnail of a private photo stays in the browser's folder
 }
-MEDIA_TYPES = {
-    "html": "text/html",
-    "css": "text/css",
-    "js": "text/javascript",
-    "svg": "image/svg+xml",
-}
 SIDES = {"small": 400, "large": 1600}  # pixels on the long side
 THUMBNAILS_KEPT = 2000
+PORTS = range(20_000, 30_000)  # below those that systems hand out themselves
+RETRY_SECONDS = 3  # for unreadable images; up to 100 times that, if a try takes long
+Action = Literal["add", "add tag", "rename", "merge", "delete"]
 
 
 @dataclass
 class Api:
     """The calls that the page makes. Each takes the fields of a JSON object, and returns one.
 
-    Attributes:
-        review: what they work on.
-        problems: why the "features" or the "model" stopped, where they did.
+    `problems` says why the "features" or the "model" stopped, where they did.
     """
 
     review: Review
     problems: dict[str, str]
 
-    def status(self, ids: list[int]) -> Info:
-        """The review's state, and the present labels of the pictures `ids`."""
-        problems = list(self.problems.values())
+    @property
+    def id(self) -> str:
+        """The same for every review of this labels file."""
+        return digest(str(self.review.file.path.resolve()))
+
+    def status(self, ids: list[int], column: str = CLASSES) -> Info:
+        """The review's state, and the `cards` of the images `ids` as they are now."""
+        review, problems = self.review, list(self.problems.values())
         try:
-            self.review.read_edits()
+            review.read_edits()
         except (UserError, OSError) as error:
             problems.append(f"Nothing can be saved now. {_reason(error)}")
-        tags, numbers = self.review.tags, map(self.review.checked_number, ids)
-        given = {
-            n: None if tags.given[n] == UNDECIDED else tags.names[tags.given[n]] for n in numbers
-        }
-        paths = {"tags": finish.tags_path(self.review), "model": finish.model_path(self.review)}
-        outputs = {what: views.printable(str(path)) for what, path in paths.items()}
-        return views.status(self.review) | {
-            "labels": given,
-            "problems": problems,
-            "outputs": outputs,
-        }
-
-    def page(self, view: views.View) -> Info:
-        """The next page of `view`."""
-        return views.page(self.review, view)
-
-    def scores(self, id: int) -> Info:
-        """The best classes of the picture `id`."""
-        return {"scores": views.scores(self.review, id)}
+        found, groups = views.status(review), review.now.groups
+        cards = views.cards(review, ids, groups.get(column, groups[CLASSES]))
+        outputs = {what: views.printable(str(path)) for what, path in output_paths(review).items()}
+        return found | {"id": self.id, "cards": cards, "problems": problems, "outputs": outputs}
 
     def decide(self, decisions: list[Decision], keep: bool = False) -> Info:
         """As `Review.decide(decisions, keep)`."""
-        change, conflicts = self.review.decide(decisions, keep)
-        labels = self.review.tags.labels
-        now = {each.id: labels.get(self.review.library.keys[each.id]) for each in decisions}
-        return {"change": change, "conflicts": conflicts, "labels": now}
+        return dict(zip(("change", "conflicts"), self.review.decide(decisions, keep), strict=True))
 
-    def classes(
-        self, action: Literal["add", "rename", "merge", "delete"], name: str, to: str = ""
-    ) -> Info:
-        """Do `action` to the class `name`. It is renamed `to`, or merged into that."""
-        before = self.review.tags.names
-        match action:
-            case "add":
-                change = self.review.add_class(name)
-            case "rename":
-                change = self.review.rename_class(name, to)
-            case "merge":
-                change = self.review.merge_class(name, to)
-            case "delete":
-                change = self.review.delete_class(name)
-        new = [each for each in self.review.tags.names if each not in before]
-        return {"change": change, "name": to if action == "merge" else (new or [name])[-1]}
-
-    def undo(self, change: int) -> Info:
-        """Take back the `change` that an earlier call returned."""
-        self.review.undo(change)
-        return {}
+    def classes(self, action: Action, name: str, to: str = "") -> Info:
+        """Do `action` to the class or tag `name`. It is renamed `to`, or merged into that."""
+        review, before = self.review, self.review.now.record.all_names
+        if action == "rename":
+            change = review.rename(name, to)
+        elif action in ("merge", "delete"):
+            change = review.merge(name, to or None)
+        else:
+            change = review.add(name, action == "add tag")
+        new = [each for each in review.now.record.all_names if each not in before]
+        return {"change": change, "name": (new or [review.now.record.current(name)])[0]}
 
     def finish(self, what: Literal["tags", "keywords", "model"]) -> Info:
         """Write `what`."""
-        if what == "model":
-            classifier = finish.export_model(self.review)
-            log(f"Wrote {finish.model_path(self.review)}.")
-            return {"calibrated_on": len(classifier.held_out_correct)}
+        finish = Finish(self.review)
         if what == "keywords":
-            return dict(finish.write_keywords(self.review))
-        counts = finish.write_tags(self.review)
-        log(f"Wrote {finish.tags_path(self.review)}.")
-        return dict(counts)
+            outcomes = finish.write_keywords()
+            problems = list(map(views.printable, outcomes.problems))
+            return {"counts": outcomes.counts, "problems": problems}
+        if what == "model":
+            found = {"calibrated_on": len(finish.export_model().held_out_correct)}
+        else:
+            found = dict(finish.write_tags())
+        log(f"Wrote {output_paths(self.review)[what]}.")
+        return found
 
 
 class Server:
-    """Serves `review` on a `port` of the loopback address; 0 takes a free one.
+    """Serves `review` on a `port` of the loopback address.
+
+    Port 0 is the same for each labels file if that is free, as only pages of one port can tell each
+    other the new token after a restart.
 
     Attributes:
         address: the page's, with the token.
@@ -146,30 +128,25 @@ class Server:
     """
 
     def __init__(self, review: Review, port: int = 0) -> None:
-        try:
-            self._socket = socket.create_server((LOOPBACK, port))
-        except OSError as error:
-            reason = str(error.strerror).partition(" (")[0]
-            raise UserError(
-                f"Cannot listen on port {port}: {reason}. Choose another --port."
-            ) from None
+        self._review = review
+        self._api = api = Api(review, {})
+        self._socket = _listen(port, PORTS[int(api.id, 16) % len(PORTS)])
         # Without this, each answer's body waits 40 ms for its headers to be acknowledged.
         self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        self._review, self._api = review, Api(review, {})
         self._token, ticket = secrets.token_urlsafe(24), secrets.token_urlsafe(24)
         self._tickets = {ticket}
         origin = f"http://{LOOPBACK}:{self._socket.getsockname()[1]}"
         self.address, self.launch_address = f"{origin}/{self._token}/", f"{origin}/{ticket}"
         self._thumbnail = lru_cache(THUMBNAILS_KEPT)(self._jpeg)
 
-        calls = "status", "page", "scores", "decide", "classes", "undo", "finish"
+        mimetypes.add_type("text/javascript", ".js")  # Windows may have it as plain text
+        methods = api.status, api.decide, api.classes, api.finish, review.undo, review.learn
+        calls: dict[str, Callable] = {method.__name__: method for method in methods}
+        calls |= {f.__name__: partial(f, review) for f in (views.page, views.scores, views.suggest)}
         routes = [
-            *(
-                Route(f"/api/{n}", _endpoint(getattr(self._api, n)), methods=["POST"])
-                for n in calls
-            ),
+            *(Route(f"/api/{n}", _endpoint(call), methods=["POST"]) for n, call in calls.items()),
             Route("/pictures/{number:int}/{size}", self._picture),
-            *_page_routes(),
+            Mount("/", StaticFiles(directory=Path(__file__).with_name("page"), html=True)),
         ]
         self._app: ASGIApp = Starlette(routes=[Mount(f"/{self._token}", routes=routes)])
         options: dict[str, Any] = {"log_config": None, "access_log": False, "proxy_headers": False}
@@ -189,15 +166,22 @@ class Server:
         self._server.should_exit = True
 
     def load(self) -> None:
-        """Get the library's vectors, then its bursts. It needs its own thread."""
-        review = self._review
+        """Get the library's vectors and bursts, and try unreadable images again, until `stop`."""
+        review, library = self._review, self._review.library
 
         def work() -> None:
-            review.library.load(review.tags.latest.tolist(), review.library_changed)
-            review.library.find_bursts()
+            if not (library.ready | library.unreadable).all():
+                library.load([key for key, _ in review.now.labels], review.library_changed)
+                library.find_bursts()
             review.library_changed()
 
         self._reporting("features", work)
+        began = time.monotonic()
+        while not self._server.should_exit:
+            time.sleep(RETRY_SECONDS * min(1 + 5 * (time.monotonic() - began), 100))
+            began = time.monotonic()
+            if library.recover():
+                self._reporting("features", work)
 
     def _learn(self) -> None:
         while not self._server.should_exit:
@@ -237,7 +221,7 @@ class Server:
         number, side = request.path_params["number"], SIDES.get(request.path_params["size"])
         library = self._review.library
         if number >= len(library) or side is None:
-            return PlainTextResponse("There is no such picture.", 404)
+            return PlainTextResponse("There is no such image.", 404)
         try:
             jpeg = (self._thumbnail if side == SIDES["small"] else self._jpeg)(number, side)
         except UnreadableImage as error:
@@ -255,18 +239,17 @@ class Server:
         return buffer.getvalue()
 
 
-def _page_routes() -> list[Route]:
-    routes = []
-    for file in files("pipeline.tagging.review.page").iterdir():
-        if media_type := MEDIA_TYPES.get(file.name.rpartition(".")[2]):
-            response = Response(file.read_bytes(), media_type=media_type)
-            routes.append(
-                Route(f"/{file.name.removesuffix('index.html')}", response, methods=["GET"])
-            )
-    return routes
+def _listen(port: int, preferred: int) -> socket.socket:
+    with suppress(OSError):
+        return socket.create_server((LOOPBACK, port or preferred))
+    try:
+        return socket.create_server((LOOPBACK, port))
+    except OSError as error:
+        reason = str(error.strerror).partition(" (")[0]
+        raise UserError(f"Cannot listen on port {port}: {reason}. Choose another --port.") from None
 
 
-def _endpoint(call: Callable[..., Info]) -> Callable[[Request], Awaitable[Response]]:
+def _endpoint(call: Callable[..., Info | None]) -> Callable[[Request], Awaitable[Response]]:
     checked = validate_call(call)
 
     async def endpoint(request: Request) -> Response:
@@ -275,21 +258,21 @@ def _endpoint(call: Callable[..., Info]) -> Callable[[Request], Awaitable[Respon
         except (ValueError, TypeError):
             return JSONResponse({"error": "The request must be a JSON object."}, 400)
         try:
-            return JSONResponse(await run_in_threadpool(lambda: checked(**fields)))
+            return JSONResponse(await run_in_threadpool(lambda: checked(**fields) or {}))
         except ValidationError as error:
             first = error.errors()[0]
             return JSONResponse({"error": f"{first['loc']}: {first['msg']}."}, 400)
-        except UserError as error:
-            return JSONResponse({"error": _reason(error)}, 400)
-        except OSError as error:
-            return JSONResponse({"error": _reason(error)}, 500)
+        except (UserError, OSError) as error:
+            return JSONResponse(
+                {"error": _reason(error)}, 500 if isinstance(error, OSError) else 400
+            )
 
     return endpoint
 
 
 def _reason(error: Exception) -> str:
-    if isinstance(error, OSError) and error.strerror:
-        return views.printable(
-            f"{error.strerror}: {error.filename}." if error.filename else error.strerror
-        )
-    return views.printable(str(error))
+    if not (isinstance(error, OSError) and error.strerror):
+        return views.printable(str(error))
+    return views.printable(
+        ": ".join(map(str, filter(None, [error.strerror, error.filename]))) + "."
+    )

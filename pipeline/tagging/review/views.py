@@ -1,20 +1,24 @@
-"""What the page shows, as plain data: the grids, one picture's scores, and the review's state."""
+"""What the page shows, as plain data: the grids, one image's scores, and the review's state."""
 
+from collections import Counter
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from typing import Literal
 
 import numpy as np
+import torch
 
+from pipeline.datasets.split import UNDECIDED
+from pipeline.heads.names import Vocabulary
 from pipeline.runtime.errors import UserError
 from pipeline.store.artefacts import Info
+from pipeline.tagging.review.groups import Group
 from pipeline.tagging.review.labelling import Review
-from pipeline.tagging.review.model import UNDECIDED
-from pipeline.tagging.review.tags import Tags
-from pipeline.tagging.search import text_query
+from pipeline.tagging.review.labels import CLASSES
+from pipeline.tagging.review.library import CHUNK_ROWS, Library
+from pipeline.tagging.search import is_blank, matches, text_query
 
-PAGE_SIZE = 24
-SCORES_SHOWN = 6
+PAGE_SIZE, SCORES_SHOWN, NAMES_SUGGESTED = 24, 6, 12
 
 
 @dataclass(frozen=True)
@@ -22,12 +26,13 @@ class View:
     """One grid.
 
     Attributes:
-        kind: the doubtful pictures of all classes ("next") or the pictures of one ("class"), a spot
-            check, the likely wrong labels, or a search by phrase ("text") or by picture ("like").
-        name: for "class", the class or "unknown"; for "text", the phrase.
-        order: for "class", which of its pictures.
-        like: for "like", the picture.
-        seen: the pictures of earlier pages, which are left out.
+        kind: the images of any label ("next") or of one ("class"), a spot check, the likely wrong
+            labels, or a search by phrase ("text") or by image ("like").
+        name: for "class", the label; for "text", the phrase.
+        order: for "class", which of its images.
+        like: for "like", the image.
+        seen: the images of earlier pages, which are left out.
+        column: that of the classes, or a tag.
     """
 
     kind: Literal["next", "class", "check", "wrong", "text", "like"] = "next"
@@ -35,99 +40,129 @@ class View:
     order: Literal["doubtful", "surest", "labelled"] = "doubtful"
     like: int = 0
     seen: list[int] = field(default_factory=list)
+    column: str = CLASSES
 
 
 def page(review: Review, view: View) -> Info:
-    """The `cards` of the next page of `view`, and how many pictures are `left` in it.
+    """The `cards` of the next page of `view`, and how many images are `left` in it.
 
-    `is_waiting` means that the model must first catch up.
+    `is_waiting` means that the model must first catch up. The guesses are for these `names`.
     """
-    tags, library = review.tags, review.library
-    is_waiting = tags.model is None and bool(tags.record.classes)
+    names, group, library = review.now.record.all_names, review.group(view.column), review.library
+    is_waiting = group.model is None and len(group.names) > 1
     unseen = ~library.unreadable
-    unseen[[review.checked_number(n) for n in view.seen]] = False
+    unseen[list(map(library.checked, view.seen))] = False
     guesses: dict[int, str] = {}
     if view.kind == "check":
-        drawn = review.spot_check(PAGE_SIZE)
+        drawn = review.spot_check(view.column, PAGE_SIZE)
         guesses, is_waiting = drawn or {}, drawn is None
         shown = found = np.array(list(guesses), int)
     elif view.kind == "wrong":
-        shown = (found := tags.likely_wrong[unseen[tags.likely_wrong]])[:PAGE_SIZE]
-        if tags.model:
-            guesses = {n: tags.names[tags.model.check.suggestions[n]] for n in shown.tolist()}
+        shown = (found := group.likely_wrong[unseen[group.likely_wrong]])[:PAGE_SIZE]
+        if group.model:
+            guesses = {n: group.names[group.model.check.suggestions[n]] for n in shown.tolist()}
     elif view.kind in ("text", "like"):
-        found, is_waiting = np.flatnonzero(library.ready & unseen), False
-        if view.kind == "text":
-            query = text_query(library.siglip.text, view.name)
-        elif library.ready[review.checked_number(view.like)]:
-            query = library.vectors[view.like].float()
-        else:
-            raise UserError("This picture has no features yet.")
-        shown = tags.nearest(found, query, PAGE_SIZE)
-    elif view.kind == "class" and view.name not in tags.names:
+        found = np.flatnonzero(library.ready & unseen)
+        shown = _nearest(library, view, found) if len(found) else found
+    elif view.kind == "class" and view.name not in group.names:
         raise UserError(f"There is no class {view.name!r}. It may have been renamed or deleted.")
     elif view.kind == "class" and view.order == "labelled":
-        is_listed = unseen & (tags.given == tags.names.index(view.name))
-        found, is_waiting = tags.latest[is_listed[tags.latest]], False
-        shown = found[:PAGE_SIZE]
+        is_listed = unseen & (group.given == group.names.index(view.name))
+        shown = (found := group.latest[is_listed[group.latest]])[:PAGE_SIZE]
     else:
-        in_view = tags.guesses == tags.names.index(view.name) if view.kind == "class" else True
-        found = np.flatnonzero(tags.is_open & unseen & in_view & (not is_waiting))
-        shown = (tags.surest if view.order == "surest" else tags.doubtful)(found, PAGE_SIZE)
-    listed = cards(review, shown.tolist(), tags)
+        in_view = group.guesses == group.names.index(view.name) if view.kind == "class" else True
+        found = np.flatnonzero(group.is_open & unseen & in_view & (not is_waiting))
+        shown = (group.surest if view.order == "surest" else group.doubtful)(found, PAGE_SIZE)
+    listed = cards(review, shown.tolist(), group)
     for card in listed:
         if card["id"] in guesses:
             card |= {"guess": guesses[card["id"]], "confidence": None, "by_burst": False}
-    return {"cards": listed, "left": len(found), "is_waiting": is_waiting}
+    return {"cards": listed, "left": len(found), "is_waiting": is_waiting, "names": names}
 
 
-def cards(review: Review, numbers: Sequence[int], tags: Tags | None = None) -> list[Info]:
-    """The path, label and guess of each of the pictures `numbers`, by `tags` or else as now."""
-    tags = tags or review.tags
+def _nearest(library: Library, view: View, candidates: np.ndarray) -> np.ndarray:
+    """A page of the best matches. As in `search`, identical copies are listed once."""
+    files, hashes, like = library.files, library.hashes, library.checked(view.like)
+    if view.kind == "text":
+        query, wants_blanks = text_query(library.siglip.text, view.name), False
+    elif library.ready[like]:
+        query, wants_blanks = library.take(np.array([like])), is_blank(files[like], hashes[like])
+    else:
+        raise UserError("This image has no features yet.")
+    cosines = torch.cat([x @ query.T for _, x in library.chunks(candidates)])
+    shown, listed = [], set(hashes[view.seen])
+    for n, _ in matches(candidates, cosines, files, hashes, wants_blanks):
+        shown += [] if hashes[n] in listed else [n]
+        listed.add(hashes[n])
+        if len(shown) == PAGE_SIZE:
+            break
+    return np.array(shown, int)
 
-    def name(position: int) -> str | None:
-        return None if position == UNDECIDED else tags.names[position]
 
+def cards(review: Review, numbers: Sequence[int], group: Group) -> list[Info]:
+    """Each of the images `numbers`, with its labels by column, and its guess in `group`."""
+    library, groups = review.library, review.now.groups
     return [
         {
             "id": n,
-            "path": printable(review.library.files[n]),
-            "label": name(tags.given[n]),
-            "guess": name(tags.guesses[n]),
-            "confidence": float(tags.confidence[n]),
-            "by_burst": bool(tags.by_burst[n]),
-            "burst": int((tags.bursts == tags.bursts[n]).sum()),
+            "image": library.hashes[n].decode(),
+            "path": printable(library.files[n]),
+            "labels": {c: g.names[g.given[n]] for c, g in groups.items() if g.given[n] >= 0},
+            "guess": None if group.guesses[n] == UNDECIDED else group.names[group.guesses[n]],
+            "confidence": float(group.confidence[n]),
+            "by_burst": bool(group.by_burst[n]),
+            "burst": int((group.bursts == group.bursts[n]).sum()),
+            "is_unreadable": n in library.errors,
         }
-        for n in map(review.checked_number, numbers)
+        for n in map(library.checked, numbers)
     ]
 
 
-def scores(review: Review, number: int) -> list[tuple[str, float]]:
-    """The best classes of the picture `number` with their probabilities, once it has a guess."""
-    tags = review.tags
-    if tags.model is None or tags.model.guesses[review.checked_number(number)] == UNDECIDED:
-        return []
-    pairs = zip(tags.names, tags.model.probabilities(number), strict=True)
-    return sorted(pairs, key=lambda pair: -pair[1])[:SCORES_SHOWN]
+def scores(review: Review, id: int) -> Info:
+    """The probabilities of the best `classes` of the image `id`, and of all `tags`."""
+    model, group, n = review.now.model, review.group(), review.library.checked(id)
+    has_classes = group.model and group.model.guesses[n] != UNDECIDED
+    classes = zip(group.names, group.model.probabilities(n), strict=True) if has_classes else ()
+    tags = zip(model.tags, model.tag_scores[n].tolist(), strict=True) if model else ()
+    best = Counter(dict(classes)).most_common(SCORES_SHOWN)
+    return {"classes": best, "tags": [pair for pair in tags if pair[1] >= 0]}
+
+
+def suggest(review: Review) -> Info:
+    """The general terms that fit a sample of the library most often, each with its best image."""
+    library = review.library
+    sample = np.flatnonzero(library.ready & library.in_job & ~library.unreadable)[:CHUNK_ROWS]
+    if not len(sample):
+        return {}
+    vocabulary = Vocabulary(library.siglip.text, ["scene"])
+    cosines, best = (library.take(sample) @ vocabulary.entries.T).max(1)
+    examples = {int(best[row]): int(sample[row]) for row in cosines.argsort()}
+    found = Counter(best.tolist()).most_common(NAMES_SUGGESTED)
+    return {"suggestions": [(vocabulary.words[e], n / len(sample), examples[e]) for e, n in found]}
 
 
 def status(review: Review) -> Info:
-    """The counts of each class (the last is none of them), the progress and the spot check."""
-    tags, library = review.tags, review.library
-    labelled = np.bincount(tags.given[tags.latest], minlength=len(tags.names)).tolist()
-    guessed = np.bincount(tags.guesses[tags.is_open], minlength=len(tags.names)).tolist()
-    errors = dict(library.errors)
+    """The counts and spot checks of the classes (the last is none of them) and of the tags."""
+
+    def counts(group: Group) -> list[Info]:
+        labelled = np.bincount(group.given[group.latest], minlength=len(group.names)).tolist()
+        guessed = np.bincount(group.guesses[group.is_open], minlength=len(group.names)).tolist()
+        rows = zip(group.names, labelled, guessed, strict=True)
+        return [dict(zip(("name", "labelled", "guessed"), row, strict=True)) for row in rows]
+
+    is_learning, now, library = review.is_learning, review.now, review.library
+    (classes, *tags), errors = now.groups.values(), dict(library.errors)
     return {
         "file": printable(str(review.file.path)),
         "revision": review.revision,
-        "is_learning": review.model_revision != review.revision,
-        "scored": int((tags.guesses != UNDECIDED).sum()),
-        "classes": [
-            {"name": name, "labelled": n_labelled, "guessed": n_guessed}
-            for name, n_labelled, n_guessed in zip(tags.names, labelled, guessed, strict=True)
-        ],
-        "likely_wrong": len(tags.likely_wrong),
-        "precision": tags.precision and asdict(tags.precision),
+        "is_learning": is_learning,
+        "held_back": len(now.labels) - len(now.learnt),
+        "scored": max(int((group.guesses != UNDECIDED).sum()) for group in (classes, *tags)),
+        "classes": counts(classes),
+        "tags": [{"name": t.column, "counts": counts(t), "precision": t.precision} for t in tags],
+        "renamed": [(name, now.record.current(name)) for name in now.record.renamed],
+        "likely_wrong": len(classes.likely_wrong),
+        "precision": classes.precision,
         "stage": library.stage,
         "pictures": len(library),
         "checked": library.n_checked,

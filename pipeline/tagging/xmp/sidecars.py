@@ -35,19 +35,22 @@ WRITERS = 16  # a write mostly waits for the disk, which can flush many files in
 
 
 def write_sidecars(
-    tags: Iterable[tuple[str, Collection[str]]], scope: Collection[str] | None
+    tags: Iterable[tuple[str, Collection[str]]],
+    scope: Collection[str] | None,
+    outcomes: Outcomes | None = None,
 ) -> Counter[str]:
     """Bring each image's keywords up to date. Raises a UserError if no sidecar could be written.
 
     Args:
         tags: each image's path, and the names of its class and tags.
         scope: the names that the command speaks for. Our other keywords stay, unless it is None.
+        outcomes: takes the problems, for a caller that shows them itself.
 
     Returns:
         The number of sidecars "written", "unchanged", "withdrawn", "left alone" (they cannot be
         edited safely) and "not written" (the system refused), and of keywords in `Outcomes.OTHERS`.
     """
-    tags, editor, outcomes = list(tags), _Editor(scope), Outcomes()
+    tags, editor, outcomes = list(tags), _Editor(scope), outcomes or Outcomes()
     pending: deque[tuple[str, str, Future[None]]] = deque()
 
     def finish_writes(left: int) -> None:

@@ -11,6 +11,7 @@ import pytest
 import torch
 from PIL import Image
 
+from pipeline.images.identity import image_hashes
 from pipeline.tagging.review.labelling import Decision
 from pipeline.tagging.review.server import Server
 from pipeline.tagging.review.start import Sources, open_review
@@ -29,6 +30,8 @@ def word_vector(text):
 class World:
     """A working folder whose pictures are named for what they show, as photos/beach-3.png."""
 
+    word_vector = staticmethod(word_vector)
+
     def __init__(self, stack):
         self.stack, self.vectors, self.rng = stack, {}, np.random.default_rng(0)
 
@@ -41,7 +44,7 @@ class World:
             files.append(f"{folder}/{word}-{len(self.vectors)}.png")
             Image.fromarray(self.rng.integers(0, 256, (12, 16, 3), np.uint8)).save(files[-1])
             spread = noise * self.rng.standard_normal(WIDTH) / WIDTH**0.5
-            self.vectors[Path(files[-1]).name] = centre / np.linalg.norm(centre) + spread
+            self.vectors[image_hashes(files[-1:])[0]] = centre / np.linalg.norm(centre) + spread
         return files
 
     def open(self, *paths, names=CLASSES, out="labels.csv", is_loaded=True, **sources):
@@ -58,14 +61,14 @@ class World:
 
     def load(self, numbers):
         library = self.review.library
-        names = [Path(library.files[n]).name for n in numbers]
-        vectors = [self.vectors.get(name, word_vector(name)) for name in names]
+        hashes = image_hashes([library.files[n] for n in numbers])
+        vectors = [self.vectors.get(each, word_vector("other")) for each in hashes]
         library.add(numbers, np.array(vectors, np.float32))
-        library.hashes[numbers] = [f"{n:032x}" for n in numbers]
+        library.hashes[numbers] = [each if isinstance(each, str) else "" for each in hashes]
         self.review.library_changed()
 
     def serve(self):
-        server = Server(self.review)
+        server = self.server = Server(self.review)
         thread = threading.Thread(target=server.run)
         thread.start()
         self.stack.callback(thread.join)
@@ -79,8 +82,8 @@ class World:
         word = Path(self.review.library.files[number]).name.partition("-")[0]
         return word if word in CLASSES else "unknown"
 
-    def label(self, files, label, was=None):
-        return self.review.decide([Decision(self.number(file), label, was) for file in files])[0]
+    def label(self, files, label, was=None, column="label"):
+        return self.review.decide([Decision(self.number(f), label, was, column) for f in files])[0]
 
     def answer(self, numbers):
         return self.review.decide([Decision(int(n), self.truth(n)) for n in numbers])[0]
@@ -89,8 +92,9 @@ class World:
         with Path(path).open(newline="", encoding="utf-8") as file:
             return list(csv.DictReader(file))
 
-    def saved(self):
-        return {row["path"]: row["label"] for row in self.rows()}
+    def saved(self, column="label"):
+        rows = self.rows() if Path("labels.csv").exists() else []
+        return {row["path"]: row[column] for row in rows if row[column]}
 
 
 @pytest.fixture

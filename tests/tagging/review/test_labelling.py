@@ -23,9 +23,9 @@ def test_a_decision_is_on_disk_at_once_and_a_restart_goes_on_from_it(world, file
     first, second = files["beach"][:2]
     assert Path("labels.csv").read_text() == f"path,label\n{first},forest\n{second},unknown\n"
     assert list_manifest(Path("labels.csv")).labelled().parts == {"all": [(first, "forest")]}
-    tags = world.open(names=()).tags
-    assert tags.labels == {first: "forest", second: "unknown"}
-    assert tags.record.classes == ("beach", "forest", "kitchen")
+    review = world.open(names=())
+    assert review.group().labels == {first: "forest", second: "unknown"}
+    assert review.now.record.classes == ("beach", "forest", "kitchen")
 
 
 def test_a_write_that_is_cut_short_changes_neither_labels_nor_classes(world, files, monkeypatch):
@@ -37,10 +37,10 @@ def test_a_write_that_is_cut_short_changes_neither_labels_nor_classes(world, fil
     with monkeypatch.context() as patch:
         patch.setattr(labels_module, "replacing", full_disk)  # the record is written before
         with pytest.raises(OSError, match="No space"):
-            review.rename_class("beach", "coast")
-    for tags in (review.tags, world.open().tags):
-        assert tags.labels == {files["beach"][0]: "beach"}
-        assert tags.record.classes == ("beach", "forest", "kitchen")
+            review.rename("beach", "coast")
+    for now in (review.now, world.open().now):
+        assert now.labels == {(files["beach"][0], "label"): "beach"}
+        assert now.record.classes == ("beach", "forest", "kitchen")
 
 
 def test_a_stale_page_does_not_overwrite_a_newer_label(world, files):
@@ -69,25 +69,25 @@ def test_classes_are_added_renamed_merged_and_deleted_and_all_of_it_undone(world
     for name, each in files.items():
         world.label(each[:1], name)
     before = world.saved()
-    changes = [review.add_class(" living  room "), review.rename_class("beach", "Beach")]
-    changes.append(review.merge_class("forest", "living room"))
-    changes.append(review.delete_class("kitchen"))
-    assert review.tags.record.classes == ("Beach", "living room")
+    changes = [review.add(" living  room "), review.rename("beach", "Beach")]
+    changes.append(review.merge("forest", "living room"))
+    changes.append(review.merge("kitchen", None))
+    assert review.now.record.classes == ("Beach", "living room")
     assert world.saved() == {files["beach"][0]: "Beach", files["forest"][0]: "living room"}
-    with pytest.raises(UserError, match="classes have changed"):
+    with pytest.raises(UserError, match="have changed"):
         review.undo(changes[0])
     for change in reversed(changes):
         review.undo(change)
     assert world.saved() == before
-    assert review.tags.record.classes == ("beach", "forest", "kitchen")
+    assert review.now.record.classes == ("beach", "forest", "kitchen")
 
 
 def test_repeating_the_command_does_not_bring_back_a_class(world, files):
     review = world.open()
-    review.rename_class("beach", "coast")
-    review.delete_class("forest")
+    review.rename("beach", "coast")
+    review.merge("forest", None)
     names = ("beach", "forest", "kitchen", "attic")
-    assert world.open(names=names).tags.record.classes == ("coast", "kitchen", "attic")
+    assert world.open(names=names).now.record.classes == ("coast", "kitchen", "attic")
 
 
 @pytest.mark.parametrize(
@@ -108,7 +108,7 @@ def test_repeating_the_command_does_not_bring_back_a_class(world, files):
 def test_a_name_that_run_would_misread_is_refused(world, name, reason):
     world.add("beach", 1)
     with pytest.raises(UserError, match=reason):
-        world.open(is_loaded=False).add_class(name)
+        world.open(is_loaded=False).add(name)
 
 
 def test_its_own_file_always_opens_again(world, files):
@@ -116,20 +116,20 @@ def test_its_own_file_always_opens_again(world, files):
     world.open(names=names, is_loaded=False)
     for name, file in zip(names[:3], files["forest"], strict=False):
         world.label([file], name)  # on their own, these three look like a list of labels
-    assert tuple(world.open(names=(), is_loaded=False).tags.labels.values()) == names[:3]
+    assert tuple(world.open(names=(), is_loaded=False).group().labels.values()) == names[:3]
 
 
 def test_odd_names_stay_text_and_read_back(world, files):
     odd = ["photos/=1+1.png", 'photos/a,"b"\n.png', os.fsdecode(b"photos/caf\xe9.png"), "@a.png"]
     for name in odd:
         shutil.copy(files["beach"][0], name)
-    world.open("photos", "@a.png").add_class("=SUM(1)")
+    world.open("photos", "@a.png").add("=SUM(1)")
     world.label(odd, "=SUM(1)")
     assert {row["label"] for row in world.rows()} == {"'=SUM(1)"}
     assert "./@a.png" in world.saved()
     assert list_manifest(Path("labels.csv")).parts["all"] == [(name, "=SUM(1)") for name in odd]
     review = world.open()
-    assert review.tags.labels == dict.fromkeys(map(review.file.key, odd), "=SUM(1)")
+    assert review.group().labels == dict.fromkeys(map(review.file.key, odd), "=SUM(1)")
 
 
 def test_a_spreadsheets_edits_and_columns_are_kept_also_while_it_runs(world, files):
@@ -147,7 +147,7 @@ def test_a_spreadsheets_edits_and_columns_are_kept_also_while_it_runs(world, fil
         "away/a.png,forest,train,",
         f"{third},beach,train,",
     ]
-    assert review.tags.record.classes == ("beach", "forest", "kitchen", "coast")
+    assert review.now.record.classes == ("beach", "forest", "kitchen", "coast")
     assert [path.read_bytes() for path in Path().glob(".labels.csv.*.bak")] == [content]
 
 
@@ -183,7 +183,7 @@ def test_paths_start_from_the_labels_file_however_the_photos_are_named(world, fi
     world.label(files["beach"][:1], "beach")
     assert world.rows("work/a.csv") == [{"path": f"../{files['beach'][0]}", "label": "beach"}]
     review = world.open(Path("photos").absolute(), out="work/a.csv")
-    assert len(review.library) == 60 and len(review.tags.latest) == 1
+    assert len(review.library) == 60 and len(review.group().latest) == 1
 
 
 def test_a_second_review_of_one_file_is_turned_away(world, files):
@@ -197,23 +197,23 @@ def test_class_folders_give_labels_unless_they_are_dates_or_names_are_given(worl
     for year in ("2023", "2024"):
         world.add("beach", 2, folder=f"dated/{year}")
     expected = {file: file.split("/")[1] for each in sorted_files for file in each}
-    assert world.open("sorted", names=()).tags.labels == expected
-    assert world.open("sorted").tags.labels == {}
-    assert world.open("dated", names=()).tags.record.classes == ()
+    assert world.open("sorted", names=()).group().labels == expected
+    assert world.open("sorted").group().labels == {}
+    assert world.open("dated", names=()).now.record.classes == ()
     review = world.open("dated", names=(), dataset="sorted")
-    assert review.tags.labels == expected and review.library.in_job.sum() == 4
+    assert review.group().labels == expected and review.library.in_job.sum() == 4
 
 
 def test_a_table_gives_its_labels_once_and_predictions_give_only_classes(world, files):
     first, second = files["beach"][:2]
     Path("old.csv").write_text(text := f"file,class\n{first},coast\n{second},unknown\n")
-    assert world.open("old.csv", names=()).tags.labels == {first: "coast", second: "unknown"}
+    assert world.open("old.csv", names=()).group().labels == {first: "coast", second: "unknown"}
     world.label([first], None, was="coast")
-    assert world.open("old.csv", names=()).tags.labels == {second: "unknown"}
+    assert world.open("old.csv", names=()).group().labels == {second: "unknown"}
     assert Path("old.csv").read_text() == text
 
     Path("tags.csv").write_text(f"path,label,confidence,error\n{first},dune,0.9,\n")
-    tags = world.open("tags.csv", names=(), out="other.csv").tags
+    tags = world.open("tags.csv", names=(), out="other.csv").now
     assert (tags.labels, tags.record.classes) == ({}, ("dune",))
 
 
@@ -221,9 +221,9 @@ def test_the_current_run_gives_its_labels(world, finished):
     finished("tiny-frozen")
     world.add("beach", 3, folder="new")
     review = world.open("new", names=())
-    assert review.tags.record.classes == ("beach", "church/indoor", "forest")
-    assert review.tags.labels["photos/train/church/indoor/00.jpg"] == "church/indoor"
-    assert len(review.tags.labels) == 66 and review.tags.is_open.sum() == 3
+    assert review.now.record.classes == ("beach", "church/indoor", "forest")
+    assert review.group().labels["photos/train/church/indoor/00.jpg"] == "church/indoor"
+    assert len(review.group().labels) == 66 and review.group().is_open.sum() == 3
 
 
 def test_run_calibrates_on_no_label_that_was_picked(world, project):
@@ -245,4 +245,57 @@ def test_run_calibrates_on_no_label_that_was_picked(world, project):
     assert list(split.picked) == files[::4]
     assert count == len(set(split.train.paths) & set(typed)) < len(split.train)
     copy = world.open(out="copy.csv", names=(), is_loaded=False, run=project.run.name)
-    assert copy.tags.record.at_random == dict.fromkeys(files[::4], False)
+    assert copy.now.record.at_random == dict.fromkeys(files[::4], False)
+
+
+def test_tags_are_columns_that_run_takes_and_that_can_be_renamed_and_deleted(world, files):
+    review, (first, second) = world.open(tags=("Night", "snow")), files["beach"][:2]
+    world.label([first], "beach")
+    world.label([first], "1", column="Night")
+    world.label([second], "0", column="Night")
+    text = f"path,label,Night,snow\n{first},beach,1,\n{second},,0,\n"
+    assert Path("labels.csv").read_text() == text
+    assert list_manifest(Path("labels.csv")).tags == {"Night": {first: True, second: False}}
+    changes = [review.rename("Night", "dark"), review.merge("snow", None)]
+    world.label([second], "1", was="0", column="Night")  # from a tab that knows the old name
+    assert world.saved("dark") == {first: "1", second: "1"} and "snow" not in world.rows()[0]
+    for change in (changes[1] + 1, *reversed(changes)):
+        review.undo(change)
+    assert Path("labels.csv").read_text() == text
+    assert world.open(names=()).now.labels == review.now.labels
+    assert not list(Path().glob(".*.bak"))
+    for source in ({"dataset": "labels.csv"}, {}):
+        copy = world.open("labels.csv", names=(), out="copy.csv", is_loaded=False, **source)
+        assert copy.now.labels == review.now.labels
+
+    Path("labels.csv").write_text(text.replace(",0,", ",no,"))
+    with pytest.raises(UserError, match="line 3: write 1, 0 or nothing"):
+        world.open()
+
+
+@pytest.mark.parametrize("name", ["Label", "split", "tags", "score:a", "a|b", "c++", "beach"])
+def test_a_tag_that_run_would_misread_is_refused(world, name):
+    world.add("beach", 1)
+    with pytest.raises(UserError):
+        world.open(is_loaded=False).add(name, is_tag=True)
+
+
+def test_labels_follow_images_that_swap_their_names_and_keep_their_other_columns(world, files):
+    first, second, third = (files[name][0] for name in files)
+    Path("labels.csv").write_text(f"path,label,note\n{first},beach,a\n{second},forest,b\n")
+    world.open(is_loaded=False)  # no decision is made, and the hashes are noted
+    for old, new in [(first, "away"), (second, first), (third, second), ("away", third)]:
+        Path(old).rename(new)
+    world.open(is_loaded=False)
+    assert Path("labels.csv").read_text() == f"path,label,note\n{third},beach,a\n{first},forest,b\n"
+
+
+def test_a_label_stays_with_an_image_that_is_edited_or_away(world, files):
+    (first, second), other = files["beach"][:2], files["forest"][0]
+    world.open()
+    world.label([first, second], "beach")
+    Path(other).replace(first)
+    Path(second).rename("away.png")
+    assert list(world.open(is_loaded=False).group().labels) == [first, second]
+    Path("away.png").rename(moved := "photos/back.png")
+    assert list(world.open(is_loaded=False).group().labels) == [first, moved]

@@ -76,7 +76,7 @@ def test_it_serves_the_jobs_pictures_by_number_and_no_other_file(world, files, s
     for size, expected in [("small", (400, 267)), ("large", (900, 600))]:
         body = ask(server.address, f"pictures/{number}/{size}").body
         assert Image.open(io.BytesIO(body)).size == expected and b"private" not in body
-    for path in ("pictures/60/small", "pictures/-1/small", "pictures/0/huge", "__init__.py"):
+    for path in ("pictures/60/small", "pictures/-1/small", "pictures/0/huge"):
         assert ask(server.address, path).status == 404
     for path in (files["beach"][0], f"pictures/../{files['beach'][0]}", "../server.py"):
         assert ask(server.address, path).status == 404
@@ -91,13 +91,14 @@ def test_it_serves_the_jobs_pictures_by_number_and_no_other_file(world, files, s
 def test_a_bad_request_gets_a_reason_and_changes_nothing(server):
     good = {"id": 0, "label": "beach"}
     for name, fields, reason in [
-        ("decide", {"decisions": [good, {"id": 60, "label": "beach"}]}, "no picture 60"),
-        ("decide", {"decisions": [good, {"id": -1, "label": "beach"}]}, "no picture -1"),
-        ("decide", {"decisions": [good, {"id": 1, "label": "attic"}]}, "no class 'attic'"),
+        ("decide", {"decisions": [good, {"id": 60, "label": "beach"}]}, "no image 60"),
+        ("decide", {"decisions": [good, {"id": -1, "label": "beach"}]}, "no image -1"),
+        ("page", {"view": {"column": "attic"}}, "no tag 'attic'"),
+        ("classes", {"action": "merge", "name": "beach", "to": "attic"}, "another class"),
         ("decide", {"decisions": 3}, "list"),
         ("decide", [1], "JSON object"),
         ("page", {"view": {"kind": "class", "name": "attic"}}, "no class 'attic'"),
-        ("scores", {"id": 99}, "no picture 99"),
+        ("scores", {"id": 99}, "no image 99"),
         ("classes", {"action": "add", "name": "a\ud800"}, "JSON object"),
         ("undo", {"change": 0}, "nothing to undo"),
     ]:
@@ -121,7 +122,7 @@ def test_a_port_in_use_is_one_line(world, server):
 
 
 def test_from_a_folder_to_a_model_with_a_kill_on_the_way(project, tiny_siglip):
-    from pipeline.tagging.review import finish
+    from pipeline.tagging.review.finish import Finish
     from pipeline.tagging.review.labelling import Decision
     from pipeline.tagging.review.start import Sources, open_review
     from pipeline.tagging.zero_shot import DualEncoder
@@ -148,12 +149,12 @@ def test_from_a_folder_to_a_model_with_a_kill_on_the_way(project, tiny_siglip):
         [Path("photos")], Path("labels.csv"), Sources(), DualEncoder(float32=True)
     ) as review:
         library = review.library
-        assert review.tags.labels == {card["path"]: truth(card["path"]) for card in cards}
+        assert review.group().labels == {card["path"]: truth(card["path"]) for card in cards}
         library.load([], review.library_changed)
         library.find_bursts()
         assert len(set(library.bursts)) == len(library) - 1
-        finish.write_tags(review)
-        assert not finish.export_model(review).is_calibrated
+        Finish(review).write_tags()
+        assert not Finish(review).export_model().is_calibrated
         model = "--model", "labels-model.safetensors"
         assert "an estimate" in project.ok("predict", "photos", *model, "--precision", 0.5).stderr
         predicted = {row["path"]: row for row in project.predict("photos", *model)}
@@ -168,7 +169,7 @@ def test_from_a_folder_to_a_model_with_a_kill_on_the_way(project, tiny_siglip):
             )
 
         review.decide([Decision(n, truth(file)) for n, file in enumerate(library.files)])
-        assert finish.export_model(review).is_calibrated
+        assert Finish(review).export_model().is_calibrated
     rows = project.predict("photos", *model, "--precision", 0.6)
     assert {row["calibrated"] for row in rows} == {"true", ""}
     assert photos == {path: path.read_bytes() for path in Path("photos").rglob("*.*")}

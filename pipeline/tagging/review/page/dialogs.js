@@ -1,8 +1,12 @@
-// The dialogs: choosing and naming a class, the larger view, finishing, and the keys.
+// The dialogs: choosing and naming a class or tag, the larger view, finishing, and the keys.
 
+import { hush } from "./actions.js";
 import {
   $,
+  CLASSES,
+  NO,
   NONE,
+  YES,
   button,
   counted,
   fill,
@@ -14,7 +18,9 @@ import {
   score,
   shown,
 } from "./dom.js";
-import { call, state } from "./state.js";
+import { expectBack } from "./history.js";
+import { draw } from "./render.js";
+import { call, cellOf, classNames, column, labelOf, state, tagNames } from "./state.js";
 
 const sheet = $("#sheet");
 const viewer = $("#viewer");
@@ -24,7 +30,8 @@ function show(title, children, isWide = false) {
   const heading = h("div.heading", {}, h("h2", { id: "sheet-title" }, title), close);
   sheet.classList.toggle("wide", isWide);
   sheet.replaceChildren(h("div", {}, heading, children));
-  sheet.showModal();
+  expectBack();
+  if (!sheet.open) sheet.showModal();
   sheet.querySelector("input, .primary")?.focus();
 }
 
@@ -36,13 +43,19 @@ function form(submit, ...children) {
     event.preventDefault();
     if (isBusy) return;
     isBusy = true;
-    await submit().then(
-      () => sheet.close(),
-      (failure) => fill(error, failure.message),
-    );
+    try {
+      await submit();
+      if (element.isConnected) sheet.close(); // unless it has led to another dialog
+      state.asking = "due";
+      hush();
+      draw();
+    } catch (failure) {
+      fill(error, failure.message);
+    }
     isBusy = false;
   }
-  return h("form", { onsubmit }, children[0], error, children.slice(1));
+  const element = h("form", { onsubmit }, children[0], error, children.slice(1));
+  return element;
 }
 
 const textField = (label, value = "") =>
@@ -50,7 +63,7 @@ const textField = (label, value = "") =>
 const submitButton = (text) => h("button.primary", {}, text, kbd("Enter"));
 
 export function askName(title, verb, value, submit) {
-  const input = textField("Class name", value);
+  const input = textField("Name", value);
   const hint = h("p", {}, "The model reads the name, so plain English words work best.");
   show(
     title,
@@ -60,33 +73,55 @@ export function askName(title, verb, value, submit) {
 }
 
 export function askToConfirm(title, text, verb, submit) {
-  show(title, form(submit, h("p", {}, text), submitButton(verb)));
+  const element = form(submit, h("p", {}, text), submitButton(verb));
+  const ignoreDoublePress = (event) => {
+    if (!state.isHushed) return;
+    event.preventDefault();
+    hush();
+  };
+  element.querySelector("button").addEventListener("click", ignoreDoublePress);
+  hush();
+  show(title, element);
 }
 
-/** Choose one of `names` by typing. With `create`, a text that is no name can become a class. */
-export function pickClass(title, names, choose, create) {
-  const input = textField("Class");
+/**
+ * Choose one of `names`, each a `kind`, by typing. With `create`, a new name may be typed.
+ * Enter then takes a name that merely has a word like the typed one only after an arrow key.
+ */
+export function pickName(title, kind, names, choose, create) {
+  const input = textField(kind);
   const list = h("div.options", { role: "listbox", id: "options" });
   let options = [];
-  let place = 0;
-  const element = form(async () => options[place]?.run(), input, list);
+  let place = -1;
+  const submit = async () => {
+    if (!options[place]) throw new Error("Choose one with the arrow keys, or type its whole name.");
+    await options[place].run();
+  };
+  const element = form(submit, input, list);
   const plain = (name) =>
-    shown(name)
+    name
       .toLowerCase()
-      .replace(/[\s_-]+/g, " ")
+      .replace(/[\s_/-]+/g, " ")
       .trim();
 
-  function update() {
+  function find() {
     const typed = plain(input.value);
-    const rank = (name) => (plain(name) === typed ? 0 : plain(name).startsWith(typed) ? 1 : 2);
+    const rank = (name) =>
+      plain(name) === typed ? 0 : ` ${plain(name)}`.includes(` ${typed}`) ? 1 : 2;
     const found = names
       .filter((name) => plain(name).includes(typed))
       .sort((a, b) => rank(a) - rank(b));
+    const best = found.length ? rank(found[0]) : 2;
     options = found.map((name) => ({ text: named(name), run: () => choose(name) }));
-    if (create && typed && !found.some((name) => rank(name) === 0)) {
-      options.push({ text: `New class “${input.value.trim()}”`, run: () => create(input.value) });
+    if (create && typed && best > 0) {
+      const text = `New ${kind} “${input.value.trim()}”`;
+      options.splice(best === 2 ? 0 : options.length, 0, { text, run: () => create(input.value) });
     }
-    place = Math.max(0, Math.min(place, options.length - 1));
+    place = typed && !(create && best === 1) ? 0 : -1;
+    update();
+  }
+
+  function update() {
     const rows = options.map(({ text }, n) => {
       const onclick = () => {
         place = n;
@@ -98,25 +133,23 @@ export function pickClass(title, names, choose, create) {
         text,
       );
     });
-    list.replaceChildren(...(rows.length ? rows : [h("p", {}, "No class has such a name.")]));
+    const none = !create && h("p", {}, "None has such a name.");
+    list.replaceChildren(...(rows.length || !none ? rows : [none]));
     input.setAttribute("aria-activedescendant", `option-${place}`);
     rows[place]?.scrollIntoView({ block: "nearest" });
   }
 
-  input.placeholder = create ? "Type a class, or a new name" : "Type a class";
+  input.placeholder = create ? `Type a ${kind}, or a new name` : `Type a ${kind}`;
   input.setAttribute("aria-controls", "options");
-  input.oninput = () => {
-    place = 0;
-    update();
-  };
+  input.oninput = find;
   input.onkeydown = (event) => {
     const step = { ArrowDown: 1, ArrowUp: -1 }[event.key];
     if (!step) return;
     event.preventDefault();
-    place += step;
+    place = Math.max(0, Math.min(place + step, options.length - 1));
     update();
   };
-  update();
+  find();
   show(title, element);
 }
 
@@ -126,7 +159,11 @@ export function showUnreadable() {
   const rest =
     unreadable > rows.length &&
     h("p", {}, "The tags file gives the reason for each of the others.");
-  show(`${counted(unreadable, "file")} cannot be read`, [...rows, rest], true);
+  show(
+    `${counted(unreadable, "file")} cannot be read`,
+    [h("p", {}, "They are tried again every few seconds."), ...rows, rest],
+    true,
+  );
 }
 
 /** `groups` has a list of [keys, text] for each heading. */
@@ -142,26 +179,25 @@ export function showFinish() {
   const { file, outputs, pictures, ready, unreadable } = state.status;
   const code = (text) => h("code", {}, text);
 
+  /** `report` gives an answer's {text, problems}. They outlast the dialog. */
   function step(what, title, about, verb, report) {
-    const result = h("p", { role: "status" });
-    async function onclick({ currentTarget: target }) {
-      if (target.ariaBusy) return;
-      target.ariaBusy = "true";
-      result.className = "";
-      fill(result);
-      fill(target, icon("busy"), "Writing");
-      try {
-        fill(result, report(await call("finish", { what })));
-        result.className = "good";
-      } catch (failure) {
-        fill(result, failure.message);
-        result.className = "error";
-      }
-      fill(target, verb);
-      target.ariaBusy = null;
+    async function onclick() {
+      if (state.finished[what]?.isBusy) return;
+      state.finished[what] = { isBusy: true };
+      draw();
+      state.finished[what] = await call("finish", { what }).then(report, ({ message }) => ({
+        failure: `${verb} failed. ${message}`,
+      }));
+      draw();
     }
-    const action = h(what === "keywords" ? "button" : "button.primary", { onclick }, verb);
-    return h("div.step", {}, h("div", {}, h("b", {}, title), h("p", {}, about), result), action);
+    const spec = what === "keywords" ? "button" : "button.primary";
+    const words = h("div", {}, h("b", {}, title), h("p", {}, about), h("div", { role: "status" }));
+    return h(
+      "div.step",
+      { "data-what": what, "data-verb": verb },
+      words,
+      h(spec, { onclick }, verb),
+    );
   }
 
   const listed = (counts, words = {}) =>
@@ -173,7 +209,7 @@ export function showFinish() {
     person: "from you",
     burst: "from their bursts",
     model: "from the model",
-    "": "with no tag",
+    "": "with no answer",
   };
   const waiting = pictures - ready - unreadable;
   show(
@@ -194,50 +230,67 @@ export function showFinish() {
         h(
           "p.warning",
           {},
-          `Features are missing for ${counted(waiting, "picture")}. Only your labels can tag those.`,
+          `Features are missing for ${counted(waiting, "image")}. Only your labels apply to those.`,
         ),
       step(
         "tags",
         "Tags",
-        [
-          "A row for every picture in ",
-          code(outputs.tags),
-          ". Your label always beats the model's.",
-        ],
+        ["A row for every image in ", code(outputs.tags), ". Your label always beats the model's."],
         "Write tags",
-        (counts) => `Written: ${listed(counts, sources)}.`,
+        (counts) => ({ text: `Written: ${listed(counts, sources)}.` }),
       ),
       step(
         "model",
         "Model",
         [
           code(outputs.model),
-          ", which tags new pictures through ",
+          ", which tags new images through ",
           code("pipeline predict --model"),
           ".",
         ],
         "Export model",
-        ({ calibrated_on: count }) =>
-          count
-            ? `Exported, and calibrated on ${counted(count, "random picture")}.`
+        ({ calibrated_on: count }) => ({
+          text: count
+            ? `Exported, and calibrated on ${counted(count, "random image")}.`
             : "Exported, uncalibrated. Spot checks calibrate it.",
+        }),
       ),
       step(
         "keywords",
         "Keywords",
-        "An XMP sidecar beside each photo, for photo programs. The photos are not changed.",
+        "An XMP sidecar beside each image, for photo programs. The images are not changed.",
         "Write sidecars",
-        (counts) => `Sidecars: ${listed(counts) || "none"}.`,
+        ({ counts, problems }) => ({
+          text: `Sidecars: ${listed(counts) || "none"}.`,
+          problems,
+          failure:
+            problems.length > 0 && `${counted(problems.length, "sidecar")} could not be updated.`,
+        }),
       ),
     ],
     true,
   );
+  drawFinish();
+}
+
+function drawFinish() {
+  for (const step of sheet.querySelectorAll(".step")) {
+    const { isBusy, text, failure, problems = [] } = state.finished[step.dataset.what] ?? {};
+    fill(step.querySelector("button"), isBusy ? [icon("busy"), "Writing"] : step.dataset.verb);
+    fill(
+      step.querySelector("[role=status]"),
+      text && h(failure ? "p" : "p.good", {}, text),
+      failure && h("p.error", {}, failure),
+      problems.length > 0 && h("pre", {}, problems.join("\n")),
+    );
+  }
 }
 
 let viewed = null; // the card in the larger view, and its scores once they are known
 
 export function showViewer() {
   viewed = null;
+  expectBack();
   viewer.showModal();
   viewer.focus();
   drawViewer();
@@ -248,40 +301,67 @@ function drawViewer() {
   if (!viewer.open) return;
   if (!card) return viewer.close();
   if (viewed?.card !== card) {
-    const mine = (viewed = { card, scores: [] });
+    const mine = (viewed = { card, classes: [], tags: [] });
     const onerror = ({ target }) =>
       target.replaceWith(h("div.gone", {}, "This file cannot be read."));
     $(".stage").replaceChildren(
       h("img", { src: `pictures/${card.id}/large`, alt: card.path, onerror }),
     );
     call("scores", { id: card.id }).then(
-      ({ scores }) => {
-        mine.scores = scores;
+      (scores) => {
+        Object.assign(mine, scores);
         drawViewer();
       },
       () => {},
     ); // the status line reports a server that has gone
   }
   const title = viewer.querySelector("h2");
-  if (state.unsaved.has(card.id)) {
-    fill(title, state.saveError ? h("span.error", {}, "Not saved") : "Saving");
-  } else if (card.label) {
-    fill(title, h("span.labelled", {}, icon("done"), ` ${shown(card.label)}`));
+  const label = labelOf(card);
+  if ([CLASSES, ...tagNames()].some((each) => state.unsaved.has(cellOf(card.id, each)))) {
+    fill(title, state.saveError || state.lost ? h("span.error", {}, "Not saved") : "Saving");
+  } else if (label) {
+    fill(title, h("span.labelled", {}, icon("done"), ` ${shown(label, column())}`));
   } else {
-    fill(title, card.guess ? `${shown(card.guess)}?` : "No guess");
+    fill(title, card.guess ? `${shown(card.guess, column())}?` : "No guess");
   }
   fill($(".path"), card.path);
+  // A second click on a label removes it.
+  const choice = (spec, inColumn, value, ...children) => {
+    const isGiven = labelOf(card, inColumn) === value;
+    const answer = { place: state.cursor, column: inColumn, label: isGiven ? null : value };
+    return button(spec, "answer", answer, { "aria-pressed": isGiven }, ...children);
+  };
+  const classes = new Map(
+    viewed.classes.filter(([name]) => [...classNames(), NONE].includes(name)),
+  );
+  if (labelOf(card, CLASSES) && !classes.has(labelOf(card, CLASSES)))
+    classes.set(labelOf(card, CLASSES), 0);
   fill(
     $(".scores"),
-    viewed.scores.map(([name, value]) =>
-      button(
+    classes.size > 0 && h("h3", {}, "Class"),
+    [...classes].map(([name, value]) =>
+      choice(
         "button.plain",
-        "label",
+        CLASSES,
         name,
-        { title: "Give it this label" },
         named(name),
         h("span.count", {}, score(value)),
         h("progress", { value }),
+      ),
+    ),
+  );
+  const scores = new Map(viewed.tags);
+  fill(
+    $(".answers"),
+    tagNames().length > 0 && h("h3", {}, "Tags"),
+    tagNames().map((tag) =>
+      h(
+        "div",
+        { "data-tag": tag },
+        named(tag),
+        h("span.count", {}, scores.has(tag) && score(scores.get(tag))),
+        choice("button", tag, YES, "Yes"),
+        choice("button", tag, NO, "No"),
       ),
     ),
   );
@@ -290,15 +370,16 @@ function drawViewer() {
     $(".buttons"),
     action("step", -1, "Previous", "←"),
     action("step", 1, "Next", "→"),
-    action("pick", null, "Move to…", "M"),
-    action("label", NONE, "None", "0"),
+    action("pick", null, "Class…", "M"),
+    action("tag", null, "Tag…", "K"),
     action("like", null, "More like this", "L"),
     action("label", null, "No label", "X"),
-    button("button.primary", "confirm", null, {}, card.label ? "Keep" : "Confirm", kbd("Enter")),
+    button("button.primary", "confirm", null, {}, label ? "Keep" : "Confirm", kbd("Enter")),
   );
 }
 
 document.addEventListener("drawn", drawViewer);
+document.addEventListener("drawn", drawFinish);
 for (const dialog of [sheet, viewer]) {
   dialog.addEventListener("click", ({ target }) => {
     if (target.closest("[data-close]")) dialog.close();

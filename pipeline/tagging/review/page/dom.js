@@ -1,6 +1,7 @@
 // Building the page's elements. Strings always become text nodes, so no name is read as markup.
 
-export const NONE = "unknown";
+export const CLASSES = "label"; // their column in the labels file; that of a tag has its name
+export const [NONE, YES, NO] = ["unknown", "1", "0"];
 export const $ = (selector) => document.querySelector(selector);
 
 /** An element, such as h("p.note", {title: "..."}, "text"). Children that are falsy are left out. */
@@ -18,7 +19,7 @@ export function h(spec, attributes = {}, ...children) {
 /** Give `element` these children. Equal ones are left alone, so that a click on them still lands. */
 export function fill(element, ...children) {
   const nodes = children
-    .flat()
+    .flat(2)
     .filter(Boolean)
     .map((c) => (c instanceof Node ? c : new Text(c)));
   const old = [...element.childNodes];
@@ -48,9 +49,17 @@ export function button(spec, name, value, attributes, ...children) {
 }
 
 export const kbd = (key) => h("kbd", {}, key);
-export const shown = (label) => (label === NONE ? "None of these" : label);
-export const named = (label) =>
-  h(label === NONE ? "span.name.none" : "span.name", {}, shown(label));
+export const shown = (label, column) =>
+  column === CLASSES ? label : label === YES ? column : `not ${column}`;
+export const named = (label, column = CLASSES) =>
+  h(
+    label === (column === CLASSES ? NONE : NO) ? "span.name.none" : "span.name",
+    {},
+    shown(label, column),
+  );
+// As a lazy one, a copy that `fill` finds equal and drops is never fetched.
+export const thumbnail = (id, alt) =>
+  h("img", { loading: "lazy", src: `pictures/${id}/small`, alt });
 export const number = (count) => count.toLocaleString("en");
 export const counted = (count, noun) => `${number(count)} ${noun}${count === 1 ? "" : "s"}`;
 export const percent = (share) => `${Math.round(100 * share)}%`;

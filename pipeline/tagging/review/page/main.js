@@ -2,56 +2,79 @@
 
 import * as work from "./actions.js";
 import * as dialogs from "./dialogs.js";
-import { $, NONE, counted, toast } from "./dom.js";
-import { ORDERS, draw } from "./render.js";
-import { QUEUES, isCurrent } from "./sidebar.js";
-import { classNames, state, tagOf, targets } from "./state.js";
+import { $, CLASSES, NO, NONE, YES, counted, toast } from "./dom.js";
+import { canGoBack, visit } from "./history.js";
+import { draw, isTab, tabs } from "./render.js";
+import { isCurrent, queues } from "./sidebar.js";
+import {
+  answerOf,
+  call,
+  classNames,
+  column,
+  homeView,
+  isOnTag,
+  nameInView,
+  state,
+  tagNames,
+  targets,
+  viewOf,
+} from "./state.js";
 
 const grid = $("#grid");
 const viewer = $("#viewer");
 const POLL_MS = 1000;
+const SHORTEST_LOOK_MS = 300; // between two presses of Enter in the larger view
+let lastConfirmed = 0;
 
 function open(view) {
   viewer.close();
   state.isLoading = true;
-  if (view.kind !== "text") $("#phrase").value = "";
-  return work.inTurn(async () => {
-    await work.loadPage(view, []);
-    $("#classes [aria-current=true]")?.scrollIntoView({ block: "nearest" });
+  work.inTurn(async () => {
+    await visit(view);
+    $("#names [aria-current=true]")?.scrollIntoView({ block: "nearest" });
   });
 }
 
 function chosen() {
   const cards = viewer.open ? [state.cards[state.cursor]] : targets();
-  if (!cards.length) toast("Select some pictures first: click them, or use the arrow keys.");
+  if (!cards.length) toast("Select some images first: click them, or use the arrow keys.");
   return cards;
 }
 
-/** Label `cards`. The cursor moves on from a picture that was labelled through it. */
-function give(cards, labelOf) {
-  if (!cards.length) return;
-  if (viewer.open || !state.selected.size) step(1);
-  if (!viewer.open) state.selected.clear();
-  work.note(cards, labelOf);
+function save(cards, labelOf, inColumn) {
+  work.note(cards, labelOf, inColumn);
   work.inTurn(work.save);
 }
 
-function selectRange(place) {
-  const [first, last] = [state.anchor, place].sort((a, b) => a - b);
+/** Label `cards`, and move on. The larger view stays for a label in another column. */
+function give(cards, labelOf, inColumn = column()) {
+  if (!cards.length) return;
+  if (!viewer.open) work.moveOn();
+  else if (inColumn === column()) step(1);
+  save(cards, labelOf, inColumn);
+}
+
+/** Select from the range's anchor to `place`. If no range has begun, one begins at `from`. */
+function selectRange(from, place) {
+  state.range ??= { anchor: from, base: [...state.selected] };
+  const [first, last] = [state.range.anchor, place].sort((a, b) => a - b);
+  state.selected = new Set(state.range.base);
   for (let each = first; each <= last; each++) state.selected.add(each);
 }
 
 function toggle(place) {
   if (!state.selected.delete(place)) state.selected.add(place);
-  state.anchor = place;
+  state.range = null;
 }
 
 function step(distance, isExtending = false) {
-  const place = state.cursor < 0 ? state.anchor : state.cursor + distance;
+  const from = state.cursor < 0 ? state.resume : state.cursor;
+  const place = state.cursor < 0 && !isExtending ? from : from + distance;
   if (!state.cards[place]) return;
-  if (isExtending) selectRange(place);
-  else state.anchor = place;
+  if (isExtending) selectRange(from, place);
+  else state.range = null;
   state.cursor = place;
+  $(`#card-${place}`).scrollIntoView({ block: "nearest" });
 }
 
 function enlarge(place) {
@@ -60,25 +83,47 @@ function enlarge(place) {
   dialogs.showViewer();
 }
 
+const everyName = () => [...(classNames().length ? [...classNames(), NONE] : []), ...tagNames()];
+
 function cycleViews(distance) {
-  const views = [
-    ...QUEUES.map((each) => each.view),
-    ...classNames().map((name) => ({ kind: "class", name })),
-  ];
+  const views = [...queues().map((each) => each.view), ...everyName().map(viewOf)];
   open(views.at((views.findIndex(isCurrent) + distance) % views.length));
 }
 
-/** An action on the class whose grid is shown. */
-const onClass = (action) => () => {
-  const { kind, name } = state.view;
-  if (kind === "class" && name !== NONE) action(name);
-  else toast("Open a class first.");
+/** An action on the class or tag whose grid is shown. It gets the name, and its labels in words. */
+const onName = (action) => () => {
+  const name = nameInView();
+  if (!name) return toast("Open a class or a tag first.");
+  const { classes, tags } = state.status;
+  const rows = isOnTag()
+    ? tags.find((t) => t.name === name).counts
+    : classes.filter((c) => c.name === name);
+  action(
+    name,
+    counted(
+      rows.reduce((sum, each) => sum + each.labelled, 0),
+      "label",
+    ),
+  );
 };
 
-// These act on the pictures in view, and so wait while a page is being turned.
-const ON_PICTURES = {
+/** Ask for a new tag. In a search, the selected images and the source image are its first yeses. */
+function addTag() {
+  const { kind, name, like } = state.view;
+  const cards = state.selected.size ? targets() : [];
+  if (kind === "like") cards.push({ id: like, labels: {} });
+  dialogs.askName("Add a tag", "Add", kind === "text" ? name : "", async (typed) => {
+    const tag = await work.changeName("add tag", typed);
+    if (kind === "like" || kind === "text") save(cards, () => YES, tag);
+    open({ kind: "class", column: tag, name: YES, order: "surest" });
+  });
+}
+
+// These act on the images in view, and so wait while a page is being turned.
+const ON_IMAGES = {
   step,
   label: (name) => give(chosen(), () => name),
+  answer: ({ place, column: inColumn, label }) => save([state.cards[place]], () => label, inColumn),
   suggested: () =>
     give(
       chosen().filter((card) => card.guess),
@@ -86,29 +131,37 @@ const ON_PICTURES = {
     ),
   confirm() {
     if (!viewer.open) return work.confirm();
-    give(chosen().filter(tagOf), tagOf);
+    const isRepeated = Date.now() - lastConfirmed < SHORTEST_LOOK_MS;
+    lastConfirmed = Date.now();
+    if (isRepeated || (state.isHushed && state.asking) || !$(".stage img")?.complete) return;
+    give(chosen().filter(answerOf), answerOf);
   },
   pick() {
     const cards = chosen();
     if (!cards.length) return;
-    const choose = (name) => give(cards, () => name);
-    const create = async (name) => choose(await work.changeClass("add", name));
-    dialogs.pickClass(
-      `Move ${counted(cards.length, "picture")} to`,
-      [...classNames(), NONE],
-      choose,
-      create,
-    );
+    const choose = (name) => give(cards, () => name, CLASSES);
+    const create = async (name) => choose(await work.changeName("add", name));
+    const names = classNames().length ? [...classNames(), NONE] : [];
+    dialogs.pickName(`Move ${counted(cards.length, "image")} to`, "class", names, choose, create);
+  },
+  tag() {
+    if (!viewer.open && !targets().length) return addTag();
+    const cards = chosen();
+    const choose = (name) => give(cards, () => YES, name);
+    const create = async (name) => choose(await work.changeName("add tag", name));
+    dialogs.pickName(`Tag ${counted(cards.length, "image")} as`, "tag", tagNames(), choose, create);
   },
   toggle() {
     if (state.cursor < 0) step(0);
     if (state.cursor >= 0) toggle(state.cursor);
   },
-  all: () =>
-    (state.selected = new Set(state.selected.size < state.cards.length ? state.cards.keys() : [])),
-  clear: () => Object.assign(state, { selected: new Set(), cursor: -1 }),
+  all() {
+    state.selected = new Set(state.selected.size < state.cards.length ? state.cards.keys() : []);
+    state.range = null;
+  },
+  clear: () => Object.assign(state, { selected: new Set(), cursor: -1, range: null }),
   enlarge: () =>
-    viewer.open ? viewer.close() : enlarge(state.cursor < 0 ? state.anchor : state.cursor),
+    viewer.open ? viewer.close() : enlarge(state.cursor < 0 ? state.resume : state.cursor),
   like: () =>
     chosen()
       .slice(0, 1)
@@ -117,46 +170,51 @@ const ON_PICTURES = {
   back: () => work.inTurn(work.previousPage),
 };
 
+const report = (failure) => toast(failure.message);
 const ACTIONS = {
-  ...ON_PICTURES,
+  ...ON_IMAGES,
   open,
+  openName: (name) => open(viewOf(name)),
+  home: () => open(homeView()),
+  leave: () => (canGoBack() ? history.back() : open(homeView())),
   cycleViews,
   undo: () => work.inTurn(work.undo),
   retry: () => work.inTurn(work.save),
   discard: () => work.inTurn(work.discard),
+  learn: () => work.inTurn(() => call("learn").then(work.refresh, report)),
   search: () => $("#phrase").select(),
-  spotCheck: () => open({ kind: "check" }),
-  order() {
-    const [orders, { kind, name, order = "doubtful" }] = [Object.keys(ORDERS), state.view];
-    if (kind === "class")
-      open({ kind, name, order: orders[(orders.indexOf(order) + 1) % orders.length] });
-  },
-  goToClass: () =>
-    dialogs.pickClass("Go to", [...classNames(), NONE], (name) => {
-      open({ kind: "class", name }); // not awaited, so that the next key reaches the page
+  spotCheck: () =>
+    open({
+      kind: "check",
+      column: isOnTag() || !classNames().length ? (state.view.column ?? tagNames()[0]) : undefined,
     }),
+  order() {
+    const views = tabs().map(([, view]) => view);
+    if (views.length) open(views[(views.findIndex(isTab) + 1) % views.length]);
+  },
+  goTo: () => dialogs.pickName("Go to", "class or tag", everyName(), ACTIONS.openName),
+  accept: ({ action, name }) => work.changeName(action, name).catch(report),
+  addTag,
   addClass: () =>
     dialogs.askName("Add a class", "Add", "", async (name) => {
-      open({ kind: "class", name: await work.changeClass("add", name), order: "surest" });
+      open({ kind: "class", name: await work.changeName("add", name), order: "surest" });
     }),
-  renameClass: onClass((name) =>
-    dialogs.askName(`Rename ${name}`, "Rename", name, async (to) => {
-      open({ ...state.view, name: await work.changeClass("rename", name, to) });
-    }),
+  rename: onName((name) =>
+    dialogs.askName(`Rename ${name}`, "Rename", name, (to) => work.changeName("rename", name, to)),
   ),
-  mergeClass: onClass((name) => {
+  merge: onName((name, labels) => {
+    if (isOnTag()) return toast("Only classes can be merged.");
     const others = [...classNames().filter((each) => each !== name), NONE];
-    dialogs.pickClass(`Merge ${name} into`, others, async (into) => {
-      open({ kind: "class", name: await work.changeClass("merge", name, into) });
+    dialogs.pickName(`Merge ${name} into`, "class", others, (into) => {
+      const text = `This removes ${name}, and gives its ${labels} to ${into}.`;
+      dialogs.askToConfirm(`Merge ${name} into ${into}?`, text, "Merge", async () => {
+        open(viewOf(await work.changeName("merge", name, into)));
+      });
     });
   }),
-  deleteClass: onClass((name) => {
-    const { labelled } = state.status.classes.find((each) => each.name === name);
-    const text = `This removes the class and its ${counted(labelled, "label")}. No photo is deleted.`;
-    dialogs.askToConfirm(`Delete ${name}?`, text, "Delete", async () => {
-      await work.changeClass("delete", name);
-      open({ kind: "next" });
-    });
+  remove: onName((name, labels) => {
+    const text = `This removes the ${isOnTag() ? "tag" : "class"} and its ${labels}. No image is deleted.`;
+    dialogs.askToConfirm(`Delete ${name}?`, text, "Delete", () => work.changeName("delete", name));
   }),
   finish: () => work.inTurn(dialogs.showFinish),
   unreadable: dialogs.showUnreadable,
@@ -170,7 +228,8 @@ const KEYS = {
   Escape: ["clear"],
   v: ["enlarge"],
   l: ["like"],
-  0: ["label", NONE],
+  b: ["leave"],
+  k: ["tag"],
   m: ["pick"],
   y: ["suggested"],
   u: ["undo"],
@@ -182,7 +241,7 @@ const KEYS = {
   p: ["back"],
   "[": ["cycleViews", -1],
   "]": ["cycleViews", 1],
-  g: ["goToClass"],
+  g: ["goTo"],
   o: ["order"],
   s: ["spotCheck"],
   "/": ["search"],
@@ -190,9 +249,9 @@ const KEYS = {
   "?": ["help"],
   e: ["unreadable"],
   c: ["addClass"],
-  r: ["renameClass"],
-  j: ["mergeClass"],
-  d: ["deleteClass"],
+  r: ["rename"],
+  j: ["merge"],
+  d: ["remove"],
 };
 const IN_VIEWER = [
   "step",
@@ -200,6 +259,7 @@ const IN_VIEWER = [
   "suggested",
   "confirm",
   "pick",
+  "tag",
   "enlarge",
   "like",
   "undo",
@@ -219,7 +279,9 @@ const HELP = {
     ["Enter", "Confirm the page, or the selection"],
     ["1 … 9", "Move to one of the first classes"],
     ["M", "Move to any class, or a new one"],
-    ["0", "None of these"],
+    ["0", "Move to unknown"],
+    ["1 0", "Yes or no, in a tag's grid"],
+    ["K", "Give any tag, or a new one"],
     ["Y", "Take the model's suggestion"],
     ["X", "Remove the label"],
     ["U", "Undo"],
@@ -228,7 +290,8 @@ const HELP = {
   Go: [
     ["N P", "Next or previous page"],
     ["[ ]", "Previous or next view"],
-    ["G", "A class"],
+    ["B", "Back"],
+    ["G", "A class or tag"],
     ["O", "Doubtful, surest or labelled"],
     ["S", "Spot check"],
     ["/", "Search by phrase"],
@@ -236,8 +299,9 @@ const HELP = {
     ["E", "Unreadable files"],
     ["F", "Finish"],
   ],
-  Classes: [
-    ["C", "Add"],
+  "Classes and tags": [
+    ["C", "Add a class"],
+    ["K", "Add a tag, with no image chosen"],
     ["R", "Rename"],
     ["J", "Merge"],
     ["D", "Delete"],
@@ -245,7 +309,8 @@ const HELP = {
 };
 
 function perform(name, ...values) {
-  if (!state.status || (state.isLoading && name in ON_PICTURES)) return;
+  if (!state.status || (state.isLoading && name in ON_IMAGES)) return;
+  if (name !== "confirm") state.asking = "";
   ACTIONS[name](...values);
   draw();
 }
@@ -261,8 +326,10 @@ function actionFor(event) {
   const columns = viewer.open ? 1 : getComputedStyle(grid).gridTemplateColumns.split(" ").length;
   const distance = { ArrowLeft: -1, ArrowRight: 1, ArrowUp: -columns, ArrowDown: columns }[key];
   if (distance) return ["step", distance, event.shiftKey && !viewer.open];
-  const name = /^[1-9]$/.test(key) && classNames()[key - 1];
-  return name ? ["label", name] : KEYS[key];
+  const labels = isOnTag()
+    ? { 1: YES, y: YES, 0: NO }
+    : { ...[classNames().length > 0 && NONE, ...classNames().slice(0, 9)] };
+  return labels[key] ? ["label", labels[key]] : KEYS[key];
 }
 
 document.addEventListener("keydown", (event) => {
@@ -274,7 +341,7 @@ document.addEventListener("keydown", (event) => {
   const [name, ...values] = actionFor(event) ?? [];
   if (!name || (viewer.open && !IN_VIEWER.includes(name))) return;
   event.preventDefault();
-  if (name === "step" && !viewer.open) grid.focus();
+  if (name === "step" && !viewer.open) grid.focus({ preventScroll: true });
   if (!event.repeat || name === "step") perform(name, ...values); // a key held down decides once
 });
 
@@ -283,16 +350,21 @@ document.addEventListener("click", (event) => {
   if (!control) return;
   // Otherwise the next Enter would press this button again, and not confirm the page.
   control.blur();
-  (viewer.open ? viewer : grid).focus();
-  perform(control.dataset.do, JSON.parse(control.dataset.value ?? "null"));
+  (viewer.open ? viewer : grid).focus({ preventScroll: true });
+  // The second click of a double click would label the next image, or undo the first.
+  const isRepeated =
+    event.detail > 1 && ["label", "suggested", "answer", "accept"].includes(control.dataset.do);
+  if (!isRepeated) perform(control.dataset.do, JSON.parse(control.dataset.value ?? "null"));
 });
 
 grid.addEventListener("click", (event) => {
   const place = Number(event.target.closest(".card")?.dataset.place ?? -1);
-  if (place < 0) return;
-  state.cursor = -1;
+  const isFromDialog = event.detail > 1 && state.asking; // whose first click closed it
+  if (place < 0 || isFromDialog || event.target.closest("[data-do]")) return;
+  const from = state.cursor >= 0 ? state.cursor : state.selected.size ? state.resume : place;
+  Object.assign(state, { cursor: -1, resume: place, asking: "" });
   if (event.target.closest(".zoom")) enlarge(place);
-  else if (event.shiftKey) selectRange(place);
+  else if (event.shiftKey) selectRange(from, place);
   else toggle(place);
   if (event.detail === 2 && !event.shiftKey && !viewer.open) enlarge(place);
   draw();
@@ -305,13 +377,17 @@ $("#search").addEventListener("submit", (event) => {
   if (name) open({ kind: "text", name });
 });
 
-window.addEventListener("beforeunload", (event) => state.unsaved.size && event.preventDefault());
+window.addEventListener(
+  "beforeunload",
+  (event) => state.unsaved.size > 0 && event.preventDefault(),
+);
 
-/** A page with pictures never changes by itself. An empty one is asked for again. */
+/** A page with images never changes by itself. An empty one is asked for again. */
 async function poll() {
   await work.inTurn(async () => {
     const before = JSON.stringify(state.status);
     await work.refresh();
+    await work.reconnect();
     const mayHaveMore = state.isWaiting || before !== JSON.stringify(state.status);
     if (!state.cards.length && !state.lost && mayHaveMore)
       await work.loadPage(state.view, state.earlier, true);
@@ -320,7 +396,6 @@ async function poll() {
 }
 
 await work.inTurn(work.refresh);
-const view = history.state ?? state.view;
-if (view.kind === "text") $("#phrase").value = view.name;
-await open(view);
+if (state.status) work.arrive();
+await work.inTurn(() => work.loadPage(history.state?.view ?? homeView(), []));
 poll();

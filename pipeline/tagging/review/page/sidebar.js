@@ -1,21 +1,27 @@
-// Drawing the list of views and classes, the progress and the measured precision.
+// Drawing the list of views, classes and tags, the progress and the measured precision.
 
 import { $, NONE, button, counted, fill, h, icon, kbd, named, number, percent } from "./dom.js";
-import { classNames, state } from "./state.js";
+import { classNames, column, isOnTag, state, viewOf } from "./state.js";
 
-export const QUEUES = [
+const QUEUES = [
   { view: { kind: "next" }, icon: "next", title: "Up next" },
-  { view: { kind: "class", name: NONE }, icon: "none", title: "Fits no class" },
   { view: { kind: "wrong" }, icon: "wrong", title: "Likely wrong" },
   { view: { kind: "check" }, icon: "check", title: "Spot check" },
+  { view: { kind: "names" }, icon: "names", title: "Suggested names" },
 ];
-export const isCurrent = (view) => view.kind === state.view.kind && view.name === state.view.name;
+/** All but the last are about the classes. */
+export const queues = () => (classNames().length ? QUEUES : QUEUES.slice(-1));
 
-const total = (field) => state.status.classes.reduce((sum, each) => sum + each[field], 0);
+export function isCurrent(view) {
+  if (view.column || isOnTag()) return view.column === state.view.column;
+  return view.kind === state.view.kind && view.name === state.view.name;
+}
+
 export const keyOf = (place) => (place < 9 ? `${place + 1}` : "");
+const total = (rows, field) => rows.reduce((sum, each) => sum + each[field], 0);
 
 export function drawSide() {
-  const { classes, likely_wrong } = state.status;
+  const { classes, tags, likely_wrong } = state.status;
   const counts = ({ labelled, guessed }) =>
     h(
       "span.count",
@@ -23,26 +29,28 @@ export function drawSide() {
       labelled > 0 && [h("b", {}, number(labelled)), " + "],
       number(guessed),
     );
-  const link = (view, ...children) =>
-    button("button", "open", view, { "aria-current": isCurrent(view) }, ...children);
+  const link = (action, value, view, ...children) =>
+    button("button", action, value, { "aria-current": isCurrent(view) }, ...children);
   const notes = {
-    next: h("span.count", {}, number(total("guessed"))),
-    class: h("span.count", {}, number(classes.at(-1).guessed)),
+    next: h("span.count", {}, number(total(classes, "guessed"))),
     wrong: h("span.count", {}, number(likely_wrong)),
   };
   fill(
     $("#queues"),
-    QUEUES.map((each) =>
-      link(each.view, icon(each.icon), h("span.name", {}, each.title), notes[each.view.kind]),
+    queues().map(({ view, icon: symbol, title }) =>
+      link("open", view, view, icon(symbol), h("span.name", {}, title), notes[view.kind]),
     ),
   );
+  const row = (name, mark, count) =>
+    link("openName", name, viewOf(name), mark, named(name), counts(count));
   fill(
     $("#classes"),
-    classes
-      .slice(0, -1)
-      .map((each, place) =>
-        link({ kind: "class", name: each.name }, kbd(keyOf(place)), named(each.name), counts(each)),
-      ),
+    classNames().length > 0 &&
+      classes.map((each, n) => row(each.name, kbd(each.name === NONE ? "0" : keyOf(n)), each)),
+  );
+  fill(
+    $("#tags"),
+    tags.map((each) => row(each.name, icon("tag"), each.counts[0])),
   );
 }
 
@@ -54,8 +62,10 @@ function duration(seconds) {
 }
 
 export function drawSummary() {
-  const { stage, pictures, checked, ready, unreadable, seconds_left, precision, is_learning } =
+  const { stage, pictures, checked, ready, unreadable, seconds_left, is_learning, held_back } =
     state.status;
+  const tag = state.status.tags.find((each) => each.name === column());
+  const [{ precision }, rows] = [tag ?? state.status, tag?.counts ?? state.status.classes];
   const [title, bar, note] = $("#progress").children;
   $("#progress").hidden = stage === "done";
   const titles = {
@@ -69,13 +79,19 @@ export function drawSummary() {
   bar.value = (ready + unreadable) / pictures;
   fill(note, `${number(ready)} of ${number(pictures)} ready${left}`);
 
+  $("#precision").hidden = $("#totals").hidden = rows.length < 2;
   $("#precision").classList.toggle("old", !precision?.is_current);
   if (precision) {
     const [low, high] = [Math.floor(precision.interval[0]), Math.ceil(precision.interval[1])];
     fill(
       $("#precision"),
-      h("span", {}, h("b", {}, percent(precision.right / precision.total)), " precision"),
-      h("small", {}, `${precision.right} of ${precision.total} random tags right`),
+      h(
+        "span.name",
+        {},
+        h("b", {}, percent(precision.right / precision.total)),
+        precision.is_current ? " precision" : " precision (old)",
+      ),
+      h("small", {}, `${precision.right} of ${precision.total} random guesses right`),
       h("small", {}, `95% interval: ${low} to ${high}%`),
       !precision.is_current && h("small", {}, "From before your last changes"),
     );
@@ -91,11 +107,18 @@ export function drawSummary() {
     h(
       "small",
       {},
-      h("b", {}, `${number(total("labelled"))} labelled`),
-      ` + ${number(total("guessed"))} guessed`,
+      h("b", {}, `${number(total(rows, "labelled"))} labelled`),
+      ` + ${number(total(rows, "guessed"))} guessed`,
     ),
-    classNames().length > 0 &&
-      h("small", {}, is_learning ? "The model is learning…" : "The model is up to date"),
+    held_back > 0
+      ? button(
+          "button.plain.link",
+          "learn",
+          null,
+          { title: "The model stays as it was measured, until you label something else." },
+          "Learn from the spot check",
+        )
+      : h("small", {}, is_learning ? "The model is learning…" : "The model is up to date"),
   );
   $("#unreadable").hidden = !unreadable;
   fill($("#unreadable"), `${counted(unreadable, "file")} cannot be read`);
