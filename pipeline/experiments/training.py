@@ -21,9 +21,9 @@ from pipeline.runtime.device import best_device, channels_last, seeded, using_de
 from pipeline.store.artefacts import Info, read_info, save_tensors
 from pipeline.training.checkpoints import Checkpoints
 from pipeline.training.distributed import DistContext
-from pipeline.training.linear_probe import NORM_ROWS, PROBE_ROWS, fit_linear_probes, new_classifiers
+from pipeline.training.linear_probe import PROBE_ROWS, LinearProbes
 from pipeline.training.loader import TrainLoader
-from pipeline.training.loop import Training, train, update_bn, validate
+from pipeline.training.loop import Training, train, update_bn
 from pipeline.training.losses import NetObjective
 from pipeline.training.monitor import Monitor
 from pipeline.training.optimizers import Group, parameter_groups
@@ -94,30 +94,29 @@ def _train_on_images(
 
 
 def _finetune(job: Training, spec: NetSpec, loader: TrainLoader) -> list[Info]:
-    """Train one net, from a linear probe if `spec` asks for one. Returns the learning curve."""
+    """Train one net, with linear probes if `spec` asks for them. Returns the learning curve."""
     net, start = job.objective.net, None
     assert isinstance(net, Net)
-    # Also when resuming, as the end is compared with this start.
-    if spec.linear_probe and new_classifiers(net):
+    gamma = spec.loss_terms(0)["scl"].weight if spec.kind == "places" else 0
+    probes = LinearProbes(net, loader, gamma, job.dtype)
+    if has_probes := spec.linear_probe and bool(probes.layers):
         log(f"Fitting the new classifiers of {job.name} on its frozen layers.")
-        update_bn(net, loader.unaugmented(NORM_ROWS), job.dtype)
-        gamma = spec.loss_terms(0)["scl"].weight if spec.kind == "places" else 0
-        fit_linear_probes(net, loader.probe_batches(PROBE_ROWS), gamma, job.dtype)
-        if job.validation:
-            start = validate(job), copy.deepcopy(net.state_dict())
+        if job.validation:  # also when resuming, as the end is compared with it
+            probes.fit_for_inference()
+            start = probes.validate(), copy.deepcopy(net.state_dict())
+        with seeded(job.seed, job.device):
+            probes.fit_for_training()
     history = train(job)
     if spec.settle_rows:
         update_bn(net, loader.unaugmented(spec.settle_rows), job.dtype)
+    if has_probes and job.dist.is_main and job.schedule.n_rows <= PROBE_ROWS:
+        probes.fit_for_inference()
     if start and job.dist.is_main:
-        before, after = start[0], validate(job)
-        lost = before["val_accuracy"] - after["val_accuracy"]
-        if lost > 0 and after["val_cross_entropy"] > before["val_cross_entropy"]:
-            log(
-                f"Fine-tuning made {job.name} worse on the validation images, by {lost * 100:.1f} "
-                "points, so it keeps its starting weights and the linear probe. Lower base_lr."
-            )
+        (accuracy, loss), (tuned_accuracy, tuned_loss) = start[0], probes.validate()
+        log(f"Validation top-1: {accuracy:.1%} frozen, {tuned_accuracy:.1%} fine-tuned.")
+        if tuned_accuracy < accuracy and tuned_loss > loss:
+            log(f"So {job.name} keeps its starting weights. A lower base_lr may do better.")
             net.load_state_dict(start[1])
-    net.eval()
     return history
 
 

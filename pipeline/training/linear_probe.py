@@ -1,88 +1,125 @@
-"""Starting a net's new classifiers from a linear probe (LP-FT, arXiv 2202.10054).
+"""Fitting a net's new classifiers on its features, as linear probes (LP-FT, arXiv 2202.10054).
 
-A random classifier sends noise into pretrained layers, and a short schedule ends before it has
-converged. So each new one is first fitted on the frozen net, by minimising
+Each is a linear discriminant of its input, averaged over space:
 
-    mean cross-entropy(W z + b) + DECAY * dim / (2 rows) * |W|^2 + gamma * tr(W D W') / classes
+    W = t M (S + s v I + 2 gamma D)^-1        b = -diag(W M') / 2
 
-where z is its input, averaged over space and standardised. D is the mean outer product of the
-differences between neighbouring cells of that input, so the last term is FOSNet's Eq. 1.
+M holds the class means, S is the covariance within classes, and v is its mean variance. D is the
+mean outer product of the differences between neighbouring cells, so that tr(W D W') / classes is
+FOSNet's scene coherence loss. The shrinkage s and the factor t minimise the cross-validated
+cross-entropy plus gamma times that loss. docs/accuracy.md compares it with a logistic regression.
 """
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from pipeline.nets.base import Net
+from pipeline.nets.base import Net, Outputs, Windows, pool
 from pipeline.runtime import DType
 from pipeline.runtime.device import autocast
+from pipeline.training.loader import TrainLoader
+from pipeline.training.losses import classification, classifier_logits
 
 PROBE_ROWS = 20_000  # as many as SUN397 trains on; it bounds the time and the memory
-NORM_ROWS = 400  # enough images for the statistics of batch norm
-CELL_ROWS = 200  # and for D
-DECAY = 0.01  # chosen by the cross-validation in docs/accuracy.md
+CELL_ROWS = 200  # enough images to estimate D
+FOLDS = 5
+SHRINKAGES = (0.01, 0.03, 0.1, 0.3, 1, 3, 10)
+FACTORS = [1.4**power for power in range(-16, 5)]
 
-Classifier = nn.Linear | nn.Conv2d
-
-
-def new_classifiers(net: Net) -> list[Classifier]:
-    """The linear layers and 1 x 1 convolutions of `net` that classify, and were not loaded."""
-    return [
-        layer
-        for name, layer in net.named_modules()
-        if isinstance(layer, Classifier) and layer.weight[0, 0].numel() == 1
-        if f"{name}.weight" in net.not_loaded and net.is_classifier(f"{name}.weight")
-    ]
+Batches = Iterable[tuple[Tensor, Tensor]]
 
 
-@torch.no_grad()
-def fit_linear_probes(
-    net: Net, batches: Iterable[tuple[Tensor, Tensor]], gamma: float, dtype: DType
-) -> None:
-    """Fit the `new_classifiers` of `net` in place.
+class LinearProbes:
+    """The new classifiers of a net, and the passes over a run's images that fit them in place.
 
     Args:
-        net: the net, which is left in evaluation mode.
-        batches: RGB [n, 3, crop, crop] and labels [n].
+        net: the net, as `load_pretrained` gave it.
+        loader: its training and validation images.
         gamma: the weight of the scene coherence loss.
         dtype: the number format to run the net in.
+
+    Attributes:
+        layers: the linear layers and 1 x 1 convolutions that classify, and were not loaded.
     """
-    means: dict[nn.Module, list[Tensor]] = defaultdict(list)
-    maps: dict[nn.Module, list[Tensor]] = defaultdict(list)
-    labels = []
 
-    def collect(layer: nn.Module, inputs: tuple[Tensor]) -> None:
-        x = inputs[0].float()
-        means[layer].append(x.mean((2, 3)) if x.ndim == 4 else x)
-        if x.ndim == 4 and sum(map(len, maps[layer])) < CELL_ROWS:
-            maps[layer].append(x)
+    def __init__(self, net: Net, loader: TrainLoader, gamma: float, dtype: DType) -> None:
+        self._net, self._loader, self._gamma, self._dtype = net, loader, gamma, dtype
+        views = loader.views
+        self._windows = Windows(views.resize, views.crop) if views.dense else None
+        self.layers = [
+            layer
+            for name, layer in net.named_modules()
+            if isinstance(layer, nn.Linear | nn.Conv2d) and layer.weight[0, 0].numel() == 1
+            if f"{name}.bias" in net.not_loaded and net.is_classifier(f"{name}.bias")
+        ]
 
-    with ExitStack() as hooks:
-        for layer in (layers := new_classifiers(net.eval())):
-            hooks.enter_context(layer.register_forward_pre_hook(collect))
-        for rgb, batch_labels in batches:
-            with autocast(rgb.device, dtype):
-                net(rgb)
+    def fit_for_training(self) -> None:
+        """Fit on what training will give the classifiers: augmented crops, after dropout."""
+        self._net.train()
+        self._fit(self._loader.training(self._loader.first_positions(PROBE_ROWS)), None)
+
+    def fit_for_inference(self) -> None:
+        """Fit on what inference will give them: centre crops, or the windows of dense views."""
+        self._net.eval()
+        self._fit(self._loader.each_once(PROBE_ROWS, bool(self._windows)), self._windows)
+
+    def validate(self) -> tuple[float, float]:
+        """The last classifier's accuracy and cross-entropy on the validation images."""
+        self._net.eval()
+        batches, logits, labels = self._loader.validation(bool(self._windows)), [], []
+        for outputs, batch_labels in self._run(batches, self._windows):
+            logits.append(_mean_of_windows(classifier_logits(outputs)[-1], len(batch_labels)))
             labels.append(batch_labels)
-    for layer in layers:
-        x = torch.cat(means[layer])
-        coherence = gamma * _neighbour_differences(maps[layer]) if gamma else None
-        weight, bias = _logistic(x, torch.cat(labels), layer, coherence)
-        if maps[layer] and net.config.kind == "caffe":
-            # SqueezeNet rectifies its cells' scores. A common offset changes no probability.
-            bias -= min(F.conv2d(m, weight[..., None, None], bias).min() for m in maps[layer])
-        layer.weight.copy_(weight.view(layer.weight.shape))
-        if layer.bias is not None:
-            layer.bias.copy_(bias)
+        metrics = classification(torch.cat(logits), torch.cat(labels), 0)
+        return metrics["accuracy"].item(), metrics["loss"].item()
+
+    def _run(self, batches: Batches, windows: Windows | None) -> Iterator[tuple[Outputs, Tensor]]:
+        for rgb, labels in batches:
+            with torch.no_grad(), autocast(rgb.device, self._dtype):
+                outputs = self._net(rgb, windows)
+            yield outputs, labels.cpu()
+
+    @torch.no_grad()
+    def _fit(self, batches: Batches, windows: Windows | None) -> None:
+        inputs: dict[nn.Module, Tensor] = {}
+        means: dict[nn.Module, list[Tensor]] = defaultdict(list)
+        maps: dict[nn.Module, list[Tensor]] = defaultdict(list)
+        labels = []
+        with ExitStack() as hooks:
+            for layer in self.layers:
+                hook = layer.register_forward_pre_hook(lambda m, x: inputs.update({m: x[0]}))
+                hooks.enter_context(hook)
+            for _, batch_labels in self._run(batches, windows):
+                labels.append(batch_labels)
+                for module, x in inputs.items():
+                    means[module].append(_mean_of_windows(x, len(batch_labels)))
+                    if x.ndim == 4 and sum(map(len, maps[module])) < CELL_ROWS:
+                        maps[module].append(x.float().cpu())
+        for layer in self.layers:
+            x = torch.cat(means[layer]).double()
+            coherence = x.new_zeros(x.shape[1], x.shape[1])
+            if self._gamma:
+                coherence += self._gamma * _neighbour_differences(maps[layer])
+            weight, bias = _best_discriminant(x, torch.cat(labels), len(layer.weight), coherence)
+            if maps[layer] and self._net.config.kind == "caffe":
+                # SqueezeNet rectifies its cells' scores. A common offset changes no probability.
+                bias -= min(F.conv2d(m, weight[..., None, None], bias).min() for m in maps[layer])
+            layer.weight.copy_(weight.view(layer.weight.shape))
+            layer.get_parameter("bias").copy_(bias)
+
+
+def _mean_of_windows(x: Tensor, images: int) -> Tensor:
+    """[images * windows, dim] or maps of that, averaged to float32 [images, dim] on the CPU."""
+    return (pool(x) if x.ndim == 4 else x.float()).unflatten(0, (images, -1)).mean(1).cpu()
 
 
 def _neighbour_differences(batches: list[Tensor]) -> Tensor:
     """D [dim, dim], from `batches` of maps [n, dim, height, width]."""
-    total, pairs = torch.zeros((), device=batches[0].device), 0
+    total, pairs = torch.zeros(()), 0
     for maps in batches:
         for axis in (2, 3):
             steps = maps.diff(dim=axis).transpose(0, 1).flatten(1)
@@ -90,27 +127,37 @@ def _neighbour_differences(batches: list[Tensor]) -> Tensor:
     return total / max(1, pairs)
 
 
-def _logistic(
-    x: Tensor, labels: Tensor, layer: Classifier, coherence: Tensor | None
+def _best_discriminant(
+    x: Tensor, labels: Tensor, classes: int, coherence: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """W [classes, dim] and b [classes] for `x` [rows, dim] as it is; `coherence` is gamma D."""
-    (rows, dim), classes = x.shape, len(layer.weight)
-    mean = x.mean(0) * (layer.bias is not None)
-    variance = (x - mean).square().mean(0)
-    scale = (variance + variance.mean() + 1e-12).rsqrt()  # a nearly dead channel stays small
-    z = (x - mean) * scale
-    weight, bias = (x.new_zeros(shape, requires_grad=True) for shape in ((classes, dim), classes))
-    fitted = [weight] if layer.bias is None else [weight, bias]
-    optimizer = torch.optim.LBFGS(fitted, max_iter=100, line_search_fn="strong_wolfe")
+    """Float32 W [classes, dim] and b [classes] for `x` [rows, dim]. `coherence` is gamma D."""
+    mean, losses = x.mean(0), torch.zeros(len(SHRINKAGES), len(FACTORS))
+    x, folds = x - mean, labels.argsort(stable=True).argsort() % FOLDS
+    for fold in folds.unique():
+        held = folds == fold
+        fits = _discriminants(x[~held], labels[~held], classes, coherence, SHRINKAGES)
+        for row, (weight, bias) in zip(losses, fits, strict=True):
+            scores = F.linear(x[held], weight, bias).float()
+            scl = (weight @ coherence * weight).sum() / classes
+            for column, factor in enumerate(FACTORS):
+                row[column] += F.cross_entropy(factor * scores, labels[held]) + factor**2 * scl
+    shrinkage, best = divmod(int(losses.argmin()), len(FACTORS))
+    [(weight, bias)] = _discriminants(x, labels, classes, coherence, [SHRINKAGES[shrinkage]])
+    return (FACTORS[best] * weight).float(), (FACTORS[best] * (bias - weight @ mean)).float()
 
-    def loss() -> Tensor:
-        optimizer.zero_grad()
-        total = F.cross_entropy(F.linear(z, weight, bias), labels)
-        total = total + DECAY * dim / (2 * rows) * weight.square().sum()
-        if coherence is not None:
-            total = total + ((weight * scale) @ coherence * (weight * scale)).sum() / classes
-        total.backward()
-        return total
 
-    optimizer.step(loss)
-    return weight * scale, bias - (weight * scale) @ mean
+def _discriminants(
+    x: Tensor, labels: Tensor, classes: int, coherence: Tensor, shrinkages: Sequence[float]
+) -> Iterator[tuple[Tensor, Tensor]]:
+    """W and b, with t = 1, for each of `shrinkages`."""
+    counts = labels.bincount(minlength=classes).clamp(min=1)
+    means = x.new_zeros(classes, x.shape[1]).index_add_(0, labels, x) / counts[:, None]
+    residuals = x - means[labels]
+    within = residuals.T @ residuals / len(x)
+    # With one image a class, there is no variance within classes.
+    variance = within.diag().mean().clamp(min=1e-2 * x.square().mean() + 1e-12)
+    values, vectors = torch.linalg.eigh(within + 2 * coherence)
+    rotated = means @ vectors
+    for shrinkage in shrinkages:
+        weight = rotated / (values + shrinkage * variance) @ vectors.T
+        yield weight, -(weight * means).sum(1) / 2

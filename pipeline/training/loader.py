@@ -72,7 +72,7 @@ class TrainLoader:
         device: torch.device,
         mean_offsets: np.ndarray | None = None,
     ) -> None:
-        self._views, self._net, self._seed, self._device = views, net, seed, device
+        self.views, self._net, self._seed, self._device = views, net, seed, device
         self._batch_size, self._mean_offsets = solver.batch_size, mean_offsets
         self._sampler = Sampler(split.train.labels, seed, solver.balanced)
         val = split.val.take(np.arange(0, len(split.val), 1 + len(split.val) // CURVE_ROWS))
@@ -85,37 +85,41 @@ class TrainLoader:
         def load(place: tuple[int, int]) -> tuple[np.ndarray, int]:
             position, row = place
             rng = np.random.default_rng([self._seed, 1, position])
-            view = random_view(self._image(self._train, row), self._views, self._net, rng)
+            view = random_view(self._image(self._train, row), self.views, self._net, rng)
             return np.ascontiguousarray(view), self._train.labels[row]
 
         places = ([(at, self._sampler.row(at)) for at in positions] for positions in batches)
         return map(self._collate, load_batches(load, places, self._device))
 
-    def validation(self) -> Iterator[tuple[Tensor, Tensor]]:
-        """Batches of centre crops of up to 1,000 validation rows."""
+    def validation(self, whole: bool = False) -> Iterator[tuple[Tensor, Tensor]]:
+        """Batches of centre crops, or of `whole` images, of up to 1,000 validation rows."""
         rows = batched(range(len(self._val.labels)), self._batch_size)
-        return self._centres(self._val, rows)
+        return self._centres(self._val, rows, whole)
+
+    def first_positions(self, count: int) -> Iterator[list[int]]:
+        """Full batches of about `count` positions from the start of the first epoch."""
+        size = max(2, self._batch_size)
+        return batched(range(max(1, min(count, len(self._train.labels)) // size) * size), size)
 
     def unaugmented(self, count: int) -> Iterator[tuple[Tensor, Tensor]]:
         """Centre crops of about `count` training rows, in the training's own order and batches."""
-        size = max(2, self._batch_size)
-        whole = max(1, min(count, len(self._train.labels)) // size) * size
-        rows = batched(map(self._sampler.row, range(whole)), size)
+        rows = (list(map(self._sampler.row, each)) for each in self.first_positions(count))
         return self._centres(self._train, rows)
 
-    def probe_batches(self, count: int) -> Iterator[tuple[Tensor, Tensor]]:
-        """Centre crops of every training row, or of the first `count` in the training's order."""
+    def each_once(self, count: int, whole: bool) -> Iterator[tuple[Tensor, Tensor]]:
+        """Centre crops or `whole` images of every training row, or of the first `count` sampled."""
         total = len(self._train.labels)
         rows = range(total) if total <= count else map(self._sampler.row, range(count))
-        return self._centres(self._train, batched(rows, self._batch_size))
+        return self._centres(self._train, batched(rows, self._batch_size), whole)
 
     def _centres(
-        self, images: ResizedImages, rows: Iterable[list[int]]
+        self, images: ResizedImages, rows: Iterable[list[int]], whole: bool = False
     ) -> Iterator[tuple[Tensor, Tensor]]:
         def load(row: int) -> tuple[np.ndarray, int]:
-            (top, left), crop = corners(self._views)[-1], self._views.crop
             image = self._image(images, row)
-            return image[top : top + crop, left : left + crop], images.labels[row]
+            (top, left), crop = corners(self.views)[-1], self.views.crop
+            view = image if whole else image[top : top + crop, left : left + crop]
+            return view, images.labels[row]
 
         return map(self._collate, load_batches(load, rows, self._device))
 

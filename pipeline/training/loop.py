@@ -176,16 +176,14 @@ def _log(job: Training, state: Info, step: int, metrics: dict[str, float]) -> No
         point = {"step": step + 1, "rate": job.schedule.rate(step)}
         point |= {name: sums.pop(name) / count for name in metrics}
         if job.validation and job.dist.is_main and ends_one_of(VALIDATIONS):
-            point |= validate(job)
+            point |= _validate(job, job.validation())
         history.append(point)
 
 
-def validate(job: Training) -> dict[str, float]:
-    """The mean metrics of the validation batches of `job`, each named "val_" and its own name."""
-    assert job.validation
+def _validate(job: Training, batches: Iterator[Batch]) -> dict[str, float]:
     job.objective.eval()
     with torch.no_grad(), autocast(job.device, job.dtype):
-        results = [(len(batch[-1]), job.objective(*batch)) for batch in job.validation()]
+        results = [(len(batch[-1]), job.objective(*batch)) for batch in batches]
     job.objective.train()
     rows = sum(size for size, _ in results)
     return {

@@ -13,7 +13,8 @@ from pipeline.runtime.errors import UserError
 Metrics = dict[str, Tensor]  # scalars. "loss" is minimised and the rest are only logged
 
 
-def _logits(outputs: Mapping[str, Tensor]) -> list[Tensor]:
+def classifier_logits(outputs: Mapping[str, Tensor]) -> list[Tensor]:
+    """The logits of each of a net's classifiers, the deepest last."""
     return [value for name, value in outputs.items() if name.startswith("logits")]
 
 
@@ -34,7 +35,7 @@ def cross_entropy(
     """
     terms = [
         F.cross_entropy(logits.float(), labels, label_smoothing=smoothing)
-        for logits in _logits(outputs)
+        for logits in classifier_logits(outputs)
     ]
     pairs = zip(weights or [1] * len(terms), terms, strict=True)
     return torch.stack([weight * term for weight, term in pairs]).sum()
@@ -61,7 +62,9 @@ def net_metrics(
         if not isinstance(value, Tensor) or value.ndim:
             raise UserError(f"The loss {name} must return a scalar tensor: take its .mean().")
     total = torch.stack([terms[name].weight * value for name, value in values.items()]).sum()
-    return values | classification(_logits(outputs)[-1], labels, smoothing) | {"loss": total}
+    return (
+        values | classification(classifier_logits(outputs)[-1], labels, smoothing) | {"loss": total}
+    )
 
 
 class NetObjective(nn.Module):
