@@ -129,13 +129,13 @@ def speed(pictures: int, labels: int, keep: Path | None, cpu: bool) -> None:
 def write_library(pictures: int, labels: int) -> None:
     """The library of `benchmarks.library`, with blank signatures, which are of no burst."""
     from benchmarks.library import add_photos
+    from pipeline.images.identity import image_hashes
     from pipeline.images.signatures import SIGNATURE_BYTES, remember_signatures
-    from pipeline.store.hashes import content_hashes
     from pipeline.tagging.zero_shot import zero_shot_predictor
 
     add_photos(0, pictures)
     files = sorted(Path("photos").rglob("*.jpg"))
-    remember_signatures(dict.fromkeys(content_hashes(files), bytes(SIGNATURE_BYTES)))
+    remember_signatures(dict.fromkeys(image_hashes(files), bytes(SIGNATURE_BYTES)))
     lines = [f"{file},scene {n % CLASSES}\n" for n, file in enumerate(files[:labels])]
     Path("start.csv").write_text("".join(["path,label\n", *lines]))
     zero_shot_predictor([f"scene {n}" for n in range(CLASSES)])  # caches the texts' vectors

@@ -1,5 +1,9 @@
-"""The page in a real Chromium, against a real server."""
+"""The page in a real Chromium, against a real server.
 
+TEST_BROWSER=firefox-esr runs them in Firefox, which Playwright 1.59 can drive and 1.66 cannot.
+"""
+
+import os
 import re
 import shutil
 import threading
@@ -9,7 +13,8 @@ import numpy as np
 import pytest
 
 playwright = pytest.importorskip("playwright.sync_api", reason="needs playwright, of the dev extra")
-pytestmark = pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium on PATH")
+BROWSER = os.environ.get("TEST_BROWSER", "chromium")
+pytestmark = pytest.mark.skipif(not shutil.which(BROWSER), reason=f"needs {BROWSER} on PATH")
 expect = playwright.expect
 PATIENCE_MS = 60_000
 
@@ -18,7 +23,10 @@ PATIENCE_MS = 60_000
 def context():
     expect.set_options(timeout=PATIENCE_MS)
     with playwright.sync_playwright() as driver:
-        browser = driver.chromium.launch(executable_path=shutil.which("chromium"))
+        kind, channel = (
+            (driver.firefox, "moz-firefox") if "fox" in BROWSER else (driver.chromium, None)
+        )
+        browser = kind.launch(channel=channel, executable_path=shutil.which(BROWSER))
         context = browser.new_context(
             viewport={"width": 1280, "height": 720}, reduced_motion="reduce"
         )
@@ -116,7 +124,8 @@ def test_clicks_move_pictures_one_key_confirms_the_page_and_undo_returns_to_it(w
             expect(page.locator(selector)).to_be_in_viewport(ratio=1)
     light = page.evaluate("getComputedStyle(document.body).backgroundColor")
     page.emulate_media(color_scheme="dark")
-    expect(page.locator("body")).not_to_have_css("background-color", light)
+    if BROWSER == "chromium":  # the emulation does not reach Firefox
+        expect(page.locator("body")).not_to_have_css("background-color", light)
 
 
 def test_from_no_class_to_the_tags_by_keyboard_alone(world, files, tab):

@@ -24,7 +24,9 @@ const grid = $("#grid");
 const viewer = $("#viewer");
 const POLL_MS = 1000;
 const SHORTEST_LOOK_MS = 300; // between two presses of Enter in the larger view
-let lastConfirmed = 0;
+const DOUBLE_CLICK_MS = 500;
+const ONCE = ["label", "suggested", "answer", "accept"];
+let [lastConfirmed, lastClick] = [0, {}];
 
 function open(view) {
   viewer.close();
@@ -352,8 +354,12 @@ document.addEventListener("click", (event) => {
   control.blur();
   (viewer.open ? viewer : grid).focus({ preventScroll: true });
   // The second click of a double click would label the next image, or undo the first.
-  const isRepeated =
-    event.detail > 1 && ["label", "suggested", "answer", "accept"].includes(control.dataset.do);
+  const isDouble =
+    event.detail > 0 &&
+    event.timeStamp - lastClick.timeStamp < DOUBLE_CLICK_MS &&
+    Math.hypot(event.x - lastClick.x, event.y - lastClick.y) < 5;
+  const isRepeated = (isDouble || event.detail > 1) && ONCE.includes(control.dataset.do);
+  lastClick = event;
   if (!isRepeated) perform(control.dataset.do, JSON.parse(control.dataset.value ?? "null"));
 });
 

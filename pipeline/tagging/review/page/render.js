@@ -227,13 +227,12 @@ function drawTitle() {
     : (titles[kind] ?? queues().find((q) => isCurrent(q.view))?.title);
   const correct = isOnTag() ? "Correct" : "Move";
   const abouts = {
-    next: `The most doubtful guesses. ${correct} the wrong ones, then confirm the rest.`,
+    next: `Doubtful guesses. ${correct} the wrong ones, confirm the rest.`,
     wrong: "Your other labels suggest another class for these.",
-    check: `Guesses drawn at random. ${correct} every wrong one, then confirm the rest.`,
+    check: `Drawn at random. ${correct} every wrong one, confirm the rest.`,
     text: "The best matches first. Select those that you want to label.",
     like: "The most similar images first. Select those that you want to label.",
-    names:
-      "An image has one class, and any number of tags. These terms fit your images most often.",
+    names: "What your images show. An image has one class, and any number of tags.",
     doubtful: "Its most doubtful guesses first.",
     surest: "Its surest guesses first.",
     labelled: "Your labels, the latest first.",
