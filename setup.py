@@ -15,7 +15,7 @@ EXTRAS["dev"] = [*EXTRAS["all"], "hypothesis", "mypy", "playwright", "pytest", "
 
 setup(
     name="scene-pipeline",
-    version="0.2.0",
+    version="0.3.0",
     description="Scene recognition with G-MS2F, FOSNet and modern frozen streams",
     long_description=Path("README.md").read_text(encoding="utf-8"),
     long_description_content_type="text/markdown",
