@@ -8,6 +8,8 @@ EXTRAS = {
     "heic": ["pillow-heif>=0.18"],
     "jxl": ["imagecodecs>=2025.3.30"],  # BSD; pillow-jxl-plugin is GPL
     "raw": ["rawpy>=0.25"],  # older ones unpack a whole file to tell its size
+    # The bound is botocore's. Stated here, it keeps pip from taking a later one and backtracking.
+    "s3": ["python-dateutil<3", "s3fs>=2025.1"],
     "tensorboard": ["tensorboard>=2.18"],
 }
 EXTRAS["all"] = [package for packages in EXTRAS.values() for package in packages]
@@ -30,7 +32,7 @@ setup(
     install_requires=[
         "click>=8.2",
         "filelock>=3.13",
-        "fsspec>=2024.2",
+        "fsspec[http]>=2024.2",
         "h5py>=3.11",
         "huggingface-hub>=0.34",
         "jinja2>=3.1",

@@ -16,11 +16,13 @@ if TYPE_CHECKING:
     from pipeline.tagging.answers import Prediction as Prediction
     from pipeline.tagging.onnx_export import export_onnx as export_onnx
     from pipeline.tagging.predictor import Predictor as Predictor
+    from pipeline.tagging.zero_shot import DualEncoder as DualEncoder
     from pipeline.tagging.zero_shot import zero_shot_predictor as zero_shot_predictor
 
 # Imported on first use: torch takes seconds to load, and `pipeline status` never needs it.
 _HOMES = {
     "Backbone": "nets.backbone",
+    "DualEncoder": "tagging.zero_shot",
     "FitData": "heads.table",
     "Head": "heads.base",
     "Prediction": "tagging.answers",

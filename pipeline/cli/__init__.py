@@ -17,7 +17,8 @@ from typing import Any
 
 import click
 
-from pipeline.cli import evaluate, predict, review, store, train
+from pipeline.cli import evaluate, export, predict, review, store, train
+from pipeline.runtime.addresses import without_credentials
 from pipeline.runtime.console import is_main_process
 from pipeline.runtime.errors import UserError
 from pipeline.runtime.threads import keep_freed_memory
@@ -50,10 +51,11 @@ class Commands(click.Group):
             name = error.option_name if isinstance(error, click.NoSuchOption) else None
             if any(name in option.opts for option in self.params):
                 raise click.UsageError(f"{name} goes before the command's name.") from None
-            error.ctx = None  # the usage block would bury the cause
-            raise
+            # A new error has no usage block, which would bury the cause.
+            raise click.UsageError(without_credentials(error.format_message())) from None
         except UserError as error:
-            raise click.ClickException(" ".join(str(error).splitlines())) from None
+            message = without_credentials(" ".join(str(error).splitlines()))
+            raise click.ClickException(message) from None
         except BrokenPipeError:
             raise
         except OSError as error:
@@ -140,6 +142,7 @@ for command in (
     *train.COMMANDS,
     *evaluate.COMMANDS,
     *predict.COMMANDS,
+    export.export,
     review.review,
     store.store,
 ):

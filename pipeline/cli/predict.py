@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any
 import click
 
 import pipeline
-from pipeline.cli.export import export
 from pipeline.cli.options import (
     float32_option,
     head_option,
@@ -17,11 +16,13 @@ from pipeline.cli.options import (
     run_option,
     siglip_option,
 )
+from pipeline.runtime.addresses import is_address
 from pipeline.runtime.console import log
 
 if TYPE_CHECKING:
     from pipeline.tagging.predictor import Predictor
 
+Paths = tuple[Any, ...]  # each a Path, or an address as text
 ONE_MODEL = "Give only one of --model, --labels, --tags or --siglip, and a run's --run or --head."
 labels_option = click.option(
     "--labels", metavar="A,B,C|FILE", help="Tag by these labels, with SigLIP 2 and no training."
@@ -29,9 +30,27 @@ labels_option = click.option(
 tags_option = click.option(
     "--tags", metavar="A,B|FILE", help="Free-standing tags, of which an image may have any number."
 )
-paths_argument = click.argument("paths", nargs=-1, required=True, type=click.Path(path_type=Path))
+top_k_option = click.option(
+    "--top-k", type=click.IntRange(1), default=1, help="List this many classes."
+)
+precision_option = click.option(
+    "--precision",
+    type=click.FloatRange(0, 1, min_open=True, max_open=True),
+    help='Answer "unknown" where needed for this share of the other answers to be right.',
+)
+closed_set_option = click.option("--closed-set", is_flag=True, help='Never answer "unknown".')
 no_store_option = click.option(
     "--no-store", is_flag=True, help="Use the stored features, and add nothing to the store."
+)
+
+
+def as_paths(_context: object, _parameter: object, given: tuple[str, ...]) -> Paths:
+    """The arguments `given` as Paths, but for addresses, which a Path would change."""
+    return tuple(each if is_address(each) else Path(each) for each in given)
+
+
+paths_argument = click.argument(
+    "paths", nargs=-1, required=True, type=click.Path(), callback=as_paths
 )
 
 
@@ -54,7 +73,11 @@ def tag_names(text: str | None) -> list[str]:
 
 
 def _trained(
-    model: Path | None, run_name: str | None, head: str | None, siglip: str | None, float32: bool
+    model: Path | None,
+    run_name: str | None,
+    head: str | None,
+    siglip: str | None,
+    float32: bool,
 ) -> "Predictor | None":
     """The exported model or the run that the options name, or else the current run, if any."""
     from pipeline.experiments.workspace import Workspace
@@ -70,7 +93,7 @@ def _trained(
     return pipeline.Predictor.from_run(run, head, float32, lazy=True)
 
 
-def _predictor(
+def choose_predictor(
     labels: str | None,
     float32: bool = False,
     closed_set: bool = False,
@@ -97,31 +120,39 @@ def _predictor(
     ), settings
 
 
-def extract_photos(paths: tuple[Path, ...], float32: bool, **source: Any) -> None:
+def extract_photos(paths: Paths, out: Path | None, float32: bool, **source: Any) -> None:
     """Store the features that `predict` would need for `paths`, given the same `source`."""
+    _require_suffix(out, ".parquet", ".npy")
     require_present(paths)
     trained = _trained(float32=float32, **source)
-    from pipeline.tagging import photo_features
-    from pipeline.tagging.zero_shot import DualEncoder
+    from pipeline.heads.ood import embedding_inputs
+    from pipeline.tagging import photo_features, search, zero_shot
 
-    siglip = DualEncoder(source["siglip"], float32)
+    siglip = zero_shot.DualEncoder(source["siglip"], float32)
     encoders = trained.encoders if trained else {"siglip": siglip.image_encoder()}
-    click.echo(photo_features.extract_photos(encoders, paths))
+    names = (
+        embedding_inputs(trained.classifier.head.inputs) if trained and out else [search.FEATURE]
+    )
+    summary = photo_features.extract_photos(encoders, paths, names, out)
+    click.echo(summary, err=out is not None)
 
 
 def _require_suffix(path: Path | None, *suffixes: str) -> None:
     if path and path.suffix.lower() not in suffixes:
         raise click.UsageError(f"{path} must end in {' or '.join(suffixes)}.")
+    if path and is_address(str(path).replace(":/", "://")):
+        raise click.UsageError("--out takes a local file: write one, and upload it.")
 
 
-def require_present(paths: tuple[Path, ...]) -> None:
+def require_present(paths: Paths) -> None:
     """Stop if none of `paths` exists. A missing file among others only gets an error row."""
-    if not any(map(os.path.lexists, paths)):
-        from pipeline.datasets.readers.paths import URL, url_error
-
-        if URL.match(first := str(paths[0])):
-            raise url_error(first)
-        raise click.UsageError(f"There is no file or folder {first}.")
+    if "RANK" in os.environ and os.environ.get("WORLD_SIZE", "1") != "1":
+        raise click.UsageError(
+            "Under torchrun each process would take every image: run the command once, which "
+            "uses every core."
+        )
+    if not any(is_address(path) or os.path.lexists(path) for path in paths):
+        raise click.UsageError(f"There is no file or folder {paths[0]}.")
 
 
 @click.command()
@@ -131,16 +162,12 @@ def require_present(paths: tuple[Path, ...]) -> None:
 @tags_option
 @siglip_option
 @click.option(
-    "--out", type=click.Path(path_type=Path), help="FILE.csv or FILE.jsonl, and not stdout."
+    "--out", type=click.Path(path_type=Path), help="FILE.csv, .jsonl or .parquet, and not stdout."
 )
 @head_option
-@click.option("--top-k", type=click.IntRange(1), default=1, help="List this many classes.")
-@click.option(
-    "--precision",
-    type=click.FloatRange(0, 1, min_open=True, max_open=True),
-    help='Answer "unknown" where needed for this share of the other answers to be right.',
-)
-@click.option("--closed-set", is_flag=True, help='Never answer "unknown".')
+@top_k_option
+@precision_option
+@closed_set_option
 @click.option("--xmp", is_flag=True, help="Write each tag to a sidecar, such as photo.jpg.xmp.")
 @click.option(
     "--sort-into",
@@ -155,15 +182,15 @@ def require_present(paths: tuple[Path, ...]) -> None:
 @float32_option
 @run_option
 @repairing
-def predict(paths: tuple[Path, ...], no_store: bool, **options: Any) -> None:
-    """Label image files, folder trees, and lists of them (.txt, .csv).
+def predict(paths: Paths, no_store: bool, **options: Any) -> None:
+    """Label image files, folder trees, addresses, and lists of them (.txt, .csv, .parquet).
 
     Each image goes through the nets once. Its features are stored, so that tagging it again,
     also with other labels or a new head on the same nets, takes almost no time.
     """
     keys = ("out", "top_k", "precision", "xmp", "sort_into", "replace_keywords")
     outputs = {key: options.pop(key) for key in keys}
-    _require_suffix(outputs["out"], ".csv", ".jsonl")
+    _require_suffix(outputs["out"], ".csv", ".jsonl", ".parquet")
     require_present(paths)
     if options["closed_set"] and outputs["precision"]:
         raise click.UsageError('--precision needs the answer "unknown": leave --closed-set out.')
@@ -172,7 +199,7 @@ def predict(paths: tuple[Path, ...], no_store: bool, **options: Any) -> None:
     from pipeline.store.cache import read_only_cache
 
     with read_only_cache(no_store):
-        predictor, settings = _predictor(**options)
+        predictor, settings = choose_predictor(**options)
         from pipeline.tagging import predict as step
 
         step.predict(predictor, paths, step.Options(**outputs, settings=settings))
@@ -187,7 +214,7 @@ def predict(paths: tuple[Path, ...], no_store: bool, **options: Any) -> None:
 @siglip_option
 @no_store_option
 @float32_option
-def search(paths: tuple[Path, ...], no_store: bool, **options: Any) -> None:
+def search(paths: Paths, no_store: bool, **options: Any) -> None:
     """List the images that are most like a phrase or some examples."""
     text, like = (options["text"] or "").strip(), options["like"]
     if bool(text) == bool(like):
@@ -199,7 +226,8 @@ def search(paths: tuple[Path, ...], no_store: bool, **options: Any) -> None:
 
     with read_only_cache(no_store):
         model = zero_shot.DualEncoder(options["siglip"], options["float32"])
-        search.search(model, paths, text or inputs.expand(like), options["top"], options["out"])
+        query = text or inputs.gather(like).files
+        search.search(model, paths, query, options["top"], options["out"])
 
 
 @click.command()
@@ -217,7 +245,7 @@ def search(paths: tuple[Path, ...], no_store: bool, **options: Any) -> None:
 def cam(paths: tuple[Path, ...], out: Path, label: str | None, **source: Any) -> None:
     """Draw class activation maps over images."""
     require_present(paths)
-    predictor, _ = _predictor(**source)
+    predictor, _ = choose_predictor(**source)
     from pipeline.tagging.cam import draw_maps
 
     failures = 0
@@ -229,4 +257,4 @@ def cam(paths: tuple[Path, ...], out: Path, label: str | None, **source: Any) ->
         raise click.ClickException(f"{failures} image(s) could not be read.")
 
 
-COMMANDS = [predict, search, cam, export]
+COMMANDS = [predict, search, cam]

@@ -19,7 +19,7 @@ from pipeline.cli.options import (
     run_option,
     siglip_option,
 )
-from pipeline.cli.predict import extract_photos
+from pipeline.cli.predict import Paths, as_paths, extract_photos
 from pipeline.cli.printing import evaluation_lines, fitted_line
 from pipeline.runtime.console import is_main_process, log
 
@@ -78,14 +78,17 @@ def pretrain(recipe: str | None, **options: Any) -> None:
 
 
 @click.command("extract-features")
-@click.argument("paths", nargs=-1, type=click.Path(path_type=Path))
+@click.argument("paths", nargs=-1, type=click.Path(), callback=as_paths)
+@click.option(
+    "--out", type=click.Path(path_type=Path), help="Also write the vectors: FILE.parquet or .npy."
+)
 @model_option
 @siglip_option
 @head_option
 @float32_option
 @run_option
 @repairing
-def extract_features(paths: tuple[Path, ...], run_name: str | None, **source: Any) -> None:
+def extract_features(paths: Paths, run_name: str | None, **source: Any) -> None:
     """Write each net's features and logits to HDF5.
 
     With PATHS, store the features of those photos for `predict`: with the nets of --model or of
@@ -95,7 +98,7 @@ def extract_features(paths: tuple[Path, ...], run_name: str | None, **source: An
         extract_photos(paths, run_name=run_name, **source)
         return
     if any(source.values()):
-        raise click.UsageError("--model, --siglip, --head and --float32 need images' PATHS.")
+        raise click.UsageError("--out, --model, --siglip, --head and --float32 need images' PATHS.")
     run = open_run(run_name)
     from pipeline.experiments.steps import extract
     from pipeline.training.distributed import process_group

@@ -13,15 +13,16 @@ from concurrent.futures import Future
 from contextvars import copy_context
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import compress
+from itertools import compress, islice
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 
 from pipeline.config.schema import Views
 from pipeline.datasets.split import HASH_DTYPE
+from pipeline.downloads.base import DownloadError
 from pipeline.encoding import DECODING_VERSION, features_key
 from pipeline.encoding.engine import Engine, batch_size_for, try_views
 from pipeline.encoding.int8 import int8_pays
@@ -29,9 +30,11 @@ from pipeline.encoding.int8.engine import Int8Engine
 from pipeline.encoding.lazy_net import LazyNet
 from pipeline.images.decode import ImageSource, UnreadableImage
 from pipeline.images.identity import image_hashes
+from pipeline.images.remote import UNFETCHED, fetching_ahead, remember_objects
 from pipeline.images.signatures import SIGNATURE_SIZE, remember_signatures, signature
 from pipeline.images.transforms import decode_for, resize
 from pipeline.runtime import FeatureDType
+from pipeline.runtime.addresses import is_address
 from pipeline.runtime.batches import batched, load_batches
 from pipeline.runtime.console import progress
 from pipeline.runtime.device import best_device, best_dtype
@@ -117,6 +120,8 @@ class Encoded:
     features: dict[str, np.ndarray] = field(default_factory=dict)
     error: str | None = None
     signature: bytes = b""
+    hash: str = ""  # of the bytes that were read, if they were fetched
+    version: str = ""  # of the object that was fetched
 
 
 def encode(
@@ -129,32 +134,39 @@ def encode(
 
     Args:
         encoders: nets of the same views, by name. An image is decoded once for all of them.
-        images: paths, files' bytes, or anything else that the decoder takes.
+        images: paths, addresses, files' bytes, or anything else that the decoder takes.
         strict: count a JPEG with corrupt data as an error.
         sign: also compute each image's signature, by which near-duplicates are found.
     """
     views, device = next(iter(encoders.values())).views, best_device()
 
-    def load(source: ImageSource) -> tuple[Encoded, np.ndarray | None]:
+    def load(source: Any) -> tuple[Encoded, np.ndarray | None]:
+        each = Encoded()
         try:
+            if isinstance(source, Future):
+                source = source.result()
+                each.hash, each.version = source.hash, source.version
             image = decode_for(source, views, strict)
         except UnreadableImage as error:
             return Encoded(error=error.reason), None
-        return Encoded(signature=signature(image) if sign else b""), resize(image, views)
+        except DownloadError as error:
+            return Encoded(error=error.cause), None
+        each.signature = signature(image) if sign else b""
+        return each, resize(image, views)
 
     def compute(loaded: list[tuple[Encoded, np.ndarray | None]]) -> list[Encoded]:
         readable = [each for each, _ in loaded if not each.error]
         pixels = [resized for _, resized in loaded if resized is not None]
         for name, encoder in encoders.items() if pixels else ():
             for output, values in encoder.engine(pixels).items():
-                for each, row in zip(readable, values.numpy(), strict=True):
+                for each, row in zip(readable, np.asarray(values), strict=True):
                     each.features[f"{name}.{output}"] = row
         return [each for each, _ in loaded]
 
     size = batch_size_for(views, device)
     if isinstance(images, Sized) and 0 < len(images) <= size:  # a lone batch gets every core
-        return iter([compute(list(map(load, images)))])
-    return streamed(load, compute, batched(images, size), device)
+        return iter([compute(list(map(load, fetching_ahead(images))))])
+    return streamed(load, compute, batched(fetching_ahead(images), size), device)
 
 
 def streamed(
@@ -185,61 +197,72 @@ def streamed(
 
 @dataclass
 class Chunk:
-    """Some consecutive images of an extraction.
+    """Some images of an extraction.
 
     Attributes:
         hashes: those that have features.
         outputs: these features by net, each output as float32 [hashes, views, dim].
         failures: the reason for each of the others, by hash.
+        fetched: the hash of each image that was fetched, by its stand-in.
     """
 
     hashes: np.ndarray
     outputs: dict[str, Arrays]
     failures: dict[bytes, str]
+    fetched: dict[bytes, bytes]
 
 
 def extract(
     encoders: Mapping[str, Encoder],
-    images: Sequence[ImageSource],
+    images: Sequence[Any],
     hashes: np.ndarray,
     strict: bool = True,
 ) -> Iterator[Chunk]:
     """`encode` the `images` of these `hashes`, a shard's worth or a minute's work at a time."""
-    views = next(iter(encoders.values())).views
-    # Where this is the decode that a dataset's check makes, it spares the check its own.
-    sign = strict and may_write() and views.colour_profiles and views.filter != "caffe"
-    batches = encode(encoders, iter(images), strict, sign and views.resize == SIGNATURE_SIZE)
-    pending: list[Encoded] = []
+    views, numbers = next(iter(encoders.values())).views, iter(range(len(images)))
+    # Where this is the decode that a dataset's check or a search makes, it spares them their own.
+    sign = strict and views.colour_profiles and views.filter != "caffe"
+    sign &= views.resize == SIGNATURE_SIZE and (may_write() or any(map(is_address, images)))
+    here = encode(encoders, iter(images), strict, sign)
+    batches = ((list(islice(numbers, len(batch))), batch) for batch in here)
+    pending: dict[int, Encoded] = {}
     done, size, wait, since = 0, 0, FIRST_WAIT_SECONDS, time.monotonic()
     with progress(f"Extracting {', '.join(encoders)}", len(images), "image") as bar:
-        for batch in batches:
+        for rows, batch in batches:
             for each in batch:  # copied, as small blocks kept in the workers' heaps fragment them
                 each.features = {name: row.copy() for name, row in each.features.items()}
                 size += sum(row.nbytes for row in each.features.values())
-            pending += batch
+            pending.update(zip(rows, batch, strict=True))
             done += len(batch)
             if size >= SHARD_BYTES or time.monotonic() - since >= wait or done == len(images):
-                rows = slice(done - len(pending), done)
-                yield _checked(pending, images[rows], hashes[rows])
-                pending, size, since = [], 0, time.monotonic()
+                yield _checked(
+                    [*pending.values()], [images[n] for n in pending], hashes[[*pending]]
+                )
+                pending, size, since = {}, 0, time.monotonic()
                 wait = min(2 * wait, LONGEST_WAIT_SECONDS)
             bar.update(len(batch))
 
 
-def _checked(results: list[Encoded], images: Sequence[ImageSource], hashes: np.ndarray) -> Chunk:
-    """Make a chunk. An image fails if its features are not finite or its file has changed."""
+def _checked(results: list[Encoded], images: Sequence[Any], hashes: np.ndarray) -> Chunk:
+    """Features are stored for good, so each must be finite, and its file must be unchanged."""
     readable = [each for each in results if not each.error]
     for each in readable:
         if bad := [name for name, row in each.features.items() if not np.isfinite(row).all()]:
             each.error = f"{bad[-1]} is not finite; check the weights, or use float32"
     if len(readable) >= HOPELESS and all(each.error for each in readable):
         raise UserError(f"For every image, {readable[0].error}.")
-    files = {n: os.fspath(x) for n, x in enumerate(images) if isinstance(x, str | os.PathLike)}
-    now, before = image_hashes(list(files.values())), as_image_hashes(hashes)
-    for n, found in zip(files, now, strict=True):
-        if found != before[n].decode() and not results[n].error:
-            results[n].error = "it changed during extraction; run the command again"
-    by_hash = dict(zip(hashes.tolist(), results, strict=True))
+    paths = {n: os.fspath(x) for n, x in enumerate(images) if isinstance(x, str | os.PathLike)}
+    files = {n: path for n, path in paths.items() if not results[n].hash and not results[n].error}
+    now = dict(zip(files, image_hashes(list(files.values())), strict=True))
+    keys, before = hashes.tolist(), as_image_hashes(hashes).astype(str).tolist()
+    fetched = {}
+    for n, each in enumerate(results):
+        if each.hash and before[n].startswith(UNFETCHED):
+            fetched[keys[n]] = each.hash.encode()
+        elif now.get(n, each.hash or before[n]) != before[n] and not each.error:
+            each.error = "it changed during extraction; run the command again"
+    remember_objects((x, each.version, each.hash) for x, each in zip(images, results, strict=True))
+    by_hash = {fetched.get(key, key): each for key, each in zip(keys, results, strict=True)}
     sound = {key: each for key, each in by_hash.items() if not each.error}
     if signed := {key.decode(): each.signature for key, each in sound.items() if each.signature}:
         remember_signatures(signed)
@@ -248,7 +271,7 @@ def _checked(results: list[Encoded], images: Sequence[ImageSource], hashes: np.n
         net, _, output = name.partition(".")
         outputs.setdefault(net, {})[output] = np.stack([e.features[name] for e in sound.values()])
     failures = {key: each.error for key, each in by_hash.items() if each.error}
-    return Chunk(np.array(list(sound), HASH_DTYPE), outputs, failures)
+    return Chunk(np.array(list(sound), HASH_DTYPE), outputs, failures, fetched)
 
 
 def fill(
@@ -267,5 +290,9 @@ def fill(
             encoder.expect(len(todo))
         for chunk in extract(needed, [images[n] for n in todo], hashes[todo]):
             for name, outputs in chunk.outputs.items():
-                stores[name].add(encoders[name].info, chunk.hashes, outputs)
+                # Only its fetch can show that an image is stored already.
+                new = stores[name].locate(chunk.hashes) < 0 if chunk.fetched else slice(None)
+                if len(added := chunk.hashes[new]):
+                    arrays = {output: values[new] for output, values in outputs.items()}
+                    stores[name].add(encoders[name].info, added, arrays)
             yield chunk

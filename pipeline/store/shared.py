@@ -24,7 +24,7 @@ from pipeline.store.hashes import aliases
 from pipeline.store.locks import wait_lock
 
 # What else the cache knows of images: their paths and hashes, and their thumbnails.
-PHOTO_TABLES = ("hashes", "images", "signatures")
+PHOTO_TABLES = ("hashes", "images", "objects", "signatures")
 # Each shard costs every command some time, so small ones are merged once there are this many.
 SMALL_SHARD_BYTES, SMALL_SHARDS = 4 << 20, 16
 

@@ -1,30 +1,63 @@
-"""The files that the paths of a command stand for."""
+"""The images that the paths of a command stand for, and the other columns of its tables."""
 
 import os
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
 from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, NamedTuple
 
-from pipeline.datasets.readers.lists import read_paths
-from pipeline.datasets.readers.paths import URL, url_error
-from pipeline.datasets.readers.tables import TABLE_SUFFIXES
-from pipeline.images.walk import Walker
+from pipeline.datasets.readers.lists import find_paths
+from pipeline.datasets.readers.paths import LABEL_STUDIO, URL, url_error
+from pipeline.datasets.readers.tables import TABLE_SUFFIXES, read_lines, read_parquet, read_table
+from pipeline.downloads.base import DownloadError
+from pipeline.images.remote import fetch, listing
+from pipeline.images.walk import Walker, is_image_name
+from pipeline.runtime.addresses import is_address, without_credentials
 from pipeline.runtime.console import log
 from pipeline.runtime.errors import UserError
 
-LIST_SUFFIXES = (".txt", ".lst", *TABLE_SUFFIXES)
+LIST_SUFFIXES = (".txt", ".lst", ".parquet", *TABLE_SUFFIXES)
+TABLE_SCALE = 8  # a table's fetch gets so many times an image's limits
+OUR_COLUMNS = re.compile(
+    r"(?i)(label|confidence)(_\d+)?|score(:.*)?|error|calibrated|familiar|setting|tags|source|"
+    "embedding"
+)
+Cells = Mapping[str, Any]  # a table's row, without its path
+NO_CELLS: Cells = {}
+
+
+class Inputs(NamedTuple):
+    """The rows that a command is given."""
+
+    files: list[str]  # paths and addresses; empty where a table's cell is
+    cells: list[Cells]  # for each, the other columns of its table
+    columns: dict[str, Any]  # the Arrow type of each of those
 
 
 def expand(paths: Sequence[str | Path]) -> list[str]:
-    """The images that `paths` name, each once, as it was first named.
+    """The image files that `paths` name, each once. Addresses are refused."""
+    return gather(paths, files_only=True).files
+
+
+def gather(paths: Sequence[str | Path], files_only: bool = False) -> Inputs:
+    """Each row of the tables that have other columns, and the other images that `paths` name, once.
 
     Folders are walked, and one line on stderr counts what was passed over in them. Lists and tables
     are read. Anything else is taken for an image, so that a missing file gets its error later.
     Two paths name the same file if they differ only in the way to its folder.
     """
-    walker, real_folder = Walker(), cache(os.path.realpath)
-    files: dict[tuple[str, str], str] = {}  # by real folder and name
-    for path in _with_lists_read(paths):
+    walker, real_folder, columns = Walker(), cache(os.path.realpath), dict[str, Any]()
+    files: dict[object, str] = {}  # by real folder and name, by address, or by a row's number
+    cells: dict[object, Cells] = {}
+    for path, own in _named(paths, walker, columns, files_only):
+        if own and not files_only:
+            cells[len(files)], files[len(files)] = own, path
+            continue
+        if not path or (is_address(path) and not files_only):
+            files.update({path: path} if path else {})
+            continue
         if not os.path.isdir(path):
             if URL.match(path) and not os.path.lexists(path):
                 raise url_error(path)
@@ -41,15 +74,67 @@ def expand(paths: Sequence[str | Path]) -> list[str]:
                 files.setdefault((folder.real, name), prefix + name)
     notes = walker.passed_over.notes()
     if not files:
-        raise UserError(" ".join([f"There are no images in {', '.join(map(str, paths))}.", *notes]))
+        named = ", ".join(without_credentials(str(path)) for path in paths)
+        raise UserError(" ".join([f"There are no images in {named}.", *notes]))
     for note in notes:
         log(note)
-    return list(files.values())
+    return Inputs(list(files.values()), [cells.get(key, NO_CELLS) for key in files], columns)
 
 
-def _with_lists_read(paths: Sequence[str | Path]) -> Iterator[str]:
+def _named(
+    paths: Sequence[str | Path], walker: Walker, columns: dict[str, Any], files_only: bool
+) -> Iterator[tuple[str, Cells]]:
+    """`paths`, with lists read and remote folders listed. Tables add to `columns`."""
     for path in map(str, paths):
-        if path.lower().endswith(LIST_SUFFIXES) and os.path.isfile(path):
-            yield from read_paths(Path(path))
+        is_remote = is_address(path) and not files_only
+        folder, _, name = (path.partition("?")[0] if is_remote else path).rpartition("/")
+        if name.lower().endswith(LIST_SUFFIXES) and is_remote:
+            with TemporaryDirectory() as scratch:
+                try:
+                    (file := Path(scratch, name)).write_bytes(fetch(path, TABLE_SCALE).getbuffer())
+                except DownloadError as error:
+                    raise UserError(f"Cannot read {without_credentials(path)}: {error}") from None
+                yield from _rows(file, columns, folder)
+        elif name.lower().endswith(LIST_SUFFIXES) and os.path.isfile(path):
+            yield from _rows(Path(path), columns)
+        elif is_remote and not (is_image_name(name) or path.lower().startswith("http")):
+            for key, address in listing(path).items():
+                suffix = os.path.splitext(key)[1].lower()
+                if key and suffix and not is_image_name(key):
+                    walker.passed_over.suffixes[suffix] += 1
+                elif "/." not in f"/{key}":
+                    yield address, NO_CELLS
         else:
-            yield path
+            yield path, NO_CELLS
+
+
+def _rows(file: Path, columns: dict[str, Any], origin: str = "") -> Iterator[tuple[str, Cells]]:
+    """The rows of the list or table `file`, which may be a copy from the remote folder `origin`."""
+    table, names = None, {}
+    if file.suffix.lower() in (".txt", ".lst"):
+        rows = [{"path": line} for _, line in read_lines(file)]
+    else:
+        is_parquet = file.suffix.lower() == ".parquet"
+        table = read_parquet(file) if is_parquet else read_table(file, ["path"])
+        rows = [row for _, row in table.rows]
+        for column, name in table.written.items():
+            is_ours = OUR_COLUMNS.fullmatch(name)
+            if column not in ("", "path") and not (is_ours and table.is_predictions):
+                names[column], kind = f"input_{name}" if is_ours else name, table.types.get(column)
+                if columns.setdefault(names[column], kind or "string") != (kind or "string"):
+                    raise UserError(f"{name} has another type in {file.name}: give one table.")
+
+    def is_local(cell: str) -> bool:
+        return bool(cell) and (not is_address(cell) or bool(LABEL_STUDIO.fullmatch(cell)))
+
+    local = [row["path"] for row in rows if is_local(row["path"])]
+    if origin:
+        found = (cell if os.path.isabs(cell) else f"{origin}/{cell}" for cell in local)
+    else:
+        found = (path for path in find_paths(file, local, table))
+    for row in rows:
+        own = {
+            name: without_credentials(row[column]) if is_address(row[column]) else row[column]
+            for column, name in names.items()
+        }
+        yield next(found) if is_local(row["path"]) else row["path"], own or NO_CELLS

@@ -1,4 +1,4 @@
-"""What the commands write: rows of CSV or JSON, the `--out` file, and counts of other files.
+"""What the commands write: rows in three formats, the `--out` file, and counts of other files.
 
 A hidden record beside the `--out` file tells an edited file from one that may be replaced, and
 lets a later command keep the rows of earlier ones.
@@ -7,17 +7,21 @@ lets a later command keep the rows of earlier ones.
 import errno
 import glob
 import hashlib
+import io
 import json
 import os
+import re
 import sys
-from collections import Counter
+from collections import Counter, UserString
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cache
+from itertools import islice
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from pipeline.datasets.spreadsheets import csv_line, path_cell
+from pipeline.runtime.addresses import is_address, without_credentials
 from pipeline.runtime.console import log
 from pipeline.runtime.errors import UserError
 from pipeline.store.artefacts import Info, read_json, save_json
@@ -27,42 +31,57 @@ from pipeline.store.migrations import output_from_journal
 from pipeline.tagging.answers import Prediction
 
 PROBLEMS_SHOWN = 5
+ROW_GROUP = 8192
+NUMBER = re.compile(r"[+-][\d.]+([eE][+-]?\d+)?")  # it begins as a formula does, and is harmless
 
 
 class RowFormat(NamedTuple):
     """The columns of `predict`'s output."""
 
-    as_json: bool  # JSON Lines, and not CSV
     calibrated: bool  # whether the model's scores are probabilities
     ranks: int  # how many of the best classes get columns of their own
     settings: Mapping[str, str]  # "indoor" or "outdoor" by class, for the Places categories
     tags: Sequence[str] = ()  # the model's free-standing tags
 
-    def header(self) -> bytes:
-        """The first line, if the format has one."""
-        return (
-            b""
-            if self.as_json
-            else csv_line(
-                [*self._cells("", Prediction()), *(f"score:{tag}" for tag in self.tags)]
-            ).encode()
-        )
+    @classmethod
+    def of(cls, model: Any, classifier: Any, top_k: int, precision: float | None) -> "RowFormat":
+        """The columns for the names of `model` and the calibration of its `classifier`."""
+        # Where the label may be "unknown", the best class gets a column of its own.
+        is_ranked = top_k > 1 or precision or classifier.rejects_unfamiliar
+        ranks = min(top_k, len(model.classes)) if is_ranked else 0
+        return cls(classifier.is_calibrated, ranks, {}, model.tags)
 
-    def line(self, path: str, prediction: Prediction) -> bytes:
-        """The line for the file `path` and its `prediction`."""
+    def record(self, path: str | None, prediction: Prediction) -> dict[str, Any]:
+        """The columns for the file `path` and its `prediction`."""
         scores = prediction.tag_scores
-        if self.as_json:
-            cells = self._cells(path, prediction)
-            cells |= {
-                f"score:{tag}": round(scores[tag], 4) if scores else None for tag in self.tags
-            }
-            text = json.dumps(cells, ensure_ascii=False) + "\n"
-        else:  # one format for all scores is five times as fast as a cell each
-            numbers = (",%.4f" if scores else ",") * len(self.tags) % tuple(scores.values())
-            text = f"{csv_line(self._cells(path_cell(path), prediction).values())[:-1]}{numbers}\n"
-        return text.encode(errors="backslashreplace")  # a file's name need not be UTF-8
+        own = {f"score:{tag}": round(scores[tag], 4) if scores else None for tag in self.tags}
+        return self._cells(path, prediction) | own
 
-    def _cells(self, path: str, prediction: Prediction) -> dict[str, object]:
+    def lines(
+        self, suffix: str, rows: Iterable[tuple[str, Prediction, Mapping]], columns: Info
+    ) -> Iterator[bytes]:
+        """The content of a file with this `suffix`. Each of `rows` has cells of these `columns`."""
+        names = self.record("", Prediction())
+        if suffix == ".parquet":
+            types = dict.fromkeys(names, "string")
+            types |= {name: "float64" for name in names if name.startswith(("confid", "score:"))}
+            types |= dict.fromkeys(names.keys() & {"calibrated", "familiar"}, "bool")
+            records = (self.record(path_cell(path), answer) | {**own} for path, answer, own in rows)
+            yield from parquet_parts(records, types | columns)
+            return
+        yield b"" if suffix == ".jsonl" else csv_line([*names, *columns]).encode()
+        for path, prediction, own in rows:
+            if suffix == ".jsonl":
+                cells = self.record(path, prediction) | {name: own.get(name) for name in columns}
+                text = json.dumps(cells, ensure_ascii=False, default=str) + "\n"
+            else:  # one format for all scores is five times as fast as a cell each
+                scores = tuple(prediction.tag_scores.values())
+                text = csv_line(self._cells(path_cell(path), prediction).values())[:-1]
+                text += (",%.4f" if scores else ",") * len(self.tags) % scores
+                text += csv_tail(own, columns)
+            yield text.encode(errors="backslashreplace")  # a file's name need not be UTF-8
+
+    def _cells(self, path: str | None, prediction: Prediction) -> dict[str, object]:
         cells: dict[str, object] = {
             "path": path,
             "label": prediction.label or None,
@@ -80,6 +99,25 @@ class RowFormat(NamedTuple):
         if self.tags:
             cells["tags"] = "|".join(prediction.tags)
         return cells | {"source": prediction.source}
+
+
+def csv_tail(cells: Mapping[str, Any], columns: Iterable[str]) -> str:
+    """The end of a CSV line: an input table's `cells` of these `columns`."""
+    # Only a str gets the guard against formulas, which would spoil a negative number.
+    own = [UserString(c) if NUMBER.fullmatch(str(c)) else c for c in map(cells.get, columns)]
+    return csv_line(["", *own]) if own else "\n"
+
+
+def parquet_parts(records: Iterator[dict[str, Any]], types: Info) -> Iterator[bytes]:
+    """A Parquet file of `records` in pieces, given each column's Arrow type."""
+    from pyarrow import Table, parquet, schema
+
+    with parquet.ParquetWriter(sink := io.BytesIO(), schema(types)) as writer:
+        while group := list(islice(records, ROW_GROUP)):
+            writer.write_table(Table.from_pylist(group, writer.schema))
+            yield sink.getvalue()
+            sink.truncate(sink.seek(0))  # the writer counts its own position
+    yield sink.getvalue()
 
 
 class NotOurs(UserError):
@@ -110,7 +148,9 @@ class OutputPaths:
 
     def written(self, file: str) -> str:
         """How the output names `file`. An absolute path stays as it is."""
-        if os.path.isabs(file) or not self._folder:
+        if is_address(file):
+            return without_credentials(file)
+        if os.path.isabs(file) or not (self._folder and file):
             return file
         folder, name = os.path.split(file)
         return os.path.join(self._seen_from_out(folder), name)
@@ -132,7 +172,7 @@ class OutputPaths:
 
 
 class Output:
-    """The CSV or JSON Lines file `path`. Raises NotOurs unless its record matches its content.
+    """The file `path` of `--out`. Raises NotOurs unless its record matches its content.
 
     Attributes:
         entries: its rows now.

@@ -196,13 +196,13 @@ class Predictor:
         """
         self.check_options(top_k, precision)
         if store:
-            files = list(_several(images))
+            files = list(several(images))
             if not all(isinstance(file, str | os.PathLike) for file in files):
                 raise UserError("The feature store takes paths: leave store=True out.")
             stored = store_images(self.encoders, [os.fsdecode(file) for file in files])  # type: ignore[arg-type]
             return list(self.predict_stored(stored, top_k, precision))
         if precision:
-            return self._predict_job(list(_several(images)), top_k, precision)
+            return self._predict_job(list(several(images)), top_k, precision)
         return [row for batch in self.predict_batches(images, top_k) for row in batch]
 
     def predict_batches(
@@ -217,7 +217,7 @@ class Predictor:
         """
         self.check_options(top_k, precision)
         score = self._scorer(top_k, precision)
-        return (self._answer(batch, score) for batch in self._encode(_several(images)))
+        return (self._answer(batch, score) for batch in self._encode(several(images)))
 
     def predict_stored(
         self, stored: StoredImages, top_k: int = 1, precision: float | None = None
@@ -329,7 +329,7 @@ def _require_image(image: ImageSource) -> ImageSource:
     return image
 
 
-def _several(images: ImageSource | Iterable[ImageSource]) -> Iterable[ImageSource]:
+def several(images: ImageSource | Iterable[ImageSource]) -> Iterable[ImageSource]:
     """`images` as an iterable. An array is one image, unless it has four axes or holds paths."""
     if isinstance(images, np.ndarray) and (images.ndim == 4 or images.dtype.kind in "OU"):
         return list(images)

@@ -11,30 +11,35 @@ import torch.nn.functional as F
 from pipeline.datasets.spreadsheets import csv_line, path_cell
 from pipeline.images.signatures import load_signatures, luma_of
 from pipeline.nets.siglip_text import TextEncoder
+from pipeline.runtime.addresses import without_credentials
 from pipeline.runtime.errors import UserError
-from pipeline.tagging.inputs import expand
-from pipeline.tagging.output import OutputPaths, claim_for_listing
+from pipeline.tagging.inputs import gather
+from pipeline.tagging.output import OutputPaths, claim_for_listing, csv_tail
 from pipeline.tagging.photo_features import report_unreadable, store_images
-from pipeline.tagging.zero_shot import DualEncoder
+from pipeline.tagging.zero_shot import DualEncoder, plain_phrase
 
 NET, FEATURE = "siglip", "siglip.feature"
 BLANK_RANGE = 8  # grey levels in a signature; 2,000 MiniPlaces images all span 22 or more
 
 
 def search(
-    model: DualEncoder, paths: Sequence[Path], query: str | list[str], top: int, out: Path | None
+    model: DualEncoder,
+    paths: Sequence[str | Path],
+    query: str | list[str],
+    top: int,
+    out: Path | None,
 ) -> None:
     """Write `path,score` for the `top` images under `paths`, to `out` or else to stdout.
 
     The score is the cosine to `query`: a phrase, or example files, whose vectors are averaged.
     """
-    files, encoders = expand(paths), {NET: model.image_encoder()}
+    (files, cells, columns), encoders = gather(paths), {NET: model.image_encoder()}
     if isinstance(query, str):
         vectors, wants_blanks = text_query(model.text, query), False
     else:
         examples = store_images(encoders, query)
         for n, reason in examples.errors.items():
-            raise UserError(f"Cannot read the image {query[n]}: {reason}")
+            raise UserError(f"Cannot read the image {without_credentials(query[n])}: {reason}")
         vectors = F.normalize(F.normalize(examples.table[FEATURE][:, 0]).mean(0, keepdim=True))
         wants_blanks = any(map(is_blank, query, examples.hashes))
     with claim_for_listing(out) as write:
@@ -43,9 +48,10 @@ def search(
         cosines = stored.table.apply(lambda x: F.normalize(x[FEATURE][:, 0]) @ vectors.T, [FEATURE])
         firsts = np.unique(stored.rows, return_index=True)[1]  # identical copies share a row
         firsts = firsts[stored.rows[firsts] >= 0]
-        written, lines = OutputPaths(out or Path()).written, [csv_line(["path", "score"])]
+        written, lines = OutputPaths(out or Path()).written, [csv_line(["path", "score", *columns])]
         for n, score in islice(matches(firsts, cosines, files, stored.hashes, wants_blanks), top):
-            lines.append(csv_line([path_cell(written(files[n])), round(score, 6)]))
+            line = csv_line([path_cell(written(files[n])), round(score, 6)])[:-1]
+            lines.append(line + csv_tail(cells[n], columns))
         write(line.encode() for line in lines)
 
 
@@ -70,9 +76,10 @@ def matches(
 
 def text_query(encoder: TextEncoder, text: str) -> torch.Tensor:
     """The unit vectors [2, dim] of the phrase `text`, and of "blank"."""
-    return torch.cat([encoder([" ".join(each.lower().split())]) for each in (text, "blank")])
+    return torch.cat([encoder([plain_phrase(each)]) for each in (text, "blank")])
 
 
 def is_blank(file: str, image_hash: bytes) -> bool:
     """Whether the image `file` is of one brightness throughout."""
-    return np.ptp(luma_of(load_signatures(Path(), {image_hash.decode(): file}))) <= BLANK_RANGE
+    signature = load_signatures(Path(), {image_hash.decode(): file})  # zeros if there is none
+    return bool(signature.any() and np.ptp(luma_of(signature)) <= BLANK_RANGE)

@@ -1,20 +1,24 @@
 """Tags with no training: a SigLIP 2 model under the tagger with no labels."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cached_property
+from itertools import chain
+
+import numpy as np
 
 from pipeline.config.schema import NetSpec, Views
 from pipeline.datasets.split import names_only, wordings
-from pipeline.encoding.extraction import Encoder
+from pipeline.encoding.extraction import Encoder, encode
 from pipeline.encoding.lazy_net import LazyNet
 from pipeline.heads.classifier import Classifier
 from pipeline.heads.tagger import fit_tagger
+from pipeline.images.decode import ImageSource
 from pipeline.nets.siglip import hub_config
 from pipeline.nets.siglip_text import TextEncoder, prompt
 from pipeline.runtime.errors import UserError
 from pipeline.tagging.answers import UNKNOWN
-from pipeline.tagging.predictor import Predictor
+from pipeline.tagging.predictor import Predictor, several
 
 # As in the recipe frozen-siglip, so that the two share their features.
 SIGLIP = NetSpec(arch="google/siglip2-base-patch16-224")
@@ -28,6 +32,10 @@ class DualEncoder:
     Args:
         repository: OWNER/NAME on the hub; by default the model of the recipe frozen-siglip.
         float32: encode images in float32, also where a smaller type is faster.
+
+    Example:
+        >>> model = DualEncoder()
+        >>> model.embed_images(["a.jpg", "b.jpg"]) @ model.embed_texts(["red barn"]).T
     """
 
     def __init__(self, repository: str | None = None, float32: bool = False) -> None:
@@ -49,9 +57,32 @@ class DualEncoder:
         """A new encoder of images. The net stays in memory only as long as that does."""
         return Encoder.fastest(self.net, self.views, self.float32)
 
+    @cached_property
+    def _encoders(self) -> dict[str, Encoder]:
+        return {"siglip": self.image_encoder()}
+
+    def embed_images(self, images: ImageSource | Iterable[ImageSource]) -> np.ndarray:
+        """Unit vectors [images, dim], as `extract-features` writes. A bad image is a UserError."""
+        vectors = []
+        for n, each in enumerate(chain.from_iterable(encode(self._encoders, several(images)))):
+            if each.error:
+                raise UserError(f"Cannot read image {n}, counted from 0: {each.error}.")
+            vectors.append((row := each.features["siglip.feature"][0]) / np.linalg.norm(row))
+        return np.array(vectors, np.float32)
+
+    def embed_texts(self, texts: str | Sequence[str]) -> np.ndarray:
+        """Unit vectors [texts, dim]. The product with an image's is the score of `search`."""
+        phrases = list(map(plain_phrase, [texts] if isinstance(texts, str) else texts))
+        return self.text(phrases).numpy() if phrases else np.empty(0, np.float32)
+
     def predictor(self, classifier: Classifier, classes: Sequence[str]) -> Predictor:
         """The image tower under a `classifier` that reads "siglip.feature"."""
         return Predictor({"siglip": self.net}, classifier, self.views, classes, self.float32)
+
+
+def plain_phrase(text: str) -> str:
+    """`text` as the text tower was trained to read it."""
+    return " ".join(text.lower().split())
 
 
 def zero_shot_predictor(

@@ -22,6 +22,8 @@ from pipeline.methods import fosnet
 from pipeline.store import checksums
 from pipeline.tagging.activation_maps import activation_map
 
+pytest_plugins = ["tiny_siglip"]
+
 EXAMPLES = re.findall(
     r"```python\n(.*?)```", (Path(__file__).parents[2] / "docs/python.md").read_text(), re.S
 )
@@ -170,7 +172,7 @@ def test_export_replaces_only_an_earlier_export(finished):
     )
 
 
-def test_the_documented_examples(finished):
+def test_the_documented_examples(finished, tiny_siglip):
     project = finished("tiny-stages")
     Image.open("photos/test/forest/16.jpg").resize((700, 500)).save("photo.jpg")
     project.ok("export", "model.safetensors")

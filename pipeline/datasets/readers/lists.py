@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Sequence
 from functools import cache
 from itertools import filterfalse
 from pathlib import Path, PurePosixPath
@@ -15,7 +16,13 @@ from pipeline.datasets.readers.listing import (
 )
 from pipeline.datasets.readers.manifest import check_labels, label_in_cell
 from pipeline.datasets.readers.paths import PathFinder, locate
-from pipeline.datasets.readers.tables import OTHER_NAMES, TABLE_SUFFIXES, read_lines, read_table
+from pipeline.datasets.readers.tables import (
+    OTHER_NAMES,
+    TABLE_SUFFIXES,
+    ImageTable,
+    read_lines,
+    read_table,
+)
 from pipeline.images.walk import is_image_name, subfolders
 from pipeline.runtime.console import log
 from pipeline.runtime.errors import UserError
@@ -29,15 +36,14 @@ NAME_FILES = ("labels.txt", "classes.txt", "synset_words.txt")
 Numbered = list[tuple[str, int]]
 
 
-def read_paths(file: Path) -> list[str]:
-    """The paths in the table or on the lines of `file`, whether the files exist or not."""
-    if file.suffix.lower() in TABLE_SUFFIXES:
-        table = read_table(file, ["path"])
-        paths, notes = locate(file, table, [row["path"] for _, row in table.rows if row["path"]])
+def find_paths(file: Path, cells: Sequence[str], table: ImageTable | None = None) -> list[str]:
+    """The files that the `cells` of the list or `table` in `file` name. They need not exist."""
+    if table:
+        paths, notes = locate(file, table, cells)
         for note in notes:
             log(note)
     else:
-        paths = list(map(PathFinder(file.parent).find, (line for _, line in read_lines(file))))
+        paths = list(map(PathFinder(file.parent).find, cells))
 
     @cache
     def prefix(inside: str) -> str:

@@ -12,6 +12,7 @@ from urllib.parse import unquote
 from pipeline.datasets.readers.tables import ImageTable, NoImagesListed
 from pipeline.datasets.spreadsheets import cell_path
 from pipeline.images.walk import Walker, is_image_name, subfolders
+from pipeline.runtime.addresses import without_credentials
 from pipeline.runtime.errors import UserError, examples
 from pipeline.store.migrations import path_from_version_1
 
@@ -24,7 +25,7 @@ UPLOAD_PREFIX = re.compile(r"^[0-9a-f]{8}-")
 
 def url_error(url: str) -> UserError:
     """The refusal of a `url` that was given in place of a path."""
-    shown = re.sub(":/+", "://", url[:200], count=1)
+    shown = re.sub(":/+", "://", without_credentials(url)[:200], count=1)
     return NoImagesListed(f"{shown} is a URL. Download the images, and give their paths.")
 
 

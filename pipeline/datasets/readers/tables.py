@@ -5,9 +5,10 @@ import io
 import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 from pipeline.datasets.spreadsheets import INVISIBLE
 from pipeline.runtime.errors import UserError
@@ -23,7 +24,7 @@ OTHER_NAMES = {
     "path": (
         *("filepath", "filepaths", "imagepath", "imgpath", "paths", "sourcefile", "filename"),
         *("file", "imagename", "imgname", "imagefile", "image", "images", "img", "photo"),
-        *("picture", "imageid", "imgid", "photoid", "id"),
+        *("picture", "imageid", "imgid", "photoid", "id", "imageurl", "photourl", "url", "uri"),
     ),
     "label": (
         *("labels", "choice", "choices", "class", "classname", "category", "target", "tag"),
@@ -49,6 +50,7 @@ class ImageTable:
     written: Mapping[str, str]  # each column's name as the file spells it
     binary: Sequence[str]  # the other columns that hold only 0, 1 and blanks
     slips: Sequence[str]  # a sentence on each column that nearly does
+    types: Mapping[str, Any] = field(default_factory=dict)  # Arrow's, of a Parquet file's columns
 
     @property
     def is_predictions(self) -> bool:
@@ -118,6 +120,26 @@ def read_table(file: Path, required: Sequence[str]) -> ImageTable:
         binary,
         slips,
     )
+
+
+def read_parquet(file: Path) -> ImageTable:
+    """The Parquet `file`, which must have a column of paths. The other cells keep their types."""
+    from pyarrow import ArrowException, parquet
+
+    try:
+        table = parquet.ParquetFile(file).read()
+        rows = table.rename_columns(names := _names(table.column_names)).to_pylist()
+    except (ArrowException, OSError, ValueError) as error:
+        raise UserError(f"Cannot read {file} as Parquet ({error}). Write it again.") from None
+    if not (found := _find_columns(names).get("path")):
+        raise NoImagesListed(f"{file} has no column named path. Rename that of the images.")
+    for row in rows:
+        row["path"] = str(row.pop(found) or "")
+    columns = tuple("path" if name == found else name for name in names)
+    written = dict(zip(columns, table.column_names, strict=True))
+    types = dict(zip(columns, table.schema.types, strict=True))
+    renamed = {} if found == "path" else {"path": found}
+    return ImageTable(columns, enumerate(rows, 1), renamed, written, (), (), types)
 
 
 def _find_columns(names: Sequence[str]) -> dict[str, str]:

@@ -217,4 +217,5 @@ def test_urls_are_refused_as_they_were_written():
             expand([write(Path(name), text)])
     with pytest.raises(UserError, match=f"^{url} is a URL"):
         expand([Path("a.png"), Path(url)])
-    assert f"{url} is a URL" in Project(Path()).fails("predict", url, "--labels", "a,b")
+    write(Path("urls.csv"), f"path,label\n{url},a\n")
+    assert f"{url} is a URL" in Project(Path()).fails("run", "--dataset", "urls.csv")

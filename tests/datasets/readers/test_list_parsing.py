@@ -9,10 +9,11 @@ from data_fixtures import named, write, write_pictures
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from pipeline.datasets.readers.lists import read_labels, read_numbered, read_paths
+from pipeline.datasets.readers.lists import find_paths, read_labels, read_numbered
 from pipeline.datasets.readers.manifest import first_with_several, list_manifest
 from pipeline.datasets.sources import load_split, split_count
 from pipeline.runtime.errors import UserError
+from pipeline.tagging.inputs import expand
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=60)
 words = st.lists(st.text("abé07,;'#-", min_size=1, max_size=5), min_size=1, max_size=3).map(
@@ -100,14 +101,14 @@ def test_paths_are_found_as_the_disk_spells_them(tmp_path):
         str(on_disk),
         "gone.jpg",
     ]
-    *found, gone = read_paths(write(tmp_path / "list.txt", "\r\n".join(lines)))
+    *found, gone = find_paths(tmp_path / "list.txt", [line.strip() for line in lines if line])
     assert [on_disk.samefile(path) for path in found] == [True] * 4
     assert gone == str(tmp_path / "gone.jpg")
 
 
 def test_paths_come_from_a_tables_path_column(tmp_path):
     file = write(tmp_path / "list.CSV", "Survey\nid;Path\n1;a, b.jpg\n;\n2;c.jpg\n")
-    assert read_paths(file) == [str(tmp_path / "a, b.jpg"), str(tmp_path / "c.jpg")]
+    assert expand([file]) == [str(tmp_path / "a, b.jpg"), str(tmp_path / "c.jpg")]
 
 
 def test_labels(tmp_path):
