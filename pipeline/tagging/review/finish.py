@@ -103,9 +103,9 @@ class Finish:
             of_copy[copies[known]] = group.given[known]
             guesses = np.where(group.is_open, group.guesses, UNDECIDED)
             cases = [group.given, of_copy[copies], guesses]
-            applies, by = [case >= 0 for case in cases], np.where(group.by_burst, BURST, MODEL)
+            applies, kind = [case >= 0 for case in cases], np.where(group.by_burst, BURST, MODEL)
             answers.append(np.select(applies, cases, UNDECIDED)[order].tolist())
-            sources.append(np.select(applies, [PERSON, BURST, by], NOBODY)[order].tolist())
+            sources.append(np.select(applies, [PERSON, BURST, kind], NOBODY)[order].tolist())
         names = (*short_names(self._model.classes), NONE if self._model.classes else None, None)
         rows = zip(order, zip(*answers, strict=True), zip(*sources, strict=True), strict=True)
         for n, (label, *tags), by in rows:

@@ -219,10 +219,10 @@ class Review:
     def _save(self, labels: Labels, record: Record) -> None:
         library, record = self.library, record.with_nones(labels)
         keys = {key for key, _ in labels} | {key for draw in record.draws for key in draw.tags}
-        for n in library.numbers(keys - self.file.files.keys()):
+        for n in map(int, library.numbers(keys - self.file.files.keys())):
             self.file.files[library.keys[n]] = library.files[n]
         hashes = {key: record.hashes[key] for key in keys & record.hashes.keys()}
-        for n in library.numbers(keys - hashes.keys()):
+        for n in map(int, library.numbers(keys - hashes.keys())):
             hashes |= {library.keys[n]: library.hashes[n].decode()} if library.hashes[n] else {}
         record = record.but(
             hashes=hashes, n_pictures=max(record.n_pictures, len(library.job_order))

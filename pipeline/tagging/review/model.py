@@ -10,6 +10,7 @@ from torch import Tensor
 
 from pipeline.datasets.duplicates import train_hashes
 from pipeline.datasets.split import NO_CLASS, UNDECIDED, Samples, names_only
+from pipeline.heads.classifier import Classifier
 from pipeline.heads.label_errors import LabelCheck, check_scores, limited_rows
 from pipeline.heads.tagger import Tagger, fit_tagger
 from pipeline.store.features import FeatureStore
@@ -110,7 +111,7 @@ class Model:
         split = names_only(self.classes, self.tags, rows)
         split = replace(split, picked=list(compress(keys, picked[numbers])))
         tagger = fit_tagger(library.siglip.text, split, {NET: store})
-        self.classifier = tagger.classifier
+        self.classifier: Classifier = tagger.classifier
         self.classifier.info["witnesses"] = train_hashes(rows)
         return tagger, numbers
 

@@ -98,7 +98,7 @@ class Api:
         else:
             change = review.add(name, action == "add tag")
         new = [each for each in review.now.record.all_names if each not in before]
-        return {"change": change, "name": (new or [review.now.record.current(name)])[0]}
+        return {"change": change, "name": new[0] if new else review.now.record.current(name)}
 
     def finish(self, what: Literal["tags", "keywords", "model"]) -> Info:
         """Write `what`."""

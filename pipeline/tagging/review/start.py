@@ -73,7 +73,7 @@ class _Start:
         file, record, known = self.file, self.record, self.record.hashes
         keys = known.keys() | {key for key, _ in self.labels}
         present = _hashes({k: f for k in keys if (f := job.get(k) or file.files.get(k))})
-        lost, moves = defaultdict(list), {}
+        lost, moves = defaultdict[str, list[str]](list), {}
         for key in sorted(known, reverse=True):
             lost[known[key]] += [key] if present.get(key) != known[key] else []
         if any(lost.values()):
@@ -88,7 +88,7 @@ class _Start:
                 file.write_record(self.record)
 
     def _move(self, moves: Mapping[str, str], job: Mapping[str, str]) -> None:
-        log(f"{len(moves):,} image(s) have moved, and keep their labels.")
+        log(f"Followed {len(moves):,} image(s) that have moved.")
         record, old = self.record, self.record.basis(self.record.without_last_draws(self.labels))
         new = {was: key for key, was in rekeyed({k: k for k, _ in self.labels}, moves).items()}
         self.labels = {(new[k], c): label for (k, c), label in self.labels.items() if k in new}

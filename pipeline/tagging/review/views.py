@@ -121,10 +121,9 @@ def cards(review: Review, numbers: Sequence[int], group: Group) -> list[Info]:
 def scores(review: Review, id: int) -> Info:
     """The probabilities of the best `classes` of the image `id`, and of all `tags`."""
     model, group, n = review.now.model, review.group(), review.library.checked(id)
-    has_classes = group.model and group.model.guesses[n] != UNDECIDED
-    classes = zip(group.names, group.model.probabilities(n), strict=True) if has_classes else ()
+    chances = group.model.probabilities(n) if group.model and group.model.guesses[n] >= 0 else []
     tags = zip(model.tags, model.tag_scores[n].tolist(), strict=True) if model else ()
-    best = Counter(dict(classes)).most_common(SCORES_SHOWN)
+    best = Counter(dict(zip(group.names, chances, strict=False))).most_common(SCORES_SHOWN)
     return {"classes": best, "tags": [pair for pair in tags if pair[1] >= 0]}
 
 
