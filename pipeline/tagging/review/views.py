@@ -62,8 +62,7 @@ def page(review: Review, view: View) -> Info:
         if group.model:
             guesses = {n: group.names[group.model.check.suggestions[n]] for n in shown.tolist()}
     elif view.kind in ("text", "like"):
-        found = np.flatnonzero(library.ready & unseen)
-        shown = _nearest(library, view, found) if len(found) else found
+        shown = _nearest(library, view, found := np.flatnonzero(library.ready & unseen))
     elif view.kind == "class" and view.name not in group.names:
         raise UserError(f"There is no class {view.name!r}. It may have been renamed or deleted.")
     elif view.kind == "class" and view.order == "labelled":
@@ -89,9 +88,11 @@ def _nearest(library: Library, view: View, candidates: np.ndarray) -> np.ndarray
         query, wants_blanks = library.take(np.array([like])), is_blank(files[like], hashes[like])
     else:
         raise UserError("This image has no features yet.")
-    cosines = torch.cat([x @ query.T for _, x in library.chunks(candidates)])
+    cosines = torch.empty(len(library), len(query))  # a list of parts would fragment the heap
+    for part, x in library.chunks(candidates):
+        cosines[part] = x @ query.T
     shown, listed = [], set(hashes[view.seen])
-    for n, _ in matches(candidates, cosines, files, hashes, wants_blanks):
+    for n, _ in matches(candidates, cosines[candidates], files, hashes, wants_blanks):
         shown += [] if hashes[n] in listed else [n]
         listed.add(hashes[n])
         if len(shown) == PAGE_SIZE:
