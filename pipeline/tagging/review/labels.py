@@ -27,6 +27,7 @@ from pipeline.datasets.readers.tables import ANSWERS, NOT_TAGS, read_table
 from pipeline.datasets.spreadsheets import INVISIBLE, csv_line, path_cell
 from pipeline.heads.tagger import MOST_TAGS
 from pipeline.nets.siglip_text import prompt
+from pipeline.runtime.console import log
 from pipeline.runtime.errors import UserError
 from pipeline.store.artefacts import DamagedFile, digest, read_json, save_json
 from pipeline.store.atomic import replacing, write_bytes
@@ -202,6 +203,8 @@ class LabelsFile:
         for tag in set(filled) - {*table.binary, *REQUIRED, "tags"}:
             if odd := [n for n, row in numbered if row[tag] not in ("", *ANSWERS)]:
                 raise UserError(f"{self.path}, line {odd[0]}: write 1, 0 or nothing for {tag!r}.")
+        for slip in table.slips:
+            log(f"{self.path}: {slip} That column is kept, and is no tag.")
         if lacking := [n for n, row in numbered if not row["path"]]:
             raise UserError(f"{self.path}, line {lacking[0]}: no path. Add it, or remove the row.")
         paths = locate(self.path, table, [row["path"] for _, row in numbered])[0]

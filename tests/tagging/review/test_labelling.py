@@ -248,7 +248,7 @@ def test_run_calibrates_on_no_label_that_was_picked(world, project):
     assert copy.now.record.at_random == dict.fromkeys(files[::4], False)
 
 
-def test_tags_are_columns_that_run_takes_and_that_can_be_renamed_and_deleted(world, files):
+def test_tags_are_columns_that_run_takes_and_that_can_be_renamed_and_deleted(world, files, capsys):
     review, (first, second) = world.open(tags=("Night", "snow")), files["beach"][:2]
     world.label([first], "beach")
     world.label([first], "1", column="Night")
@@ -271,6 +271,9 @@ def test_tags_are_columns_that_run_takes_and_that_can_be_renamed_and_deleted(wor
     Path("labels.csv").write_text(text.replace(",0,", ",no,"))
     with pytest.raises(UserError, match="line 3: write 1, 0 or nothing"):
         world.open()
+    Path(".labels.csv.review.json").unlink()
+    assert not world.open(is_loaded=False).now.record.tags
+    assert "line 3 has 'no' in 'night'" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("name", ["Label", "split", "tags", "score:a", "a|b", "c++", "beach"])
