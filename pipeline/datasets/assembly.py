@@ -127,6 +127,7 @@ def _assemble(
     listing = replace(listing, parts=parts, left_out={**lost, **listing.left_out})
     training = parts.get(UNDIVIDED) or parts.get("train", [])
     names = {name for name in class_names(training) if not is_unlabelled(name)}
+    names.update(listing.bare_classes if training else ())
     classes = tuple(name for name in listing.class_order or sorted(names) if name in names)
     _check_classes(listing, dataset, classes, 0 if listing.tags and training else fewest)
     label_of = {name: label for label, name in enumerate(classes)} | {UNKNOWN: NO_CLASS}
@@ -143,7 +144,8 @@ def _assemble(
     if len(val) and not len(test):
         val, test, protocol = test, val, f"{protocol}; tested on the validation images"
     details = listing.official, listing.left_out, listing.notes, listing.picked, tuple(listing.tags)
-    return Split(dataset, number, listing.root, classes, train, val, test, protocol, *details)
+    split = Split(dataset, number, listing.root, classes, train, val, test, protocol, *details)
+    return replace(split, unasked=listing.unasked)
 
 
 def _tag_answers(listing: Listing, entries: Sequence[Entry]) -> np.ndarray | None:

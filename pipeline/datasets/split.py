@@ -41,6 +41,11 @@ class Samples:
         """`tags`, with no columns if the split has none."""
         return np.empty((len(self), 0), np.int8) if self.tags is None else self.tags
 
+    @property
+    def lone_answers(self) -> np.ndarray:
+        """The labels of a single class as the answers of a tag: int8 [rows, 1]."""
+        return np.where(self.labels == UNDECIDED, UNDECIDED, self.labels == 0).astype("i1")[:, None]
+
     def take(self, positions: np.ndarray) -> "Samples":
         """The rows at `positions`, in that order."""
         paths = [self.paths[position] for position in positions]
@@ -69,6 +74,8 @@ class Split:
     notes: Sequence[str] = ()  # sentences on how the dataset was read; they are not stored
     picked: Sequence[str] = ()  # paths that a review chose by their scores: not for calibration
     tags: tuple[str, ...] = ()  # the names of the free-standing tags
+    # By path: the classes that a review got after that image was labelled "none of these".
+    unasked: Mapping[str, Sequence[str]] = field(default_factory=dict)
 
     @property
     def has_near_groups(self) -> bool:
@@ -165,7 +172,7 @@ def save_split(path: Path, split: Split) -> None:
     """Write `split` to the HDF5 file `path`."""
     fields = "dataset", "number", "classes", "protocol", "official"
     info = {name: getattr(split, name) for name in fields} | {"unreadable": dict(split.unreadable)}
-    info |= {name: list(listed) for name in ("picked", "tags") if (listed := getattr(split, name))}
+    info |= {name: each for name in ("picked", "tags", "unasked") if (each := getattr(split, name))}
     with creating_hdf5(path, "split", info) as file:
         for part, rows in split.parts.items():
             # Bytes, as a file's name need not be UTF-8.

@@ -67,7 +67,7 @@ def plan_run(
     if earlier and run.split_path.exists() and not force:
         kept = unchanged_split(run, source, root, request.split, recipe)
     split = kept or prepare_split(source, root, request.split, recipe)
-    if len(split.classes) < 2:  # the other heads need two classes
+    if len(np.unique(split.with_classes_only().train.labels)) < 2:  # as the other heads need
         heads = {name: recipe.heads[name] for name in recipe.taggers}
         recipe = recipe.model_copy(update={"heads": heads, "default_head": tuple(heads)})
     describe_split(split)
@@ -115,6 +115,8 @@ def _fit_fingerprint(split: Split, recipe: Recipe) -> str:
     rows = split.fingerprint("train", "val")
     if split.picked:
         rows = digest(rows, [split.is_picked(part).tolist() for part in (split.train, split.val)])
+    if split.unasked and recipe.taggers:
+        rows = digest(rows, [split.unasked.get(path) for path in split.train.paths])
     if not recipe.folds or np.array_equal(split.train.groups, split.train.hashes):
         return rows
     return digest(rows, split.train.groups.tobytes().decode())

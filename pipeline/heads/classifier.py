@@ -30,7 +30,6 @@ from pipeline.store.migrations import (
 
 UNFAMILIAR_SHARE = 0.05  # of held-out images of the known classes
 SHIPPED = "shipped"
-MOST_NAMED = 3  # classes in one message
 # What `rule_for` compares a job with.
 SAMPLE_BUFFERS = ("sample_rows", "sample_answer", "sample_resemblance", "sample_embedding")
 HELD_OUT_BUFFERS = ("held_out_confidence", "held_out_correct", "embedding_basis", *SAMPLE_BUFFERS)
@@ -98,9 +97,8 @@ class Classifier(nn.Module):
     @property
     def is_calibrated(self) -> bool:
         """Whether its probabilities were fitted to held-out rows."""
-        return (
-            len(self.held_out_correct if self.info.get("n_classes") != 1 else self.tag_scores) > 0
-        )
+        has_classes = self.info.get("has_classes", True)
+        return len(self.held_out_correct if has_classes else self.tag_scores) > 0
 
     @property
     def judges_familiarity(self) -> bool:
@@ -215,6 +213,8 @@ class Classifier(nn.Module):
             message = f"Precision {precision:g}: the classes {TOO_FEW}."
             return Rule(lambda features: self._chance_right(features) >= precision, message)
         threshold = self.threshold_for(precision)
+        if self.familiarity is None:  # a single class
+            return Rule(lambda features: self._chance_right(features) >= threshold, "")
         if job is None:
             return Rule(
                 lambda batch: torch.from_numpy(self._answers(batch).confidence >= threshold), ""
@@ -236,10 +236,8 @@ class Classifier(nn.Module):
     def _chance_right(self, features: Features) -> Tensor:
         """[batch]: the probability of being of any class, times that of the best one."""
         assert self.rejector is not None
-        return (
-            self.rejector(features).flatten().sigmoid()
-            * self.log_probabilities(features).amax(1).exp()
-        )
+        of_any = self.rejector(features).flatten().sigmoid()
+        return of_any * self.log_probabilities(features).amax(1).exp()
 
     def _resemblance(self, features: Features, classes: Tensor) -> Tensor:
         assert self.familiarity is not None
@@ -280,10 +278,8 @@ class Classifier(nn.Module):
 
 
 def _named(counts: Mapping[str, int]) -> str:
-    """Such as "'attic' (1 for training), 'barn' (1 for training) and 4 more"."""
-    named = [f"{name!r} ({count} for training)" for name, count in counts.items()]
-    rest = f" and {len(named) - MOST_NAMED} more" if len(named) > MOST_NAMED else ""
-    return ", ".join(named[:MOST_NAMED]) + rest
+    """Such as "'attic' (1 for training), 'barn' (1 for training)"."""
+    return examples([f"{name!r} ({count} for training)" for name, count in counts.items()])
 
 
 def fit_classifier(spec: HeadSpec, data: FitData) -> Classifier:

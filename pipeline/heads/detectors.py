@@ -22,6 +22,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from pipeline.datasets.split import UNDECIDED
 from pipeline.heads.base import Features, Head, unit_vectors
 from pipeline.heads.names import Vocabulary, name_vectors
 from pipeline.nets.siglip_text import TextEncoder
@@ -149,11 +150,14 @@ class Rejector(Detector):
         return (super().margins(x, reference) + self.lifts).amax(1)
 
     def learnt(self, x: Tensor, labels: Tensor, unnamed: Tensor) -> Self:
-        """Fitted on `x` [rows, dim], whose `labels` are classes, or negative for none of them.
+        """Fitted on `x` [rows, dim], whose `labels` are classes, NO_CLASS or UNDECIDED.
 
         A class whose name misses its own examples is lifted first, near their mean. Those that are
         `unnamed` (bool [classes]) are known to, so they get no slack.
         """
+        x, labels = x[labels != UNDECIDED], labels[labels != UNDECIDED]
+        if not len(labels):
+            return self
         is_own = (labels[:, None] == torch.arange(len(self.texts))).float()
         count, (means, cosine) = is_own.sum(0), _means(x, is_own)
         odds = ((x @ self.texts.T - self.reference(x) + self.bias) * is_own).sum(0) / count
@@ -180,10 +184,8 @@ class TagHead(Detector):
         texts, entries = name_vectors(text, tags, also_bare=True), Vocabulary(text, tags).entries
         texts, entries = (text.logit_scale * (each - entries.mean(0)) for each in (texts, entries))
         state = {"texts": texts, "entries": entries, "rivalry": torch.tensor(RIVALRY)}
-        state |= {
-            "yes_only": torch.zeros(len(tags)),
-            "penalties": torch.zeros(len(entries), len(tags)),
-        }
+        state["yes_only"] = torch.zeros(len(tags))
+        state["penalties"] = torch.zeros(len(entries), len(tags))
         state |= {"slope": torch.ones(len(tags)), "weight": torch.zeros(texts.T.shape)}
         return cls(name, state | {"bias": torch.full((len(tags),), -TAG_THRESHOLD)})
 
@@ -201,6 +203,8 @@ class TagHead(Detector):
         Regression needs noes. As far as a tag lacks them, it starts from its yeses: they show which
         entries are no rivals, and whether the name or the cosine to their mean is to be trusted.
         """
+        if not (answers >= 0).any():
+            return self
         is_yes = (answers == 1).float()
         count = is_yes.sum(0).clamp(min=1)
         share = (1 - _weight_of_a_yes(answers)) * is_yes.amax(0) * count / (count + HALF_YESES)

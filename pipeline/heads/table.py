@@ -12,7 +12,7 @@ from torch import Tensor
 from pipeline.config.schema import Recipe
 from pipeline.datasets.split import Samples, Split
 from pipeline.datasets.splitting import fold_numbers
-from pipeline.heads.base import Features, Head
+from pipeline.heads.base import Features, Head, unit_vectors
 from pipeline.runtime.errors import UserError
 from pipeline.store.features import FeatureStore
 
@@ -119,6 +119,10 @@ class FeatureTable:
                 result = values.new_empty((len(self), *values.shape[1:]))
             result[rows] = values
         return result
+
+    def unit_vectors(self, name: str) -> Tensor:
+        """The views' mean of "net.output" at unit length: [rows, dim]."""
+        return self.apply(lambda features: unit_vectors(features, [name]), [name])
 
     @torch.no_grad()
     def arrays(

@@ -6,6 +6,7 @@ so does a single class.
 """
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -14,10 +15,10 @@ from torch import Tensor
 
 from pipeline.config.loading import load_recipe
 from pipeline.config.schema import HeadSettings, HeadSpec, Recipe
-from pipeline.datasets.split import UNDECIDED, Samples, Split, short_names
+from pipeline.datasets.split import NO_CLASS, UNDECIDED, Samples, Split, short_names
 from pipeline.datasets.splitting import fold_numbers
 from pipeline.heads.anchored import AnchoredHead, name_classifier
-from pipeline.heads.base import resolve_head, unit_vectors
+from pipeline.heads.base import Head, resolve_head
 from pipeline.heads.calibration import FEWEST_RANDOM
 from pipeline.heads.classifier import Classifier, calibrated, describe_head
 from pipeline.heads.detectors import Rejector, TagHead
@@ -61,27 +62,29 @@ def fit_tagger(
         raise UserError(f"There are {len(split.tags):,} tags: keep {MOST_TAGS:,} at most.")
     recipe = recipe or load_recipe("frozen-siglip")
     settings = resolve_head(spec or recipe.heads["anchored"])[1]
-    name, rows = settings.inputs[0], split.train
     classifier, held_out, scores = _fit_classes(text, split, stores, settings, recipe)
-    x = FeatureTable(stores, rows).apply(lambda features: unit_vectors(features, [name]), [name])
-    labels = torch.from_numpy(rows.labels)
-    decided = labels != UNDECIDED
-    if len(split.classes) > 1 and not closed_set:
-        rejector = Rejector.named(name, text, split.classes)
+    name, table = settings.inputs[0], FeatureTable(stores, split.train)
+    x, rows = table.unit_vectors(name), _decided(split, table, classifier.head)
+    if len(split.classes) == 1:
+        lone = TagHead.named(name, text, split.classes)
+        classifier.rejector = lone.learnt(x, torch.from_numpy(rows.lone_answers))
+        chances, answers = _held_out(lone, x, replace(rows, tags=rows.lone_answers), split, recipe)
+        given = (chances >= 0.5) & (answers >= 0)
+        classifier.held_out_confidence = chances[given]
+        classifier.held_out_correct = answers[given] == 1
+    elif split.classes and not closed_set:
         unnamed = torch.from_numpy(np.isin(split.classes, classifier.head.chosen["ignored_names"]))
-        classifier.rejector = (
-            rejector.learnt(x[decided], labels[decided], unnamed) if decided.any() else rejector
-        )
-    elif len(split.classes) == 1:
-        lone, answers = TagHead.named(name, text, split.classes), (labels == 0)[decided, None].int()
-        classifier.rejector = lone.learnt(x[decided], answers) if decided.any() else lone
+        rejector = Rejector.named(name, text, split.classes)
+        classifier.rejector = rejector.learnt(x, torch.from_numpy(rows.labels), unnamed)
     classifier.rejects_unfamiliar = classifier.rejector is not None and not closed_set
     if split.tags:
-        classifier.tags = TagHead.named(name, text, split.tags)
-        if (rows.tag_answers >= 0).any():
-            _fit_tags(classifier, x, split, recipe.folds or 0)
+        named = TagHead.named(name, text, split.tags)
+        classifier.tags = named.learnt(x, torch.from_numpy(rows.tag_answers))
+        classifier.tag_scores, classifier.tag_answers = _held_out(named, x, rows, split, recipe)
     classifier.info |= {"is_tagger": True, "n_labels": len(rows), "tags": short_names(split.tags)}
     classifier.info["has_classes"] = bool(split.classes)
+    classifier.info["calibrated"] = classifier.is_calibrated
+    classifier.info["reopened"] = rows.hashes[rows.labels != table.labels].astype(str).tolist()
     return Tagger(classifier.eval(), held_out, scores)
 
 
@@ -114,27 +117,32 @@ def _fit_classes(
     return Tagger(classifier, positions[is_scored], scores[is_scored])
 
 
-def _fit_tags(classifier: Classifier, x: Tensor, split: Split, n_folds: int) -> None:
-    """Fit `classifier.tags`, and keep the out-of-fold scores of the rows that are not `picked`."""
-    named, answers = classifier.tags, torch.from_numpy(split.train.tag_answers)
-    assert named is not None
-    classifier.tags = named.learnt(x, answers)
-    is_random = torch.from_numpy(~split.is_picked(split.train))
-    # Yeses alone say nothing about a precision.
-    checked = answers.where((answers[is_random] == 0).any(0), -1)
-    if n_folds and (checked[is_random] >= 0).any(1).sum() >= FEWEST_RANDOM:
-        scores = out_of_fold_tags(named, x, split.train, n_folds)
-        classifier.tag_scores, classifier.tag_answers = scores[is_random], checked[is_random]
-        classifier.info["tags_held_out"] = len(classifier.tag_scores)
+def _decided(split: Split, table: FeatureTable, head: Head) -> Samples:
+    """The training rows. "None of these" is undecided where the best class was not yet on offer."""
+    rows, labels = split.train, split.train.labels.copy()
+    old = [n for n in np.flatnonzero(labels == NO_CLASS) if rows.paths[n] in split.unasked]
+    for n, scores in zip(old, table.take(np.array(old, int)).apply(head, head.inputs), strict=True):
+        if split.classes[scores.argmax()] in split.unasked[rows.paths[n]]:
+            labels[n] = UNDECIDED
+    return replace(rows, labels=labels)
+
+
+def _held_out(
+    named: TagHead, x: Tensor, rows: Samples, split: Split, recipe: Recipe
+) -> tuple[Tensor, Tensor]:
+    """The out-of-fold probabilities and the answers of the `rows` that are not `picked`, if any."""
+    is_random = ~split.is_picked(rows)
+    answers = torch.from_numpy(rows.tag_answers[is_random])
+    answers = answers.where((answers == 0).any(0), UNDECIDED)  # yeses alone show no precision
+    if not recipe.folds or (answers >= 0).any(1).sum() < FEWEST_RANDOM:
+        return torch.zeros(0), torch.zeros(0)
+    return out_of_fold_tags(named, x, rows, recipe.folds)[is_random], answers
 
 
 def out_of_fold_tags(named: TagHead, x: Tensor, rows: Samples, n_folds: int) -> Tensor:
     """Each tag's probability [rows, tags] for the vectors `x`, as learnt from the other folds."""
-    folds, answers = (
-        torch.from_numpy(fold_numbers(rows, n_folds)),
-        torch.from_numpy(rows.tag_answers),
-    )
+    folds, answers = fold_numbers(rows, n_folds), torch.from_numpy(rows.tag_answers)
     scores = torch.zeros(answers.shape)
-    for inside in (folds != fold for fold in folds.unique()):
+    for inside in (folds != fold for fold in np.unique(folds)):
         scores[~inside] = named.learnt(x[inside], answers[inside]).log_odds(x[~inside]).sigmoid()
     return scores

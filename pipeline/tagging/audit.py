@@ -3,7 +3,7 @@
 import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from functools import partial
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -18,7 +18,6 @@ from pipeline.datasets.split import Samples, Split
 from pipeline.datasets.spreadsheets import csv_line, path_cell
 from pipeline.encoding.extraction import Encoder
 from pipeline.encoding.lazy_net import LazyNet
-from pipeline.heads.base import unit_vectors
 from pipeline.heads.detectors import TagHead
 from pipeline.heads.label_errors import (
     FOLDS,
@@ -65,6 +64,7 @@ def audit(
     _check_size(dataset, training_size(dataset) or 0)
     with claim_for_listing(out) as write:
         split = _load(dataset, root, split_number, bool(recipe.taggers))
+        split = _lone_class_as_tag(split) if len(split.classes) == 1 else split
         rows = split.all_rows
         _check_size(dataset, len(rows))
         for note in split.notes:
@@ -92,6 +92,15 @@ def _load(dataset: str, root: Path | None, number: int, for_tagger: bool) -> Spl
         entries = [(file, "") for file in expand([Path(dataset)])]
         log(f"Only copies are listed, as no labels were read. {error}")
         return user_split(Listing(Path.cwd(), {"train": entries}, ""), dataset, 1, None, fewest=0)
+
+
+def _lone_class_as_tag(split: Split) -> Split:
+    """`split` with its single class as one more tag, as it has no other to be compared with."""
+    parts = {
+        part: replace(rows, tags=np.hstack([rows.tag_answers, rows.lone_answers]))
+        for part, rows in split.parts.items()
+    }
+    return replace(split.with_parts(parts), tags=(*split.tags, *split.classes))
 
 
 def _check_size(dataset: str, n_images: int) -> None:
@@ -125,10 +134,7 @@ def _check_labels(
     readable = np.flatnonzero(stored.rows >= 0)
     if split.tags:
         name, text = head[1].inputs[0], TextEncoder(recipe.nets[head[1].nets[0]])
-        x = stored.table.take(stored.rows[readable]).apply(
-            partial(unit_vectors, names=[name]), [name]
-        )
-        tagged = rows.take(readable)
+        x, tagged = stored.table.take(stored.rows[readable]).unit_vectors(name), rows.take(readable)
         scores = out_of_fold_tags(TagHead.named(name, text, split.tags), x, tagged, FOLDS).numpy()
         doubts[readable] = (tagged.tag_answers >= 0) * np.abs(tagged.tag_answers - scores)
     classed = readable[rows.labels[readable] >= 0]
@@ -188,16 +194,12 @@ def _size(file: str) -> int:
 def _summarise(
     counts: Counter[str], check: LabelCheck, rows: Samples, classes: Sequence[str]
 ) -> None:
-    problems = ["conflict", "wrong-label", "near-duplicate"] + ["wrong-tag"] * (
-        rows.tags is not None
-    )
-    found = (f"{counts[name]} {name}" for name in problems)
-    checked = f"{check.n_checked} of {len(rows)} labels" if classes else f"{len(rows)} images"
-    log(f"Checked {checked}. Found: {', '.join(found)}.")
-    if len(
-        unchecked := np.setdiff1d(
-            rows.labels[rows.labels >= 0], rows.labels[check.suggestions >= 0]
-        )
-    ):
-        names = examples([classes[label] for label in unchecked])
+    problems = ["conflict", "wrong-label", "near-duplicate"]
+    problems += [] if rows.tags is None else ["wrong-tag"]
+    found = ", ".join(f"{counts[name]} {name}" for name in problems)
+    if len(classes) < 2:
+        return log(f"Checked {len(rows)} images. Found: {found}.")
+    log(f"Checked {check.n_checked} of {len(rows)} labels. Found: {found}.")
+    unchecked = np.setdiff1d(rows.labels[rows.labels >= 0], rows.labels[check.suggestions >= 0])
+    if names := examples([classes[label] for label in unchecked]):
         log(f"Labels of {names} were not checked: that needs two classes with two images each.")

@@ -13,7 +13,14 @@ from PIL import Image
 from torch import Tensor
 
 from pipeline.config.schema import Views
-from pipeline.datasets.split import NO_SAMPLES, Samples, read_classes, read_split, short_names
+from pipeline.datasets.split import (
+    NO_SAMPLES,
+    UNDECIDED,
+    Samples,
+    read_classes,
+    read_split,
+    short_names,
+)
 from pipeline.encoding.extraction import Encoded, Encoder, encode
 from pipeline.encoding.lazy_net import LazyNet
 from pipeline.experiments.run import Run
@@ -131,6 +138,9 @@ class Predictor:
         if not (self._run and self.classifier.info.get("keeps_labels")):
             return None
         split = read_split(self._run.split_path, Path())
+        # A "none of these" does not speak against a class that was added after it.
+        reopened = np.isin(split.train.hashes.astype(str), self.classifier.info.get("reopened", []))
+        split.train.labels[reopened] = UNDECIDED
         is_whole = split.was_undivided or self.classifier.info.get("is_tagger")
         return (split if is_whole else replace(split, test=NO_SAMPLES)).all_rows
 

@@ -140,6 +140,19 @@ def test_a_tags_precision_is_bounded_estimated_or_refused():
         fit((), tags).tag_thresholds(0.9)
 
 
+def test_a_single_class_with_noes_has_a_bound_on_its_precision():
+    yeses, noes = (images("snow", 120), 0), (images("dog", 60), NO_CLASS)
+    lone = fit(["snow"], (), [yeses, noes])
+    rule = lone.rule_for(0.9, None)
+    job = torch.from_numpy(np.concatenate([images(name, 50, seed=1) for name in ("snow", "dog")]))
+    kept = rule.accepts({"siglip.feature": job[:, None]})
+    assert lone.is_calibrated and not rule.message and kept[:50].sum() > 45 and not kept[50:].any()
+    assert not fit(["snow"], (), [yeses]).is_calibrated
+    mixed = fit(["snow"], (), [yeses, noes, (images("snow", 40, seed=2), NO_CLASS)])
+    with pytest.raises(UserError, match="support a precision of"):
+        mixed.rule_for(0.95, None)
+
+
 def test_the_tags_figures_are_scikit_learns():
     rng = np.random.default_rng(0)
     scores, answers = rng.random((200, 3)).round(1), rng.integers(-1, 2, (200, 3))

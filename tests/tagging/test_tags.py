@@ -14,7 +14,10 @@ import pytest
 from support import draw_picture
 
 from pipeline import Predictor
+from pipeline.datasets.readers.manifest import record_path
 from pipeline.images.transforms import read_resized
+from pipeline.store.artefacts import save_json
+from pipeline.tagging.review.labels import Record
 from pipeline.tagging.review.start import Sources, open_review
 from pipeline.tagging.zero_shot import DualEncoder
 
@@ -92,9 +95,19 @@ def test_a_correction_sticks_and_stays_out_of_the_export(project, tiny_siglip):
     assert (row["label"], row["source"]) == ("forest", "model")
 
 
-def test_run_and_review_fit_the_same_model(project, tiny_siglip):
-    write_table("path,label", {"beach": "beach", "forest": "forest", "church/indoor": "unknown"})
-    project.ok("run", "--dataset", "labels.csv", *FLOAT32)
+def write_record(**fields):
+    stored = {"record": Record(**fields).model_dump(), "table": "", "table_before": ""}
+    save_json(record_path(Path("labels.csv")), "review", stored)
+
+
+@pytest.mark.parametrize("labelled", [("beach", "forest"), ("beach",)])
+def test_run_and_review_fit_the_same_model(project, tiny_siglip, labelled):
+    write_table("path,label", {name: name for name in labelled} | {"church/indoor": "unknown"})
+    nones = map(str, Path("photos/train/church/indoor").glob("*.jpg"))
+    classes = "beach", "forest", "kitchen"
+    write_record(classes=classes, tags=("night",), asked=dict.fromkeys(nones, 1))
+    done = project.ok("run", "--dataset", "labels.csv", *FLOAT32)
+    assert "has no label yet for" in done.stderr
     siglip = DualEncoder(float32=True)
     with open_review([Path("photos/test")], Path("labels.csv"), Sources(), siglip) as review:
         review.library.load([], lambda: None)
@@ -103,10 +116,24 @@ def test_run_and_review_fit_the_same_model(project, tiny_siglip):
         review.library.files, 2
     )
     theirs = Predictor.from_run().predict(review.library.files, 2)
+    assert (Predictor.from_run().classes, Predictor.from_run().tags) == (classes, ("night",))
     assert [each.label for each in ours] == [each.label for each in theirs]
     assert [each.confidence for each in ours] == pytest.approx(
         [each.confidence for each in theirs], abs=0.02
     )
+
+
+def test_a_none_says_nothing_about_a_class_that_came_after_it(project, tiny_siglip):
+    write_table("path,label", {"beach": "beach", "forest": "forest"})
+    old, new = "photos/test/forest/16.jpg", "photos/test/forest/17.jpg"
+    with Path("labels.csv").open("a") as table:
+        table.write(f"\n{old},unknown\n{new},unknown")
+    write_record(classes=("beach", "forest"), asked={old: 1, new: 2})
+    project.ok("run", "--dataset", "labels.csv", *FLOAT32)
+    assert [(row["label"], row["source"]) for row in project.predict(old, new)] == [
+        ("forest", "model"),
+        ("unknown", "person"),
+    ]
 
 
 def test_tags_alone_and_a_single_class(project, tiny_siglip):
@@ -141,6 +168,11 @@ def test_audit_finds_a_wrong_tag_and_the_copies_of_an_unlabelled_folder(
     write_table("path,green", {"beach": "0", "forest": "1"})
     with Path("labels.csv").open("a") as table:
         table.write("\nphotos/test/forest/16.jpg,0")
+    lines = project.ok("audit", "--dataset", "labels.csv").stdout.splitlines()
+    assert lines[1].startswith("photos/test/forest/16.jpg,wrong-tag,not green,green,")
+    write_table("path,label", {"beach": "unknown", "forest": "green"})  # as a single class
+    with Path("labels.csv").open("a") as table:
+        table.write("\nphotos/test/forest/16.jpg,unknown")
     lines = project.ok("audit", "--dataset", "labels.csv").stdout.splitlines()
     assert lines[1].startswith("photos/test/forest/16.jpg,wrong-tag,not green,green,")
     shutil.copy(draw_picture(Path("loose/a.jpg"), (9, 99, 199), 0), "loose/b.jpg")

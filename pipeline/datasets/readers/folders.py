@@ -111,16 +111,16 @@ def _plain(name: str) -> str:
 def _from_tables(root: Path, tables: Sequence[Path], images: Sequence[str]) -> Listing:
     """The rows of all `tables`. With no split column, a folder such as train/ gives their part."""
     parts: dict[str, list[Entry]] = {}
-    notes, picked = [], []
+    notes, picked, bare, unasked = [], [], list[str](), {}
     tags: dict[str, dict[str, bool]] = {}
     for file in tables:
         listing, inside = list_manifest(file), file.parent.relative_to(root)
         notes += [f"The labels come from {file}.", *listing.notes]
         picked += [(inside / path).as_posix() for path in listing.picked]
+        bare += listing.bare_classes
+        unasked |= {(inside / path).as_posix(): newer for path, newer in listing.unasked.items()}
         for tag, answers in listing.tags.items():
-            tags.setdefault(tag, {}).update(
-                {(inside / p).as_posix(): a for p, a in answers.items()}
-            )
+            tags[tag] = tags.get(tag, {}) | {(inside / p).as_posix(): a for p, a in answers.items()}
         for part, entries in listing.parts.items():
             for path, name in (((inside / path).as_posix(), name) for path, name in entries):
                 by_folder = PART_NAMES.get(path.partition("/")[0].lower(), part)
@@ -130,7 +130,7 @@ def _from_tables(root: Path, tables: Sequence[Path], images: Sequence[str]) -> L
     listing = Listing(root, parts, "as given by its tables and folders", notes=notes, picked=picked)
     listed = {path for path, _ in listing.entries}
     left_out = {path: "no label or part in a table" for path in images if path not in listed}
-    return replace(listing, left_out=left_out, tags=tags)
+    return replace(listing, left_out=left_out, tags=tags, unasked=unasked, bare_classes=bare)
 
 
 def _from_class_folders(

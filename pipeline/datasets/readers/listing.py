@@ -33,6 +33,8 @@ class Listing:
     notes: Sequence[str] = ()
     picked: Sequence[str] = ()
     tags: Mapping[str, Mapping[str, bool]] = field(default_factory=dict)  # answers by tag and path
+    unasked: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    bare_classes: Sequence[str] = ()  # those of a review that have no label yet
 
     @property
     def entries(self) -> list[Entry]:
@@ -42,25 +44,23 @@ class Listing:
     def labelled(self, for_tagger: bool = False) -> "Listing":
         """This listing without the images that have no class, and with a note that counts them.
 
-        `for_tagger` keeps those that are UNKNOWN, or have a yes or a no for a tag.
+        `for_tagger` keeps the tags, the `bare_classes`, and the images that are UNKNOWN or have a
+        yes or a no for a tag.
         """
-        if self.tags and not for_tagger:
-            note = f"Left out the tags {examples(list(self.tags))}, which need frozen-siglip."
-            return replace(self, tags={}, notes=[*self.notes, note]).labelled()
+        if not for_tagger and (self.tags or self.bare_classes):
+            left_out = examples([*self.tags, *self.bare_classes])
+            note = f"Left out {left_out}, which need frozen-siglip."
+            return replace(self, tags={}, bare_classes=(), notes=[*self.notes, note]).labelled()
         tagged = {path for answers in self.tags.values() for path in answers}
-        names = set(filter(is_unlabelled, class_names(self.entries))) - (
-            {UNKNOWN} if for_tagger else set()
-        )
+        names = set(filter(is_unlabelled, class_names(self.entries)))
+        names -= {UNKNOWN} if for_tagger else set()
         dropped = [e for e in self.entries if e[1] in names and e[0] not in tagged]
         if not (gone := set(dropped)):
             return self
-        count, shown = (
-            len(dropped),
-            examples([repr(n) if n else "blank" for n in class_names(dropped)]),
-        )
+        shown = examples([repr(name) if name else "blank" for name in class_names(dropped)])
         kept = {part: [e for e in rows if e not in gone] for part, rows in self.parts.items()}
         parts = {part: entries for part, entries in kept.items() if entries}
-        note = f"Left out {count:,} image(s) with no label ({shown})."
+        note = f"Left out {len(dropped):,} image(s) with no label ({shown})."
         return replace(self, parts=parts, notes=[*self.notes, note])
 
 

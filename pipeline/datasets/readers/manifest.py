@@ -6,6 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from pipeline.datasets.readers.listing import (
     Entry,
     Listing,
     class_name,
+    class_names,
     is_unlabelled,
 )
 from pipeline.datasets.readers.paths import locate
@@ -22,7 +24,7 @@ from pipeline.datasets.readers.tables import ANSWERS, ImageTable, Row, read_tabl
 from pipeline.datasets.split import ABSTAINED, UNKNOWN
 from pipeline.datasets.spreadsheets import cell_text
 from pipeline.runtime.errors import UserError, examples
-from pipeline.store.artefacts import DamagedFile, read_json
+from pipeline.store.artefacts import DamagedFile, Info, read_json
 
 REQUIRED = ("path", "label")
 COMBINED_SHARE = 0.25  # "forest road" is one class, unless this many labels are made of others
@@ -34,7 +36,7 @@ def list_manifest(file: Path) -> Listing:
     listed = [(n, row) for n, row in table.rows if not (table.is_predictions and row["error"])]
     tags, has_classes = tag_answers(file, table, listed)
     tagged = {number for answers in tags.values() for number in answers}
-    rows: list[tuple[str, str, str]] = []  # part, path as written, label
+    rows: dict[int, tuple[str, str, str]] = {}  # by line: part, path as written, label
     first_lines: dict[str, int] = {}
     for number, row in listed:
         label = label_in(row["label"]) if has_classes else ""
@@ -53,40 +55,53 @@ def list_manifest(file: Path) -> Listing:
                     f"{file}, line {number}: the split is {row['split']!r}. "
                     "Write train, val or test."
                 )
-        rows += [(part, row["path"], label)] if row["path"] else []
-    if rows and not (first_lines or tags):
+        if row["path"]:
+            rows[number] = part, row["path"], label
+    if rows and not (first_lines or tags or record_path(file).exists()):
         raise UserError(
             f"All {len(rows):,} row(s) of {file} have no label, or 'unknown'. Fill some in."
         )
     check_labels(file, first_lines)
 
-    paths, notes = locate(file, table, [written for _, written, _ in rows])
+    paths, notes = locate(file, table, [written for _, written, _ in rows.values()])
     parts: dict[str, list[Entry]] = {}
-    for (part, _, label), path in zip(rows, paths, strict=True):
+    for (part, _, label), path in zip(rows.values(), paths, strict=True):
         parts.setdefault(part, []).append((path, label))
     if table.renamed:
         taken = " and ".join(f"{column!r} as the {role}" for role, column in table.renamed.items())
         notes.insert(0, f"Of the columns of {file.name}, took {taken}.")
-    path_of = dict(zip((number for number, row in listed if row["path"]), paths, strict=True))
-    answers = {
-        tag: {path_of[n]: yes for n, yes in by_line.items()} for tag, by_line in tags.items()
-    }
+    path_of = dict(zip(rows, paths, strict=True))
+    answers = {tag: {path_of[n]: yes for n, yes in each.items()} for tag, each in tags.items()}
     notes += table.slips
     if tags:
         notes.append(f"{file.name} has {len(tags)} free-standing tag(s): {examples(list(tags))}.")
-    labelled = (
-        path_of[n] for n, (*_, label) in zip(path_of, rows, strict=True) if label or n in tagged
-    )
-    if picked := picked_paths(file, labelled):
+    protocol = f"as given by the split column of {file.name}"
+    listing = Listing(file.parent, parts, protocol, notes=notes, tags=answers).labelled(True)
+    return _with_review(listing, file) if record_path(file).exists() else listing
+
+
+def _with_review(listing: Listing, table: Path) -> Listing:
+    """The `listing` of `table`, with what the record of its review adds to the model."""
+    record, key, notes = _read_record(table), picture_keys(table), list(listing.notes)
+    used = [name for name in class_names(listing.entries) if not is_unlabelled(name)]
+    taken = {name.casefold() for name in (*used, *listing.tags)}
+    classes = [name for name in record["classes"] if name.casefold() not in taken]
+    tags = [name for name in record["tags"] if name.casefold() not in taken]
+    if classes or tags:
+        notes.append(f"The review of {table.name} has no label yet for {examples(classes + tags)}.")
+    unasked = {}
+    for path in (path for path, name in listing.entries if name == UNKNOWN):
+        count = record["asked"].get(key(str(table.parent / path)))
+        if count is not None and (newer := {*used, *classes}.difference(record["classes"][:count])):
+            unasked[path] = sorted(newer)
+    if picked := picked_paths(table, (path for path, _ in listing.entries)):
         notes.append(
-            f"A review chose {len(picked):,} image(s) of {file.name} by their scores, not at "
+            f"A review chose {len(picked):,} image(s) of {table.name} by their scores, not at "
             "random. They are not used for calibration, and an accuracy that includes them does "
             "not hold for the library: a spot check measures that."
         )
-    protocol = f"as given by the split column of {file.name}"
-    return Listing(file.parent, parts, protocol, notes=notes, picked=picked, tags=answers).labelled(
-        for_tagger=True
-    )
+    listing = replace(listing, tags={tag: {} for tag in tags} | dict(listing.tags), notes=notes)
+    return replace(listing, picked=picked, unasked=unasked, bare_classes=classes)
 
 
 def _is_sure(row: Mapping[str, str]) -> bool:
@@ -115,14 +130,9 @@ def tag_answers(
     distinct = {label_in(row[column]) for _, row in rows}
     separator = r"\|" if column == "tags" or any("|" in cell for cell in distinct) else ""
     is_plural = table.written[column].casefold() in ("tags", "labels") and not table.is_predictions
-    if (
-        is_plural
-        and (several := first_with_several(sorted(distinct)))
-        and "|" not in "".join(distinct)
-    ):
-        separator = (
-            "[,;]" if re.search("[,;]", "".join(distinct)) else " " if " " in several else ""
-        )
+    text = "".join(distinct)
+    if is_plural and "|" not in text and (several := first_with_several(sorted(distinct))):
+        separator = "[,;]" if re.search("[,;]", text) else " " if " " in several else ""
     if not separator:
         return tags, True
     # A list is complete, so it is a no for every other tag. A blank cell is undecided.
@@ -232,13 +242,15 @@ def picked_paths(table: Path, paths: Iterable[str]) -> list[str]:
 
     They are no random sample of their library. A table with no record has none.
     """
-    if not (file := record_path(table)).exists():
-        return []
-    try:
-        at_random = dict(read_json(file, "review")["record"]["at_random"])
-    except (KeyError, TypeError, ValueError):
-        raise DamagedFile(file, "review") from None
+    at_random = _read_record(table)["at_random"] if record_path(table).exists() else {}
     key = picture_keys(table)
-    return [
-        path for path in paths if not at_random.get(key(os.path.join(table.parent, path)), True)
-    ]
+    return [path for path in paths if not at_random.get(key(str(table.parent / path)), True)]
+
+
+def _read_record(table: Path) -> Info:
+    kinds = {"classes": list, "tags": list, "asked": dict, "at_random": dict}
+    try:
+        record = read_json(record_path(table), "review")["record"]
+        return {name: kind(record.get(name, ())) for name, kind in kinds.items()}
+    except (KeyError, TypeError, ValueError, AttributeError):
+        raise DamagedFile(record_path(table), "review") from None

@@ -31,7 +31,6 @@ OTHER_NAMES = {
         *("tags", "scene"),
     ),
 }
-ZERO_OR_ONE = re.compile(r"([01](\.0+)?)?")  # or blank
 Row = tuple[int, dict[str, str]]  # a line's number, and its cells by column
 Records = Iterator[tuple[int, list[str]]]  # each line's number and cells, the header first
 
@@ -112,14 +111,8 @@ def read_table(file: Path, required: Sequence[str]) -> ImageTable:
             + " and ".join(f"the one with each image's {role} to {role}" for role in missing)
             + f", or begin it with the line {','.join(required)!r}. {' '.join(slips[:1])}".rstrip()
         )
-    return ImageTable(
-        columns,
-        rows,
-        {role: name for role, name in found.items() if role != name},
-        written,
-        binary,
-        slips,
-    )
+    renamed = {role: name for role, name in found.items() if role != name}
+    return ImageTable(columns, rows, renamed, written, binary, slips)
 
 
 def read_parquet(file: Path) -> ImageTable:

@@ -30,7 +30,7 @@ def _figures(results: Results, head: str, info: Info, paper_top1: float | None =
     scores = measure(results.log_probabilities(head), test.labels) if test else {}
     facts = {
         "paper_top1": paper_top1,
-        "calibrated": bool(info["held_out"] or info.get("tags_held_out")),
+        "calibrated": info.get("calibrated", bool(info["held_out"])),
         "held_out": info["held_out"],
         "trained": info["trained"],
         "width": sum(info["widths"]),

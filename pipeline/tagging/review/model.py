@@ -42,14 +42,10 @@ class Model:
         answers = [np.where(each.given < 0, UNDECIDED, each.given == 0) for each in others]
         given_tags = np.array(answers, np.int8).reshape(-1, len(library)).T
         latest = library.numbers(dict.fromkeys(key for key, _ in reversed(list(now.labels))))
-        latest, asked = latest[ready[latest]], group.asked
-        old = np.flatnonzero(ready & (asked < len(classes)))
-        self.given = np.where(asked < len(classes), UNDECIDED, group.given).astype(np.int64)
+        latest, old = latest[ready[latest]], np.flatnonzero(group.asked < len(classes))
+        self.given = np.where(group.asked < len(classes), len(classes), group.given).astype(int)
+        self._unasked = {library.keys[n]: classes[group.asked[n] :] for n in old}
         tagger, numbers = self._fit(latest, picked, given_tags)
-        if len(old):  # an older "none" counts unless the best class is a newer one
-            best = torch.cat([self._class_scores(x).argmax(1) for _, x in library.chunks(old)])
-            self.given[old[best.numpy() < asked[old]]] = len(classes)
-            tagger, numbers = self._fit(latest, picked, given_tags)
         self.check = self._check_labels(tagger, numbers, np.setdiff1d(latest, numbers))
 
         # The comparison with the vocabulary is most of the work, and no label changes it.
@@ -109,7 +105,7 @@ class Model:
         labels = np.where(given == len(self.classes), NO_CLASS, given)
         rows = Samples(keys, labels, hashes, groups, tags[numbers] if self.tags else None)
         split = names_only(self.classes, self.tags, rows)
-        split = replace(split, picked=list(compress(keys, picked[numbers])))
+        split = replace(split, picked=list(compress(keys, picked[numbers])), unasked=self._unasked)
         tagger = fit_tagger(library.siglip.text, split, {NET: store})
         self.classifier: Classifier = tagger.classifier
         self.classifier.info["witnesses"] = train_hashes(rows)
