@@ -117,14 +117,12 @@ class Split:
 
     def with_classes_only(self) -> "Split":
         """This split without its tags, and with only the rows that tell one class from another."""
-        kept = {
-            part: (rows.labels >= 0) & (len(self.classes) > 1) for part, rows in self.parts.items()
-        }
-        if not self.tags and all(map(np.all, kept.values())):
+        least = 0 if len(self.classes) > 1 else len(self.classes)
+        if not self.tags and all((rows.labels >= least).all() for rows in self.parts.values()):
             return self
         parts = {
-            p: replace(rows.take(np.flatnonzero(kept[p])), tags=None)
-            for p, rows in self.parts.items()
+            part: replace(rows.take(np.flatnonzero(rows.labels >= least)), tags=None)
+            for part, rows in self.parts.items()
         }
         return replace(self.with_parts(parts), tags=())
 
@@ -139,15 +137,12 @@ class Split:
 
     def fingerprint(self, *parts: str) -> str:
         """A hash of the classes and of the rows of `parts` (by default all), without paths."""
-        digest = hashlib.sha256(
-            json.dumps([*self.classes, self.tags] if self.tags else self.classes).encode()
-        )
+        names = [*self.classes, self.tags] if self.tags else self.classes
+        digest = hashlib.sha256(json.dumps(names).encode())
         for name in parts or self.parts:
             rows = self.parts[name]
-            digest.update(
-                name.encode() + rows.hashes.tobytes() + rows.labels.astype("<i8").tobytes()
-            )
-            digest.update(rows.tag_answers.tobytes())
+            columns = rows.hashes, rows.labels.astype("<i8"), rows.tag_answers
+            digest.update(name.encode() + b"".join(column.tobytes() for column in columns))
         return digest.hexdigest()[:16]
 
 

@@ -17,21 +17,13 @@ STAMPED_FILES = 20_000  # `status` must answer at once, so a larger set is sampl
 
 
 def prepare_split(
-    source: str,
-    root: Path | None,
-    number: int,
-    recipe: Recipe,
-    known: Samples | None = None,
-    classes_only: bool = False,
+    source: str, root: Path | None, number: int, recipe: Recipe, known: Samples | None = None
 ) -> Split:
-    """`load_split(source, root, number, known)`, with the rows that `recipe` can use.
-
-    It has the validation rows that `recipe` wants. `classes_only` reads as if it had no tagger.
-    """
+    """`load_split(source, root, number, known)`, with the rows and parts that `recipe` uses."""
     from pipeline.datasets.sources import load_split
     from pipeline.datasets.splitting import hold_out
 
-    split = load_split(source, root, number, known, bool(recipe.taggers) and not classes_only)
+    split = load_split(source, root, number, known, bool(recipe.taggers))
     return hold_out(split, recipe.validation)
 
 
@@ -44,12 +36,7 @@ def substitute_source(run: Run, request: Request) -> str | None:
 
 
 def unchanged_split(
-    run: Run,
-    source: str,
-    root: Path | None,
-    number: int,
-    recipe: Recipe,
-    classes_only: bool = False,
+    run: Run, source: str, root: Path | None, number: int, recipe: Recipe
 ) -> Split | None:
     """The stored split of `run` with today's paths, or None if the dataset gives other rows.
 
@@ -57,7 +44,7 @@ def unchanged_split(
     a run that was made without one keeps its split. The other arguments are `prepare_split`'s.
     """
     stored = stored_split(run)
-    split = prepare_split(source, root, number, recipe, stored.all_rows, classes_only)
+    split = prepare_split(source, root, number, recipe, stored.all_rows)
     if any(len(rows) != len(stored.parts[part]) for part, rows in split.parts.items()):
         return None
     split = split.with_parts(
@@ -85,6 +72,12 @@ def _local_source(run: Run) -> tuple[str, Path | None]:
     return found, run.relocated(root) if root else None
 
 
+def _as_read(run: Run) -> tuple[str, Path | None, int, Recipe]:
+    """The arguments of `prepare_split` that give the rows of `run`."""
+    recipe = run.recipe.model_copy(update={"heads": {}}) if run.record.classes_only else run.recipe
+    return *_local_source(run), run.record.request.split, recipe
+
+
 def _own_copy(run: Run) -> Path | None:
     """The user's file or folder behind the dataset, or None for a download."""
     source, root = _local_source(run)
@@ -102,13 +95,7 @@ def current_split(run: Run, needs_images: bool = False) -> Split:
             f"{run.command('finetune')}"
         )
     try:
-        split = unchanged_split(
-            run,
-            *_local_source(run),
-            run.record.request.split,
-            run.recipe,
-            classes_only=run.record.classes_only,
-        )
+        split = unchanged_split(run, *_as_read(run))
     except UserError:
         if (split := _kept_rows(run)) is None:
             raise
@@ -137,12 +124,7 @@ def _kept_rows(run: Run) -> Split | None:
 
 def restore_split(run: Run) -> None:
     """Write the split of `run` again from its dataset, if that gives the very same rows."""
-    split = prepare_split(
-        *_local_source(run),
-        run.record.request.split,
-        run.recipe,
-        classes_only=run.record.classes_only,
-    )
+    split = prepare_split(*_as_read(run))
     if split.fingerprint() != run.record.fingerprint:
         raise UserError(
             f"{run.split_path} is damaged, and the dataset now gives other rows: delete "

@@ -68,19 +68,16 @@ class AnchoredHead(DiscriminantHead):
         # The run's folds keep near-duplicates together. Without them, sort by one feature, as a
         # repeatable shuffle that keeps copies together.
         folds = even_folds(x[:, 0] if data.folds is None else torch.from_numpy(data.folds), labels)
-        texts, is_plain = (
-            name_classifier(text, data.classes),
-            Vocabulary(text, data.classes).is_plain,
-        )
+        texts = name_classifier(text, data.classes)
+        is_plain = Vocabulary(text, data.classes).is_plain
         terms = Terms(x, labels, texts, is_plain, self.widths)
         without = {
             fold: Terms(x[folds != fold], labels[folds != fold], texts, is_plain, self.widths)
             for fold in folds[folds >= 0].unique().tolist()
         }
         weights = stacking_weights(x, labels, folds, without, len(self.widths))
-        self.linear.load_state_dict(
-            dict(zip(("weight", "bias"), terms.summed(weights), strict=True))
-        )
+        matrix, bias = terms.summed(weights)
+        self.linear.load_state_dict({"weight": matrix, "bias": bias})
         reported = zip(["names", *self.inputs], terms.mean_weights(weights), strict=True)
         self.chosen["weights"] = {name: round(value, 2) for name, value in reported}
         self.chosen["ignored_names"] = list(compress(data.classes, ~terms.named))

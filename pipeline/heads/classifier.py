@@ -216,9 +216,7 @@ class Classifier(nn.Module):
         if self.familiarity is None:  # a single class
             return Rule(lambda features: self._chance_right(features) >= threshold, "")
         if job is None:
-            return Rule(
-                lambda batch: torch.from_numpy(self._answers(batch).confidence >= threshold), ""
-            )
+            return Rule(lambda x: torch.from_numpy(self._answers(x).confidence >= threshold), "")
         sample = self._answers(job)
         model = JobModel(*self._held_out_answers(), sample, self.info["n_classes"])
         cut = lowest_chance(model.chance_right(sample)[sample.confidence >= threshold], precision)
@@ -226,7 +224,9 @@ class Classifier(nn.Module):
         def kept(answers: Guesses) -> np.ndarray:
             return (answers.confidence >= threshold) & (model.chance_right(answers) >= cut)
 
-        message = describe(precision, sample, kept(sample), model)
+        with torch.no_grad():
+            fits = self(job)[1].numpy() if self.rejects_unfamiliar else True
+        message = describe(precision, sample, kept(sample) & fits, model)
         if small := self.info.get("small_classes"):
             message += f" This does not cover {_named(small)}, of which none was held out."
         if not self.embedding_basis.numel():

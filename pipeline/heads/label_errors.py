@@ -21,7 +21,6 @@ from pipeline.heads.base import Head, resolve_head
 from pipeline.heads.discriminant import DiscriminantHead
 from pipeline.heads.ood import embedding_inputs
 from pipeline.heads.table import FeatureTable, FitData
-from pipeline.runtime.device import seeded
 
 FOLDS = 5
 ERROR_RATE = 0.05  # the prior probability that a label is wrong
@@ -129,15 +128,13 @@ def check_out_of_fold(
     data = FitData(table, table.take(np.arange(0)), folds, names, 0, recipe)
 
     cls, settings = head
-    scores = torch.empty(len(table), len(kept))
     by_content = np.lexsort((table.labels, rows.hashes[positions]))  # a repeatable shuffle
+    scores = torch.empty(len(table), len(kept))
     for fold in np.unique(folds):
         inside = limited_rows(by_content[folds[by_content] != fold], table.labels)
-        with seeded(0):
-            fitted = cls.build(settings, data.widths(settings.inputs), len(kept))
-            fitted.fit(replace(data, train=table.take(inside), folds=folds[inside]))
+        fitted = cls.fitted(settings, replace(data, train=table.take(inside), folds=folds[inside]))
         outside = np.flatnonzero(folds == fold)
-        scores[outside] = table.take(outside).apply(fitted.eval(), fitted.inputs)
+        scores[outside] = table.take(outside).apply(fitted, fitted.inputs)
     check = check_scores(scores, table.labels)
     return replace(check, suggestions=kept[check.suggestions]).placed(positions, len(rows))
 

@@ -79,9 +79,8 @@ def measure_tagging(
     figures: dict[str, Any] = {}
     if "familiar" in outputs and (decided := rows.labels != UNDECIDED).any():
         labels, is_unknown = rows.labels[decided], ~outputs["familiar"][decided]
-        is_right = np.where(
-            is_unknown, labels < 0, outputs["probabilities"][decided].argmax(1) == labels
-        )
+        is_best = outputs["probabilities"][decided].argmax(1) == labels
+        is_right = np.where(is_unknown, labels < 0, is_best)
         figures["unknown"] = {
             "right": _per_cent(is_right),
             "n_of_no_class": int((labels < 0).sum()),
@@ -94,33 +93,23 @@ def measure_tagging(
             tag: _tag_figures(score[answer >= 0], answer[answer >= 0] == 1)
             for tag, score, answer in columns
         }
-        scored = np.array(
-            [[tag["ap"], tag["f1"]] for tag in each.values() if tag["f1"] is not None]
-        )
-        mean_ap, mean_f1 = scored.mean(0).tolist() if len(scored) else (None, None)
+        scored = [[tag["ap"], tag["f1"]] for tag in each.values() if tag["f1"] is not None]
+        mean_ap, mean_f1 = np.mean(scored, 0).tolist() if scored else (None, None)
         figures["tags"] = {"map": mean_ap, "macro_f1": mean_f1, "each": each}
     return figures
 
 
 def _tag_figures(scores: np.ndarray, is_yes: np.ndarray) -> dict[str, Any]:
-    given = scores >= 0.5
-    figures = {
-        "yes": int(is_yes.sum()),
-        "no": int((~is_yes).sum()),
-        "recall": _per_cent(given[is_yes]),
-    }
-    if is_yes.all() or not is_yes.any():
+    given, n_yes = scores >= 0.5, int(is_yes.sum())
+    figures = {"yes": n_yes, "no": len(is_yes) - n_yes, "recall": _per_cent(given[is_yes])}
+    if n_yes in (0, len(is_yes)):
         return figures | {"precision": None, "f1": None, "ap": None}
     # The precision at each yes's own score, with the rows that tie with it.
-    at_least = [
-        len(of) - np.sort(of).searchsorted(scores[is_yes]) for of in (scores[is_yes], scores)
-    ]
-    f1 = 200 * float((given & is_yes).sum() / (given.sum() + is_yes.sum()))
-    return figures | {
-        "precision": _per_cent(is_yes[given]),
-        "f1": f1,
-        "ap": _per_cent(at_least[0] / at_least[1]),
-    }
+    yeses = scores[is_yes]
+    right, kept = (len(each) - np.sort(each).searchsorted(yeses) for each in (yeses, scores))
+    f1 = 200 * float((given & is_yes).sum() / (given.sum() + n_yes))
+    precision, ap = _per_cent(is_yes[given]), _per_cent(right / kept)
+    return figures | {"precision": precision, "f1": f1, "ap": ap}
 
 
 def _per_cent(values: np.ndarray) -> float | None:

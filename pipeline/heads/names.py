@@ -42,9 +42,8 @@ class Vocabulary:
     """
 
     def __init__(self, text: TextEncoder, names: Sequence[str]) -> None:
-        groups = tomllib.loads((files(__package__) / "vocabulary.toml").read_text("utf-8"))[
-            "groups"
-        ]
+        listing = (files(__package__) / "vocabulary.toml").read_text("utf-8")
+        groups = tomllib.loads(listing)["groups"]
         entries = [(entry, group) for group in groups for entry in group["entries"]]
         broader = [term for group in groups for term in group["broader"]]
         terms = list(dict.fromkeys([entry for entry, _ in entries] + broader))

@@ -17,9 +17,8 @@ def describe_split(split: Split) -> None:
     sizes = ", ".join(f"{len(rows)} {part}" for part, rows in split.parts.items() if len(rows))
     log(f"{split.dataset}: {len(split.classes)} classes; {sizes} ({split.protocol}).")
     totals = np.bincount(split.all_rows.labels % len(split.label_names))
-    listed = [
-        f"{name} ({n})" for name, n in zip(split.label_names, totals, strict=False) if name and n
-    ]
+    counted = zip(split.label_names, totals, strict=False)
+    listed = [f"{name} ({n})" for name, n in counted if name and n]
     # A user's classes are all shown, as any of them may be a folder that was not meant as one.
     if listed:
         log(f"Classes: {examples(listed) if split.official else ', '.join(listed)}.")

@@ -88,12 +88,8 @@ def _read_arrays(path: Path) -> list[np.ndarray]:
     except (ValueError, KeyError, TypeError, EOFError, zipfile.BadZipFile):
         raise UserError(f"{path} must be an .npz of plain arrays {', '.join(ARRAYS)}.") from None
     for part, x, y in zip(("train", "test"), arrays[::2], arrays[1::2], strict=True):
-        if (
-            x.ndim != 2
-            or y.shape != x.shape[:1]
-            or x.shape[1:] != arrays[0].shape[1:]
-            or not x.size
-        ):
+        is_matrix = x.ndim == 2 and x.size > 0
+        if not is_matrix or y.shape != x.shape[:1] or x.shape[1:] != arrays[0].shape[1:]:
             raise UserError(
                 f"{path}: x_{part} is {x.shape} and y_{part} is {y.shape}; "
                 "they must be [rows, dim] and [rows], with one dim for both parts."

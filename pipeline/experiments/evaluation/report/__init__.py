@@ -308,10 +308,8 @@ class Images:
 
     def thumbnail(self, row: int, side: int) -> Image.Image | None:
         """The image of `row` within `side` pixels, or None if its file is gone or has changed."""
-        path = self.rows.paths[row]
-        if image_hashes([path], self.split.root) != [
-            *as_image_hashes(self.rows.hashes[[row]]).astype(str)
-        ]:
+        path, stored = self.rows.paths[row], as_image_hashes(self.rows.hashes[[row]])
+        if image_hashes([path], self.split.root) != stored.astype(str).tolist():
             return None
         try:
             image = open_image(self.split.root / path, at_least=side)
