@@ -117,7 +117,7 @@ class Split:
 
     def with_classes_only(self) -> "Split":
         """This split without its tags, and with only the rows that tell one class from another."""
-        least = 0 if len(self.classes) > 1 else len(self.classes)
+        least = 1 if len(self.classes) == 1 else 0  # no row of a single class is kept
         if not self.tags and all((rows.labels >= least).all() for rows in self.parts.values()):
             return self
         parts = {

@@ -120,7 +120,8 @@ def _fit_classes(
 def _decided(split: Split, table: FeatureTable, head: Head) -> Samples:
     """The training rows. "None of these" is undecided where the best class was not yet on offer."""
     rows, labels = split.train, split.train.labels.copy()
-    old = [n for n in np.flatnonzero(labels == NO_CLASS) if rows.paths[n] in split.unasked]
+    nones = np.flatnonzero(labels == NO_CLASS).tolist()
+    old = [n for n in nones if rows.paths[n] in split.unasked]
     for n, scores in zip(old, table.take(np.array(old, int)).apply(head, head.inputs), strict=True):
         if split.classes[scores.argmax()] in split.unasked[rows.paths[n]]:
             labels[n] = UNDECIDED

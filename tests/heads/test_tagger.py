@@ -153,6 +153,15 @@ def test_a_single_class_with_noes_has_a_bound_on_its_precision():
         mixed.rule_for(0.95, None)
 
 
+def test_the_share_that_a_precision_keeps_leaves_out_none_of_these():
+    examples = [(images(name, 40), n) for n, name in enumerate(CLASSES)]
+    classifier = fit(CLASSES, (), examples)
+    classifier.rejector.bias -= 1000  # so it rejects what the job's own rule would keep
+    job = {"siglip.feature": torch.from_numpy(images("beach", 50, seed=1))[:, None]}
+    rule = classifier.rule_for(0.9, job)
+    assert rule.accepts(job).sum() > 25 and "hardly any answer" in rule.message
+
+
 def test_the_tags_figures_are_scikit_learns():
     rng = np.random.default_rng(0)
     scores, answers = rng.random((200, 3)).round(1), rng.integers(-1, 2, (200, 3))

@@ -111,7 +111,8 @@ def _plain(name: str) -> str:
 def _from_tables(root: Path, tables: Sequence[Path], images: Sequence[str]) -> Listing:
     """The rows of all `tables`. With no split column, a folder such as train/ gives their part."""
     parts: dict[str, list[Entry]] = {}
-    notes, picked, bare, unasked = [], [], list[str](), {}
+    notes, picked, bare = [], [], list[str]()
+    unasked: dict[str, Sequence[str]] = {}
     tags: dict[str, dict[str, bool]] = {}
     for file in tables:
         listing, inside = list_manifest(file), file.parent.relative_to(root)

@@ -255,7 +255,8 @@ def test_tags_are_columns_that_run_takes_and_that_can_be_renamed_and_deleted(wor
     world.label([second], "0", column="Night")
     text = f"path,label,Night,snow\n{first},beach,1,\n{second},,0,\n"
     assert Path("labels.csv").read_text() == text
-    assert list_manifest(Path("labels.csv")).tags == {"Night": {first: True, second: False}}
+    tags = {"Night": {first: True, second: False}, "snow": {}}
+    assert list_manifest(Path("labels.csv")).tags == tags
     changes = [review.rename("Night", "dark"), review.merge("snow", None)]
     world.label([second], "1", was="0", column="Night")  # from a tab that knows the old name
     assert world.saved("dark") == {first: "1", second: "1"} and "snow" not in world.rows()[0]
