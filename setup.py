@@ -5,6 +5,7 @@ from setuptools import find_packages, setup
 # The two data folders sit at the top of the checkout and inside the package once installed.
 DATA_FOLDERS = {f"pipeline.{name}": name for name in ("prototxt_equivalents", "data_splits")}
 EXTRAS = {
+    "cluster": ["distributed>=2025.1"],
     "heic": ["pillow-heif>=0.18"],
     "jxl": ["imagecodecs>=2025.3.30"],  # BSD; pillow-jxl-plugin is GPL
     "raw": ["rawpy>=0.25"],  # older ones unpack a whole file to tell its size

@@ -119,8 +119,17 @@ ENVIRONMENT = {
     type=click.Path(exists=True, dir_okay=False, path_type=Path),
     help="A Python file that registers your own heads, losses or backbones.",
 )
+@click.option(
+    "--cluster",
+    envvar="PIPELINE_CLUSTER",
+    show_envvar=True,
+    metavar="ADDRESS",
+    help="A Dask scheduler, to run the nets of predict, search and extract-features PATH.",
+)
 @click.pass_context
-def cli(context: click.Context, device: str | None, plugins: tuple[Path, ...]) -> None:
+def cli(
+    context: click.Context, device: str | None, plugins: tuple[Path, ...], cluster: str | None
+) -> None:
     """Scene recognition: fine-tune, dump features to HDF5, classify.
 
     A head is a classifier on a net's stored features, such as an SVM. G-MS2F has two: Model-S
@@ -128,6 +137,9 @@ def cli(context: click.Context, device: str | None, plugins: tuple[Path, ...]) -
 
     Start with: pipeline run --dataset sample
     """
+    context.obj = cluster
+    if context.invoked_subcommand not in ("predict", "search", "extract-features"):
+        predict.refuse_cluster()
     if device is not None:
         earlier = os.environ.get("PIPELINE_DEVICE", "")
         context.call_on_close(lambda: os.environ.update(PIPELINE_DEVICE=earlier))

@@ -133,8 +133,19 @@ def extract_photos(paths: Paths, out: Path | None, float32: bool, **source: Any)
     names = (
         embedding_inputs(trained.classifier.head.inputs) if trained and out else [search.FEATURE]
     )
-    summary = photo_features.extract_photos(encoders, paths, names, out)
+    summary = photo_features.extract_photos(encoders, paths, names, out, _cluster())
     click.echo(summary, err=out is not None)
+
+
+def _cluster() -> str | None:
+    return click.get_current_context().obj
+
+
+def refuse_cluster() -> None:
+    """Stop if --cluster was typed for a command that would ignore it. Its variable may stay set."""
+    source = click.get_current_context().find_root().get_parameter_source("cluster")
+    if source is click.core.ParameterSource.COMMANDLINE:
+        raise click.UsageError("--cluster is for predict, search and extract-features PATH.")
 
 
 def _require_suffix(path: Path | None, *suffixes: str) -> None:
@@ -149,7 +160,7 @@ def require_present(paths: Paths) -> None:
     if "RANK" in os.environ and os.environ.get("WORLD_SIZE", "1") != "1":
         raise click.UsageError(
             "Under torchrun each process would take every image: run the command once, which "
-            "uses every core."
+            "uses every core, or give --cluster for several machines."
         )
     if not any(is_address(path) or os.path.lexists(path) for path in paths):
         raise click.UsageError(f"There is no file or folder {paths[0]}.")
@@ -202,7 +213,9 @@ def predict(paths: Paths, no_store: bool, **options: Any) -> None:
         predictor, settings = choose_predictor(**options)
         from pipeline.tagging import predict as step
 
-        step.predict(predictor, paths, step.Options(**outputs, settings=settings))
+        step.predict(
+            predictor, paths, step.Options(**outputs, settings=settings, cluster=_cluster())
+        )
 
 
 @click.command()
@@ -227,7 +240,7 @@ def search(paths: Paths, no_store: bool, **options: Any) -> None:
     with read_only_cache(no_store):
         model = zero_shot.DualEncoder(options["siglip"], options["float32"])
         query = text or inputs.gather(like).files
-        search.search(model, paths, query, options["top"], options["out"])
+        search.search(model, paths, query, options["top"], options["out"], _cluster())
 
 
 @click.command()

@@ -19,7 +19,7 @@ from pipeline.cli.options import (
     run_option,
     siglip_option,
 )
-from pipeline.cli.predict import Paths, as_paths, extract_photos
+from pipeline.cli.predict import Paths, as_paths, extract_photos, refuse_cluster
 from pipeline.cli.printing import evaluation_lines, fitted_line
 from pipeline.runtime.console import is_main_process, log
 
@@ -99,6 +99,7 @@ def extract_features(paths: Paths, run_name: str | None, **source: Any) -> None:
         return
     if any(source.values()):
         raise click.UsageError("--out, --model, --siglip, --head and --float32 need images' PATHS.")
+    refuse_cluster()
     run = open_run(run_name)
     from pipeline.experiments.steps import extract
     from pipeline.training.distributed import process_group

@@ -19,11 +19,13 @@ from typing import Any, TypeVar
 
 import numpy as np
 import torch
+from safetensors import torch as tensors
 
 from pipeline.config.schema import Views
 from pipeline.datasets.split import HASH_DTYPE
 from pipeline.downloads.base import DownloadError
 from pipeline.encoding import DECODING_VERSION, features_key
+from pipeline.encoding.cluster import spread
 from pipeline.encoding.engine import Engine, batch_size_for, try_views
 from pipeline.encoding.int8 import int8_pays
 from pipeline.encoding.int8.engine import Int8Engine
@@ -33,6 +35,7 @@ from pipeline.images.identity import image_hashes
 from pipeline.images.remote import UNFETCHED, fetching_ahead, remember_objects
 from pipeline.images.signatures import SIGNATURE_SIZE, remember_signatures, signature
 from pipeline.images.transforms import decode_for, resize
+from pipeline.nets.factory import restore_net
 from pipeline.runtime import FeatureDType
 from pipeline.runtime.addresses import is_address
 from pipeline.runtime.batches import batched, load_batches
@@ -112,6 +115,17 @@ class Encoder:
         if n_images > 100 and isinstance(engine := self.engine, Engine):
             engine.expect(n_images)
 
+    def pack(self) -> Any:
+        """Its net as plain data, for another machine to `unpack`."""
+        net = self.net.load()
+        state = {name: value.contiguous().clone() for name, value in net.state_dict().items()}
+        return net.config.model_dump(mode="json"), tensors.save(state)
+
+    @staticmethod
+    def unpack(packed: Any) -> Any:
+        """The net that `pack` gave as `packed`."""
+        return restore_net(packed[0], tensors.load(packed[1]))
+
 
 @dataclass
 class Encoded:
@@ -120,7 +134,7 @@ class Encoded:
     features: dict[str, np.ndarray] = field(default_factory=dict)
     error: str | None = None
     signature: bytes = b""
-    hash: str = ""  # of the bytes that were read, if they were fetched
+    hash: str = ""  # of the bytes that were read, if they were fetched or read by a worker
     version: str = ""  # of the object that was fetched
 
 
@@ -217,14 +231,21 @@ def extract(
     images: Sequence[Any],
     hashes: np.ndarray,
     strict: bool = True,
+    cluster: str | None = None,
 ) -> Iterator[Chunk]:
-    """`encode` the `images` of these `hashes`, a shard's worth or a minute's work at a time."""
+    """`encode` the `images` of these `hashes`, a shard's worth or a minute's work at a time.
+
+    With the address of a Dask `cluster`, its workers do that, and the order is lost.
+    """
     views, numbers = next(iter(encoders.values())).views, iter(range(len(images)))
     # Where this is the decode that a dataset's check or a search makes, it spares them their own.
     sign = strict and views.colour_profiles and views.filter != "caffe"
     sign &= views.resize == SIGNATURE_SIZE and (may_write() or any(map(is_address, images)))
-    here = encode(encoders, iter(images), strict, sign)
-    batches = ((list(islice(numbers, len(batch))), batch) for batch in here)
+    if cluster:
+        batches = spread(cluster, encoders, images, sign)
+    else:
+        here = encode(encoders, iter(images), strict, sign)
+        batches = ((list(islice(numbers, len(batch))), batch) for batch in here)
     pending: dict[int, Encoded] = {}
     done, size, wait, since = 0, 0, FIRST_WAIT_SECONDS, time.monotonic()
     with progress(f"Extracting {', '.join(encoders)}", len(images), "image") as bar:
@@ -279,6 +300,7 @@ def fill(
     stores: Mapping[str, SharedStore],
     images: Sequence[ImageSource],
     hashes: np.ndarray,
+    cluster: str | None = None,
 ) -> Iterator[Chunk]:
     """Add to each net's store the `images` that it lacks. Yield each chunk once it is stored."""
     firsts = np.sort(np.unique(hashes, return_index=True)[1])
@@ -286,9 +308,9 @@ def fill(
     for pattern in np.unique(lacking[lacking.any(1)], axis=0):
         todo = firsts[(lacking == pattern).all(1)]
         needed = dict(compress(encoders.items(), pattern))
-        for encoder in needed.values():
+        for encoder in () if cluster else needed.values():
             encoder.expect(len(todo))
-        for chunk in extract(needed, [images[n] for n in todo], hashes[todo]):
+        for chunk in extract(needed, [images[n] for n in todo], hashes[todo], cluster=cluster):
             for name, outputs in chunk.outputs.items():
                 # Only its fetch can show that an image is stored already.
                 new = stores[name].locate(chunk.hashes) < 0 if chunk.fetched else slice(None)

@@ -51,14 +51,14 @@ def progress(description: str, total: int | None, unit: str, **options: Any) -> 
 
 
 @contextmanager
-def quiet_loggers(*names: str) -> Iterator[None]:
-    """Within the block, the libraries' loggers `names` show only errors."""
+def quiet_loggers(*names: str, level: str = "ERROR") -> Iterator[None]:
+    """Within the block, the libraries' loggers `names` show only what reaches `level`."""
     import logging
 
     with ExitStack() as restore:
         for logger in map(logging.getLogger, names):
             restore.callback(logger.setLevel, logger.level)
-            logger.setLevel(logging.ERROR)
+            logger.setLevel(level)
         yield
 
 

@@ -53,10 +53,12 @@ def store_images(
     encoders: Mapping[str, Encoder],
     files: Sequence[str],
     earlier: Sequence[str] = (),
+    cluster: str | None = None,
 ) -> StoredImages:
     """Add the features of those `files` that the shared store lacks, and open them all.
 
     `earlier` has each file's hash from before, or "". It stands in if the file cannot be read now.
+    With the address of a Dask `cluster`, its workers run the nets.
     """
     stores = {name: SharedStore(each.key, *each.run_folders) for name, each in encoders.items()}
     local = iter(image_hashes([file for file in files if file and not is_address(file)]))
@@ -72,7 +74,7 @@ def store_images(
     readable = [n for n in range(len(files)) if n not in errors]
     reasons: dict[bytes, str] = {}
     computed, fetched = 0, dict[bytes, bytes]()
-    for chunk in fill(encoders, stores, [files[n] for n in readable], hashes[readable]):
+    for chunk in fill(encoders, stores, [files[n] for n in readable], hashes[readable], cluster):
         reasons |= chunk.failures
         fetched |= chunk.fetched
         computed += len(chunk.hashes)
@@ -98,6 +100,7 @@ def extract_photos(
     paths: Sequence[str | Path],
     names: Sequence[str],
     out: Path | None = None,
+    cluster: str | None = None,
 ) -> str:
     """Store what `encoders` make of the images under `paths`, and return a summary.
 
@@ -105,7 +108,7 @@ def extract_photos(
     """
     inputs = gather(paths)
     with claim_for_listing(out) if out else nullcontext() as write:
-        stored = store_images(encoders, inputs.files)
+        stored = store_images(encoders, inputs.files, cluster=cluster)
         if not (stored.is_kept or out):
             raise UserError("Features could not be stored: set PIPELINE_CACHE to another folder.")
         report_unreadable(stored, inputs.files)

@@ -38,6 +38,7 @@ class Options(NamedTuple):
     sort_into: Path | None = None  # a folder for one folder of links a class
     replace_keywords: bool = False  # also withdraw our keywords and links of other classes
     settings: Mapping[str, str] = {}  # "indoor" or "outdoor" by class, for the Places categories
+    cluster: str | None = None  # the address of a Dask scheduler
 
 
 def predict(predictor: Predictor, paths: Sequence[str | Path], options: Options) -> None:
@@ -103,7 +104,7 @@ class _Job:
         self.names, self.counts = Counter(dict.fromkeys(predictor.tags, 0)), Counter[str]()
         self._predictor, self._rows, self._options = predictor, rows, options
         files, hashes = [row.file for row in rows], [row.entry.hash for row in rows]
-        self.stored = stored = store_images(predictor.encoders, files, hashes)
+        self.stored = stored = store_images(predictor.encoders, files, hashes, options.cluster)
         # A missing file has moved if its content has turned up, and its own disk is mounted.
         arrived = {new for new, old in zip(stored.hashes, hashes, strict=True) if new and not old}
         absent = [n for n in sorted(stored.absent) if files[n] and not rows[n].cells]

@@ -28,6 +28,7 @@ def search(
     query: str | list[str],
     top: int,
     out: Path | None,
+    cluster: str | None = None,
 ) -> None:
     """Write `path,score` for the `top` images under `paths`, to `out` or else to stdout.
 
@@ -43,7 +44,7 @@ def search(
         vectors = F.normalize(F.normalize(examples.table[FEATURE][:, 0]).mean(0, keepdim=True))
         wants_blanks = any(map(is_blank, query, examples.hashes))
     with claim_for_listing(out) as write:
-        stored = store_images(encoders, files)
+        stored = store_images(encoders, files, cluster=cluster)
         report_unreadable(stored, files)
         cosines = stored.table.apply(lambda x: F.normalize(x[FEATURE][:, 0]) @ vectors.T, [FEATURE])
         firsts = np.unique(stored.rows, return_index=True)[1]  # identical copies share a row

@@ -198,7 +198,7 @@ def test_torchrun_is_refused(project, monkeypatch):
     monkeypatch.setenv("RANK", "0")
     monkeypatch.setenv("WORLD_SIZE", "2")
     for command in ("extract-features", "predict"):
-        assert "run the command once" in project.fails(command, "photos")
+        assert "--cluster" in project.fails(command, "photos")
 
 
 def test_a_folder_in_s3(project, bucket, monkeypatch):
