@@ -1,4 +1,7 @@
-"""Images at addresses: a web server on loopback, and the S3 server of .ci/with-s3."""
+"""Images at addresses: a web server on loopback, and the S3 server of .ci/with-s3.
+
+PYTEST_DONT_REWRITE, as tests also import from this plug-in.
+"""
 
 import hashlib
 import os

@@ -155,6 +155,7 @@ for command in (
     *evaluate.COMMANDS,
     *predict.COMMANDS,
     export.export,
+    export.serve,
     review.review,
     store.store,
 ):

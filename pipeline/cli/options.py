@@ -16,7 +16,7 @@ run_option = click.option(
 )
 head_option = click.option("--head", metavar="NAME", help="A head other than the run's default.")
 model_option = click.option(
-    "--model", type=click.Path(path_type=Path), help="An exported .safetensors, in place of a run."
+    "--model", type=click.Path(path_type=Path), help="An exported model, in place of a run."
 )
 siglip_option = click.option(
     "--siglip",

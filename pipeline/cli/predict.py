@@ -78,12 +78,17 @@ def _trained(
     head: str | None,
     siglip: str | None,
     float32: bool,
+    onnx: bool = False,
 ) -> "Predictor | None":
     """The exported model or the run that the options name, or else the current run, if any."""
     from pipeline.experiments.workspace import Workspace
 
     if sum(map(bool, (model, run_name or head, siglip))) > 1:
         raise click.UsageError(ONE_MODEL)
+    if model and onnx and model.suffix.lower() == ".onnx":
+        from pipeline.tagging.predictor import OnnxPredictor
+
+        return OnnxPredictor(model)
     if model:
         return pipeline.Predictor.load(model, float32, lazy=True)
     if siglip or not (run_name or head or Workspace().current()[0]):
@@ -124,7 +129,7 @@ def extract_photos(paths: Paths, out: Path | None, float32: bool, **source: Any)
     """Store the features that `predict` would need for `paths`, given the same `source`."""
     _require_suffix(out, ".parquet", ".npy")
     require_present(paths)
-    trained = _trained(float32=float32, **source)
+    trained = _trained(float32=float32, onnx=not out, **source)
     from pipeline.heads.ood import embedding_inputs
     from pipeline.tagging import photo_features, search, zero_shot
 
@@ -210,7 +215,7 @@ def predict(paths: Paths, no_store: bool, **options: Any) -> None:
     from pipeline.store.cache import read_only_cache
 
     with read_only_cache(no_store):
-        predictor, settings = choose_predictor(**options)
+        predictor, settings = choose_predictor(**options, onnx=True)
         from pipeline.tagging import predict as step
 
         step.predict(

@@ -7,13 +7,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-import torch
-from torch import Tensor, nn
-
 from pipeline.runtime.console import quiet_loggers
 
 if TYPE_CHECKING:
     from onnxruntime import InferenceSession
+    from torch import Tensor, nn
+    from torch.onnx import ONNXProgram
 
 TELEMETRY = "ORT_DISABLE_TELEMETRY"
 _starting = threading.Lock()
@@ -21,8 +20,8 @@ _tracing = threading.Lock()  # the exporter patches torch for the whole process
 
 
 def trace(
-    module: nn.Module, pixels: Tensor, outputs: Sequence[str], any_batch: bool
-) -> "torch.onnx.ONNXProgram":
+    module: "nn.Module", pixels: "Tensor", outputs: Sequence[str], any_batch: bool
+) -> "ONNXProgram":
     """`module` as an ONNX graph.
 
     Args:
@@ -31,6 +30,8 @@ def trace(
         outputs: the names of its results.
         any_batch: whether the batch may have another size than the example's.
     """
+    import torch  # running a graph needs none
+
     # The exporter has much to say about its own internals.
     with (
         _tracing,
@@ -53,7 +54,7 @@ def trace(
     return program
 
 
-def open_session(graph: Path, threads: int) -> "InferenceSession":
+def open_session(graph: Path | bytes, threads: int) -> "InferenceSession":
     """ONNX Runtime on the CPU, with so many `threads` for each call, and with no telemetry."""
     with _starting:
         # It reads the variable when it starts. Its API can only stop the events after the first.

@@ -43,6 +43,7 @@ _WAYS_OUT = {
     "journal": "remove it and the file that it describes",
     "review": "remove it, which keeps the labels and forgets the spot checks",
     "model": "export or copy it again",
+    "onnx": "export or copy it again",
     "net": "copy it again, or make it again with `finetune --force`",
 }
 

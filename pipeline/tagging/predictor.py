@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import cached_property, partial
 from itertools import chain, count
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -39,7 +40,9 @@ from pipeline.store.artefacts import (
     save_tensors,
     strip_prefix,
 )
+from pipeline.store.hashes import content_hash
 from pipeline.tagging.answers import Prediction, PredictionArrays
+from pipeline.tagging.onnx_model import OnnxModel
 from pipeline.tagging.photo_features import StoredImages, store_images
 
 JOB_SAMPLE = 10_000  # the most images that the thresholds for a job are chosen on
@@ -75,6 +78,7 @@ class Predictor:
         self.classes = short_names(classes) if classifier.info.get("is_tagger") else tuple(classes)
         self.tags: tuple[str, ...] = tuple(classifier.info.get("tags", ()))
         self._run: Run | None = None
+        self._inputs = classifier.inputs
 
     @classmethod
     def load(
@@ -87,7 +91,9 @@ class Predictor:
         if not Path(path).is_file():
             raise UserError(f"There is no model file {path}.")
         if Path(path).suffix.lower() == ".onnx":
-            raise UserError(f"{path} is for ONNX Runtime; export a .safetensors model to use here.")
+            raise UserError(
+                f"{path} is for `predict` and `serve`; export a .safetensors model for this."
+            )
         state, info = read_tensors(Path(path), "model")
 
         def restore(name: str, tensors: Mapping[str, Tensor]) -> Net:
@@ -105,6 +111,7 @@ class Predictor:
         # Copied, as one tensor that is kept would keep the whole file in memory.
         own = {name: value.clone() for name, value in strip_prefix("classifier.", state).items()}
         classifier = restore_classifier(own, info["head"])
+        classifier.rejects_unfamiliar &= info.get("rejects_unfamiliar", True)
         views, float32 = Views(**info["views"]), float32 or info["float32"]
         return cls(nets, classifier, views, info["classes"], float32)
 
@@ -162,6 +169,7 @@ class Predictor:
             "views": self.views.model_dump(mode="json"),
             "classes": self.classes,
             "float32": self.float32,
+            "rejects_unfamiliar": self.classifier.rejects_unfamiliar,
         }
         save_tensors(Path(path), "model", state, info)
         for name, net in self._nets.items():
@@ -229,11 +237,16 @@ class Predictor:
         score = self._scorer(top_k, precision)
         return (self._answer(batch, score) for batch in self._encode(several(images)))
 
+    def one_by_one(self, top_k: int, precision: float | None) -> Callable[[bytes], Prediction]:
+        """The function that answers an image as `predict_batches` does, for a server's threads."""
+        score = self._scorer(top_k, precision)
+        return lambda image: self._answer(next(self._encode([image])), score)[0]
+
     def predict_stored(
         self, stored: StoredImages, top_k: int = 1, precision: float | None = None
     ) -> Iterator[Prediction]:
         """One prediction for each file of `stored`, in order. No net is run."""
-        table, names, job = stored.table, self.classifier.inputs, None
+        table, names, job = stored.table, self._inputs, None
         if precision and len(table):
             # Hashes are random, so the smallest make a fair sample that no file name affects.
             distinct = np.unique(stored.hashes, return_index=True)[1]
@@ -301,7 +314,7 @@ class Predictor:
     def _encode(self, images: Iterable[ImageSource]) -> Iterator[_Batch]:
         def stacked(results: list[Encoded]) -> _Batch:
             readable = [each.features for each in results if not each.error]
-            names = self.classifier.inputs if readable else ()
+            names = self._inputs if readable else ()
             features = {n: torch.from_numpy(np.stack([f[n] for f in readable])) for n in names}
             return [each.error for each in results], features
 
@@ -318,6 +331,46 @@ class Predictor:
             Prediction(error=error) if error else scored[0].row(next(rows), self.classes, self.tags)
             for error in errors
         ]
+
+
+class OnnxPredictor(Predictor):
+    """The ONNX export `path`, for `predict`. The store keeps its outputs, as it has no others."""
+
+    def __init__(self, path: Path) -> None:
+        self._model = model = OnnxModel(path)
+        self.classifier: Any = model
+        self.views, self.classes, self.tags, self._run = (
+            model.views,
+            model.classes,
+            model.tags,
+            None,
+        )
+        self._inputs = [f"onnx.{name}" for name in model.outputs]
+        read: Any = path.read_bytes
+        net = LazyNet(read, "ONNX export", False, net_id=content_hash(path))
+        self.encoders = {"onnx": _OnnxEncoder(net, model.views, "float32", model)}
+
+    def _scorer(self, top_k: int, precision: float | None, *_: Any, **__: Any) -> _Scorer:
+        score = self._model.scorer(top_k, precision)
+        return lambda x: score({name.removeprefix("onnx."): x[name].numpy() for name in x})
+
+
+class _OnnxEncoder(Encoder):
+    """Its net is the bytes of an ONNX export, and its engine may be a `model` that is open."""
+
+    def __init__(self, net: LazyNet, views: Views, dtype: Any, model: Any = None) -> None:
+        super().__init__(net, views, dtype)
+        self._engine = model
+
+    def _start(self) -> Any:
+        return OnnxModel(Path(self.net.arch), self.pack())
+
+    def pack(self) -> Any:
+        return self.net.load()
+
+    @staticmethod
+    def unpack(packed: Any) -> Any:
+        return packed
 
 
 def _lazy_net(path: Path) -> LazyNet:

@@ -4,6 +4,7 @@ import os
 import socket
 import subprocess
 import sys
+import tarfile
 from collections import Counter
 from pathlib import Path
 from types import SimpleNamespace
@@ -99,6 +100,15 @@ def test_workers_keep_to_the_callers_format(project, tiny_siglip, monkeypatch, t
     project.ok(*command, "spread.npy")
     np.testing.assert_array_equal(np.load("spread.npy"), np.load("alone.npy"))
     assert [entry.dtype for entry in store_entries()] == ["int8"]
+
+
+def test_an_onnx_model(project, monkeypatch, tmp_path):
+    with tarfile.open(TESTS / "fixtures/stored-2.tar.xz") as archive:
+        archive.extractall("old", filter="data")
+    command = *draw(*range(6)), "--model", "old/model.onnx"
+    rows = project.predict(*command)
+    alone(monkeypatch, tmp_path)
+    assert_same(rows, project.predict(*command))
 
 
 def test_a_killed_worker_costs_no_row_and_a_crash_one(project, workers, web):

@@ -76,6 +76,31 @@ def test_tags_and_unknown_rows_reach_every_output(project, tiny_siglip):
         session.run(["tag_scores"], {"pixels": pixels})[0], scores, atol=2e-3
     )
     assert json.loads(session.get_modelmeta().custom_metadata_map["tags"]) == ["day", "green"]
+    project.ok("export", "closed.safetensors", "--closed-set")
+    assert model.classifier.rejects_unfamiliar
+    assert not Predictor.load("closed.safetensors").classifier.rejects_unfamiliar
+    for options in ((), ("--precision", 0.8)):
+        ours, theirs = (
+            project.predict("photos/test", "--model", f"model.{suffix}", *options)
+            for suffix in ("safetensors", "onnx")
+        )
+        assert list(ours[0]) == list(theirs[0])
+        for column in ("tags",) if options else ("label", "tags", "familiar", "source"):
+            assert [row[column] for row in ours] == [row[column] for row in theirs]
+
+
+def test_a_zero_shot_model_is_exported_and_converted(project, tiny_siglip):
+    names = "--labels", "beach,forest", "--tags", "night"
+    assert "run" in project.fails("export", "model.onnx")
+    project.ok("export", "model.safetensors", *names, "--float32")
+    project.ok("export", "model.onnx", "--model", "model.safetensors")
+    expected = project.predict("photos/test", *names, "--float32")
+    assert project.predict("photos/test", "--model", "model.safetensors") == expected
+    rows = project.predict("photos/test", "--model", "model.onnx")
+    for row, same in zip(rows, expected, strict=True):
+        for column in ("confidence", "confidence_1", "score:night"):
+            assert float(row.pop(column)) == pytest.approx(float(same.pop(column)), abs=1e-3)
+        assert row == same
 
 
 def test_a_correction_sticks_and_stays_out_of_the_export(project, tiny_siglip):

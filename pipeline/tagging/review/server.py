@@ -7,18 +7,15 @@ import io
 import mimetypes
 import re
 import secrets
-import socket
 import threading
 import time
 import traceback
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
-import uvicorn
 from pydantic import ValidationError, validate_call
 from pydantic_core import from_json
 from starlette.applications import Starlette
@@ -38,6 +35,7 @@ from pipeline.tagging.review import views
 from pipeline.tagging.review.finish import Finish, output_paths
 from pipeline.tagging.review.labelling import Decision, Review
 from pipeline.tagging.review.labels import CLASSES
+from pipeline.tagging.serving import listen, web_server
 
 LOOPBACK = "127.0.0.1"
 # Any port, as SSH may forward from another one.
@@ -130,9 +128,10 @@ class Server:
     def __init__(self, review: Review, port: int = 0) -> None:
         self._review = review
         self._api = api = Api(review, {})
-        self._socket = _listen(port, PORTS[int(api.id, 16) % len(PORTS)])
-        # Without this, each answer's body waits 40 ms for its headers to be acknowledged.
-        self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        try:
+            self._socket = listen(LOOPBACK, port or PORTS[int(api.id, 16) % len(PORTS)])
+        except UserError:
+            self._socket = listen(LOOPBACK, port)
         self._token, ticket = secrets.token_urlsafe(24), secrets.token_urlsafe(24)
         self._tickets = {ticket}
         origin = f"http://{LOOPBACK}:{self._socket.getsockname()[1]}"
@@ -149,9 +148,7 @@ class Server:
             Mount("/", StaticFiles(directory=Path(__file__).with_name("page"), html=True)),
         ]
         self._app: ASGIApp = Starlette(routes=[Mount(f"/{self._token}", routes=routes)])
-        options: dict[str, Any] = {"log_config": None, "access_log": False, "proxy_headers": False}
-        options |= {"lifespan": "off", "ws": "none", "interface": "asgi3", "server_header": False}
-        self._server = uvicorn.Server(uvicorn.Config(self._guarded, **options))
+        self._server = web_server(self._guarded)
 
     def run(self) -> None:
         """Answer requests, and refit whenever that is due, until `stop`."""
@@ -237,16 +234,6 @@ class Server:
         image.info.clear()
         image.save(buffer := io.BytesIO(), "JPEG", quality=85)
         return buffer.getvalue()
-
-
-def _listen(port: int, preferred: int) -> socket.socket:
-    with suppress(OSError):
-        return socket.create_server((LOOPBACK, port or preferred))
-    try:
-        return socket.create_server((LOOPBACK, port))
-    except OSError as error:
-        reason = str(error.strerror).partition(" (")[0]
-        raise UserError(f"Cannot listen on port {port}: {reason}. Choose another --port.") from None
 
 
 def _endpoint(call: Callable[..., Info | None]) -> Callable[[Request], Awaitable[Response]]:
