@@ -46,7 +46,7 @@ demo: $(READY)
 	$(PIPELINE) run --dataset sample --recipe gms2f-resnet18
 
 test: $(READY)
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
 lint: $(READY)
 	$(BIN)/ruff check .

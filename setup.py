@@ -14,7 +14,15 @@ EXTRAS = {
     "tensorboard": ["tensorboard>=2.18"],
 }
 EXTRAS["all"] = [package for packages in EXTRAS.values() for package in packages]
-EXTRAS["dev"] = [*EXTRAS["all"], "hypothesis", "mypy", "playwright", "pytest", "ruff"]
+EXTRAS["dev"] = [
+    *EXTRAS["all"],
+    "hypothesis",
+    "mypy",
+    "playwright",
+    "pytest",
+    "pytest-xdist",
+    "ruff",
+]
 
 setup(
     name="scene-pipeline",
