@@ -37,3 +37,25 @@ def test_each_exported_name_has_an_example_of_its_use():
         source = "".join(example.source for example in examples)
         assert name.lower() in source.lower(), name
         compile(source, name, "exec")
+
+
+def test_every_link_leads_to_a_file_and_a_heading():
+    def prose(page):
+        return re.sub(r"```.*?```", "", page.read_text(encoding="utf-8"), flags=re.S)
+
+    def anchors(page):
+        headings = re.findall(r"^#+ (.*)", prose(page), re.M)
+        return {re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings}
+
+    broken = []
+    for page in [*DOCS.glob("*.md"), *DOCS.parent.glob("*.md"), DOCS.parent / "features/README.md"]:
+        for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose(page)):
+            target = page.parent / file if file else page
+            if not target.is_file() or (anchor and anchor not in anchors(target)):
+                broken.append(f"{page.name}: {file}#{anchor}")
+    assert not broken
+
+
+def test_the_readme_lists_every_page():
+    readme = (DOCS.parent / "README.md").read_text(encoding="utf-8")
+    assert not [page.name for page in DOCS.glob("*.md") if f"(docs/{page.name})" not in readme]

@@ -1,11 +1,14 @@
 """The commands of the two guides, read from their pages and run on tiny nets."""
 
+import json
 import re
 import shlex
 import subprocess
 from pathlib import Path
+from urllib.request import ProxyHandler, build_opener
 
-from support import draw_picture
+from review_client import Page, review
+from support import TINTS, draw_picture
 
 pytest_plugins = ["tiny_siglip"]
 
@@ -75,3 +78,34 @@ def test_the_papers_guide_runs_from_top_to_bottom(project):
     assert "The table needs 10 run(s); 0 finished." in printed
     assert "Net scene starts from run places" in printed
     assert "ccm-ccg-bn" in project.evaluate()["heads"]
+
+
+def test_the_photos_guide_runs_from_top_to_bottom(project, tiny_siglip):
+    classes = dict(zip(TINTS, ("desert", "mountain", "ocean"), strict=True))
+    rows = [
+        f"{file},{name}"
+        for folder, name in classes.items()
+        for file in Path("photos/train", folder).iterdir()
+    ]
+    Path("labels.csv").write_text("\n".join(["path,label", *rows]))
+    draw_picture(Path("photos/31.jpg"), TINTS["forest"], 0)
+
+    *steps, serve, curl = commands("guide-photos.md")
+    for _, command, *words in steps:
+        if command == "review":
+            review(project, words, Page.settled)
+        else:
+            project.ok(command, *words)
+    assert any(Path("sorted").glob("*/*.jpg")) and any(Path("photos").rglob("*.jpg.xmp"))
+
+    port, (*_, image, url) = serve[-1], curl
+    with project.start(*serve[1:-1], 0) as server:
+        try:
+            address = server.stdout.readline().strip()
+            url = url.replace(f"http://127.0.0.1:{port}", address)
+            answer = json.load(
+                build_opener(ProxyHandler({})).open(url, Path(image[1:]).read_bytes())
+            )
+        finally:
+            server.kill()
+    assert answer["label_1"] == classes["forest"]
