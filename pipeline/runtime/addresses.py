@@ -4,7 +4,7 @@ import re
 
 ADDRESS = re.compile(r"(?!file:)([a-z]+::)?[a-z][a-z\d+-]+://", re.IGNORECASE)
 # A password may hold a slash, and is then told from a port by its letters. A Path keeps one slash.
-USER = re.compile(r"(?i)(https?:/+)[^/?#\s]*@|(:/+)[^/:@\[\s]*:(?!\d*[/\s])[^@\s]*@([^/\s]*@)?")
+USER = re.compile(r"(?i)(https?:/+)[^/?#\s]*@|(:/+)[^/:@\[\s]*:(?!:|\d*[/\s])[^@\s]*@([^/\s]*@)?")
 # A parameter is hidden for its name, or for a long opaque value unless its name ends in "id".
 SECRET = re.compile(
     r"(?i)([?&#;][\w.-]*(?:sig|token|key|secret|pass|pwd|auth|cred|session|hmac|jwt)[\w.-]*=)"

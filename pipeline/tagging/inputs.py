@@ -8,9 +8,9 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
+from pipeline.datasets.readers import tables
 from pipeline.datasets.readers.lists import find_paths
 from pipeline.datasets.readers.paths import LABEL_STUDIO, URL, url_error
-from pipeline.datasets.readers.tables import TABLE_SUFFIXES, read_lines, read_parquet, read_table
 from pipeline.downloads.base import DownloadError
 from pipeline.images.remote import fetch, listing
 from pipeline.images.walk import Walker, is_image_name
@@ -18,12 +18,13 @@ from pipeline.runtime.addresses import is_address, without_credentials
 from pipeline.runtime.console import log
 from pipeline.runtime.errors import UserError
 
-LIST_SUFFIXES = (".txt", ".lst", ".parquet", *TABLE_SUFFIXES)
+LIST_SUFFIXES = (".txt", ".lst", ".parquet", *tables.TABLE_SUFFIXES)
 TABLE_SCALE = 8  # a table's fetch gets so many times an image's limits
 OUR_COLUMNS = re.compile(
     r"(?i)(label|confidence)(_\d+)?|score(:.*)?|error|calibrated|familiar|setting|tags|source|"
     "embedding"
 )
+URL_COLUMN = re.compile(r"(image|photo)?[\s_-]*ur[li]")
 Cells = Mapping[str, Any]  # a table's row, without its path
 NO_CELLS: Cells = {}
 
@@ -54,24 +55,22 @@ def gather(paths: Sequence[str | Path], files_only: bool = False) -> Inputs:
     for path, own in _named(paths, walker, columns, files_only):
         if own and not files_only:
             cells[len(files)], files[len(files)] = own, path
-            continue
-        if not path or (is_address(path) and not files_only):
-            files.update({path: path} if path else {})
-            continue
-        if not os.path.isdir(path):
+        elif is_address(path) and not files_only:
+            files[path] = path
+        elif os.path.isdir(path):
+            for folder in walker.walk(path):
+                prefix = os.path.join(folder.path, "")
+                if path == os.curdir:
+                    prefix = prefix.removeprefix(os.curdir + os.sep)
+                if not folder.listed:
+                    files.setdefault((folder.real, ""), prefix.removesuffix(os.sep) or path)
+                for name in folder.images:
+                    files.setdefault((folder.real, name), prefix + name)
+        elif path:
             if URL.match(path) and not os.path.lexists(path):
                 raise url_error(path)
             parent, name = os.path.split(path)
             files.setdefault((real_folder(parent), name), path)
-            continue
-        for folder in walker.walk(path):
-            prefix = os.path.join(folder.path, "")
-            if path == os.curdir:
-                prefix = prefix.removeprefix(os.curdir + os.sep)
-            if not folder.listed:
-                files.setdefault((folder.real, ""), prefix.removesuffix(os.sep) or path)
-            for name in folder.images:
-                files.setdefault((folder.real, name), prefix + name)
     notes = walker.passed_over.notes()
     if not files:
         named = ", ".join(without_credentials(str(path)) for path in paths)
@@ -110,31 +109,59 @@ def _named(
 
 def _rows(file: Path, columns: dict[str, Any], origin: str = "") -> Iterator[tuple[str, Cells]]:
     """The rows of the list or table `file`, which may be a copy from the remote folder `origin`."""
-    table, names = None, {}
     if file.suffix.lower() in (".txt", ".lst"):
-        rows = [{"path": line} for _, line in read_lines(file)]
-    else:
-        is_parquet = file.suffix.lower() == ".parquet"
-        table = read_parquet(file) if is_parquet else read_table(file, ["path"])
-        rows = [row for _, row in table.rows]
-        for column, name in table.written.items():
-            is_ours = OUR_COLUMNS.fullmatch(name)
-            if column not in ("", "path") and not (is_ours and table.is_predictions):
-                names[column], kind = f"input_{name}" if is_ours else name, table.types.get(column)
-                if columns.setdefault(names[column], kind or "string") != (kind or "string"):
-                    raise UserError(f"{name} has another type in {file.name}: give one table.")
+        lines = [line for _, line in tables.read_lines(file)]
+        return ((path, NO_CELLS) for path in _paths(file, lines, None, origin))
+    is_parquet = file.suffix.lower() == ".parquet"
+    table = tables.read_parquet(file) if is_parquet else tables.read_table(file, ["path"])
+    rows, source = [row for _, row in table.rows], "path"
+    urls = list(filter(URL_COLUMN.fullmatch, table.written)) if "path" in table.renamed else []
+    try:
+        paths = _paths(file, [row[source] for row in rows], table, origin)
+    except tables.NoImagesListed:
+        if not urls:
+            raise
+        paths = None
+    # In a table such as id,url, the ids stand for images only if those are on this disk.
+    if paths is None or (origin and urls and table.renamed["path"].endswith("id")):
+        source = urls[0]
+        paths = _paths(file, [row[source] for row in rows], table, origin)
+
+    names = {}
+    for column, name in table.written.items():
+        is_ours = OUR_COLUMNS.fullmatch(name)
+        if not name or column == source or (is_ours and table.is_predictions):
+            continue
+        while is_ours and name in table.written.values():
+            name = f"input_{name}"
+        names[column], kind = name, table.types.get(column, "string")
+        if columns.setdefault(name, kind) != kind:
+            raise UserError(f"{name} has another type in {file.name}: give one table.")
+    cells = ({name: _shown(row[column]) for column, name in names.items()} for row in rows)
+    return zip(paths, cells, strict=True)
+
+
+def _paths(file: Path, given: list[Any], table: tables.ImageTable | None, origin: str) -> list[str]:
+    """The path or address that each of the cells `given` in `file` stands for."""
 
     def is_local(cell: str) -> bool:
         return bool(cell) and (not is_address(cell) or bool(LABEL_STUDIO.fullmatch(cell)))
 
-    local = [row["path"] for row in rows if is_local(row["path"])]
+    cells = ["" if cell is None else str(cell) for cell in given]
+    local = list(filter(is_local, cells))
     if origin:
-        found = (cell if os.path.isabs(cell) else f"{origin}/{cell}" for cell in local)
+        found = iter([cell if os.path.isabs(cell) else f"{origin}/{cell}" for cell in local])
     else:
-        found = (path for path in find_paths(file, local, table))
-    for row in rows:
-        own = {
-            name: without_credentials(row[column]) if is_address(row[column]) else row[column]
-            for column, name in names.items()
-        }
-        yield next(found) if is_local(row["path"]) else row["path"], own or NO_CELLS
+        found = iter(find_paths(file, local, table))
+    return [next(found) if is_local(cell) else cell for cell in cells]
+
+
+def _shown(cell: Any) -> Any:
+    """`cell` without the credentials of any address in it, also in Parquet's nested types."""
+    if isinstance(cell, str) and "://" in cell:
+        return re.sub(r"\b\w+://\S+", lambda address: without_credentials(address[0]), cell)
+    if isinstance(cell, dict):
+        return {key: _shown(each) for key, each in cell.items()}
+    if isinstance(cell, list | tuple) and cell and not isinstance(cell[0], int | float):
+        return type(cell)(map(_shown, cell))
+    return cell

@@ -181,7 +181,7 @@ def _with_labels(
             [(label, *tags)] = given[key]
             pairs = zip(predictor.tags, tags, strict=True)
             has = tuple(tag for tag, yes in pairs if yes == 1 or (yes < 0 and tag in answer.tags))
-            if label or tags:
+            if label or any(yes >= 0 for yes in tags):
                 answer = replace(answer, label=label or answer.label, tags=has, source="person")
         yield answer
 

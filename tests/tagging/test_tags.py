@@ -149,7 +149,7 @@ def test_run_and_review_fit_the_same_model(project, tiny_siglip, labelled):
 
 
 def test_a_none_says_nothing_about_a_class_that_came_after_it(project, tiny_siglip):
-    write_table("path,label", {"beach": "beach", "forest": "forest"})
+    write_table("path,label,green", {"beach": "beach,0", "forest": "forest,1"})
     old, new = "photos/test/forest/16.jpg", "photos/test/forest/17.jpg"
     with Path("labels.csv").open("a") as table:
         table.write(f"\n{old},unknown\n{new},unknown")

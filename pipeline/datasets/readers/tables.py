@@ -86,9 +86,7 @@ def read_table(file: Path, required: Sequence[str]) -> ImageTable:
     records = _json_records(file) if is_json else _csv_records(file, required)
     if not (header := next(records, (0, []))[1]):
         raise NoImagesListed(f"{file} is empty. Begin it with the line: {','.join(required)}")
-    names = _names(header)
-    if twice := [name for name in names if name and names.count(name) > 1]:
-        raise UserError(f"{file} has two columns named {twice[0]!r}. Remove or rename one.")
+    names = _distinct_names(file, header)
     found = _find_columns(names)
     roles = {name: role for role, name in found.items()}
     columns = tuple(roles.get(name, name) for name in names)
@@ -116,18 +114,19 @@ def read_table(file: Path, required: Sequence[str]) -> ImageTable:
 
 
 def read_parquet(file: Path) -> ImageTable:
-    """The Parquet `file`, which must have a column of paths. The other cells keep their types."""
+    """The Parquet `file`, which must have a column of paths. Its cells keep their types."""
     from pyarrow import ArrowException, parquet
 
     try:
         table = parquet.ParquetFile(file).read()
-        rows = table.rename_columns(names := _names(table.column_names)).to_pylist()
+        names = _distinct_names(file, table.column_names)
+        rows = table.rename_columns(names).to_pylist()
     except (ArrowException, OSError, ValueError) as error:
         raise UserError(f"Cannot read {file} as Parquet ({error}). Write it again.") from None
     if not (found := _find_columns(names).get("path")):
         raise NoImagesListed(f"{file} has no column named path. Rename that of the images.")
     for row in rows:
-        row["path"] = str(row.pop(found) or "")
+        row["path"] = row.pop(found)
     columns = tuple("path" if name == found else name for name in names)
     written = dict(zip(columns, table.column_names, strict=True))
     types = dict(zip(columns, table.schema.types, strict=True))
@@ -213,6 +212,13 @@ def _rows(
 
 def _names(cells: list[str]) -> tuple[str, ...]:
     return tuple(re.sub(r"^\W+|\W+$", "", cell).casefold() for cell in cells)
+
+
+def _distinct_names(file: Path, header: list[str]) -> tuple[str, ...]:
+    names = _names(header)
+    if twice := [name for name in names if name and names.count(name) > 1]:
+        raise UserError(f"{file} has two columns named {twice[0]!r}. Remove or rename one.")
+    return names
 
 
 def _trim(text: str) -> str:
