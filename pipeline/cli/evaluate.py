@@ -7,13 +7,15 @@ from typing import Any
 
 import click
 
-from pipeline.cli.options import float32_option, model_option, open_run, repairing, run_option
-from pipeline.cli.printing import (
-    aligned,
-    comparison_lines,
-    evaluation_lines,
-    model_lines,
+from pipeline.cli.options import (
+    Output,
+    float32_option,
+    model_option,
+    open_run,
+    repairing,
+    run_option,
 )
+from pipeline.cli.printing import aligned, comparison_lines, evaluation_lines, model_lines
 
 TABLE_FORMATS = click.Choice(["text", "markdown", "csv", "latex"])
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
@@ -76,7 +78,7 @@ def compare(names: tuple[str, ...], form: str | None, as_json: bool, run_name: s
 
 
 @click.command()
-@click.option("--out", type=click.Path(path_type=Path), help="FILE.html, if not in the run.")
+@click.option("--out", type=Output(), help="FILE.html, if not in the run.")
 @run_option
 @repairing
 def report(out: Path | None, run_name: str | None) -> None:
@@ -163,7 +165,7 @@ def status(run_name: str | None) -> None:
 )
 @click.option("--split", type=click.IntRange(1), default=1, help="A benchmark's split, from 1.")
 @click.option("--root", type=click.Path(path_type=Path), help="A local copy of the benchmark.")
-@click.option("--out", type=click.Path(path_type=Path), help="FILE.csv, and not stdout.")
+@click.option("--out", type=Output(".csv"), help="FILE.csv, and not stdout.")
 def audit(dataset: str, recipe: str, split: int, root: Path | None, out: Path | None) -> None:
     """List a dataset's likely wrong labels and its copies, worst first.
 
@@ -171,8 +173,6 @@ def audit(dataset: str, recipe: str, split: int, root: Path | None, out: Path | 
     with different labels), wrong-label, wrong-tag or near-duplicate. Of a folder with no labels,
     the copies are listed. The dataset is not changed.
     """
-    if out and out.suffix.lower() != ".csv":
-        raise click.UsageError(f"--out {out} must end in .csv.")
     from pipeline.tagging import audit as step
 
     step.audit(dataset, recipe, root, split, out)

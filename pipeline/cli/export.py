@@ -7,42 +7,28 @@ from typing import Any
 import click
 
 from pipeline.cli.options import (
+    Output,
     float32_option,
-    head_option,
-    model_option,
     open_run,
-    repairing,
-    run_option,
-    siglip_option,
-)
-from pipeline.cli.predict import (
-    choose_predictor,
-    closed_set_option,
-    labels_option,
     precision_option,
-    tags_option,
+    repairing,
+    tagger_options,
     top_k_option,
 )
+from pipeline.cli.predict import choose_predictor
 from pipeline.runtime.console import log
 from pipeline.runtime.threads import share_one_heap
 
 
 @click.command()
-@click.argument("file", type=click.Path(path_type=Path))
+@click.argument("file", type=Output())
 @click.option(
     "--format",
     "form",
     type=click.Choice(["libsvm"]),
     help="Write an SVM's vectors, and not the model. FILE is then a folder.",
 )
-@model_option
-@labels_option
-@tags_option
-@siglip_option
-@closed_set_option
-@head_option
-@float32_option
-@run_option
+@tagger_options
 @repairing
 def export(file: Path, form: str | None, **source: Any) -> None:
     """Write the model as one FILE.safetensors or FILE.onnx.

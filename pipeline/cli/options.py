@@ -1,11 +1,14 @@
 """Options that several commands share."""
 
 from collections.abc import Callable
-from functools import wraps
+from functools import reduce, wraps
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
+
+from pipeline.runtime.addresses import is_address
+from pipeline.runtime.console import log
 
 if TYPE_CHECKING:
     from pipeline.experiments.run import Run
@@ -26,6 +29,47 @@ siglip_option = click.option(
 float32_option = click.option(
     "--float32", is_flag=True, help="Run the nets in float32, not in int8 or mixed precision."
 )
+labels_option = click.option(
+    "--labels", metavar="A,B,C|FILE", help="Tag by these labels, with SigLIP 2 and no training."
+)
+tags_option = click.option(
+    "--tags", metavar="A,B|FILE", help="Free-standing tags, of which an image may have any number."
+)
+top_k_option = click.option(
+    "--top-k", type=click.IntRange(1), default=1, help="List this many classes."
+)
+precision_option = click.option(
+    "--precision",
+    type=click.FloatRange(0, 1, min_open=True, max_open=True),
+    help='Answer "unknown" where needed for this share of the other answers to be right.',
+)
+closed_set_option = click.option("--closed-set", is_flag=True, help='Never answer "unknown".')
+
+
+class Output(click.Path):
+    """A place to write to: no address, and with one of the `suffixes` if there are any."""
+
+    def __init__(self, *suffixes: str, **options: Any) -> None:
+        super().__init__(path_type=Path, **options)
+        self.suffixes = suffixes
+
+    def convert(self, value: Any, param: Any, ctx: Any) -> Any:
+        """`value` as a Path. That of an address would name a local folder, such as `s3:`."""
+        if is_address(value):
+            self.fail("it takes a local file or folder: write one, and upload it.", param, ctx)
+        if self.suffixes and Path(value).suffix.lower() not in self.suffixes:
+            self.fail(f"{value} must end in {' or '.join(self.suffixes)}.", param, ctx)
+        return super().convert(value, param, ctx)
+
+
+def together(*options: Callable) -> Callable:
+    """One decorator for all of `options`, in this order."""
+    return lambda command: reduce(lambda inner, option: option(inner), reversed(options), command)
+
+
+# The ways to name a model, for `choose_predictor`.
+features_options = together(model_option, siglip_option, head_option, float32_option, run_option)
+tagger_options = together(labels_option, tags_option, closed_set_option, features_options)
 
 
 def repairing(command: Callable[..., None]) -> Callable[..., None]:
@@ -43,7 +87,7 @@ def repairing(command: Callable[..., None]) -> Callable[..., None]:
 def request_options(dataset: str | None = None) -> Callable:
     """The options of `finetune`. `dataset` is the default, if there is one."""
     default: dict[str, Any] = {"default": dataset} if dataset else {"required": True}
-    options = [
+    return together(
         click.option(
             "--dataset",
             metavar="D",
@@ -59,20 +103,12 @@ def request_options(dataset: str | None = None) -> Callable:
         click.option("--seed", type=click.IntRange(0, 2**31 - 1), default=0),
         click.option("--name", metavar="RUN", help="The run's name."),
         click.option("--force", is_flag=True, help="Replace a finished fine-tune."),
-    ]
-
-    def decorate(command: Callable) -> Callable:
-        for option in reversed(options):
-            command = option(command)
-        return command
-
-    return decorate
+    )
 
 
 def open_run(name: str | None) -> "Run":
     """The run `name`, or else the current one. Its name goes to stderr."""
     from pipeline.experiments.workspace import Workspace
-    from pipeline.runtime.console import log
 
     run = Workspace().open(name)
     log(f"Run: {run.name}")
@@ -82,7 +118,6 @@ def open_run(name: str | None) -> "Run":
 def open_model_run(name: str | None) -> "Run":
     """Open a run to use its model. A changed dataset gets a warning, and is not refused."""
     from pipeline.experiments.dataset import looks_changed
-    from pipeline.runtime.console import log
 
     run = open_run(name)
     if run.is_ready and looks_changed(run):

@@ -8,13 +8,18 @@ import click
 
 import pipeline
 from pipeline.cli.options import (
+    Output,
     float32_option,
     head_option,
+    labels_option,
     model_option,
     open_model_run,
+    precision_option,
     repairing,
     run_option,
     siglip_option,
+    tagger_options,
+    top_k_option,
 )
 from pipeline.runtime.addresses import is_address
 from pipeline.runtime.console import log
@@ -24,21 +29,6 @@ if TYPE_CHECKING:
 
 Paths = tuple[Any, ...]  # each a Path, or an address as text
 ONE_MODEL = "Give only one of --model, --labels, --tags or --siglip, and a run's --run or --head."
-labels_option = click.option(
-    "--labels", metavar="A,B,C|FILE", help="Tag by these labels, with SigLIP 2 and no training."
-)
-tags_option = click.option(
-    "--tags", metavar="A,B|FILE", help="Free-standing tags, of which an image may have any number."
-)
-top_k_option = click.option(
-    "--top-k", type=click.IntRange(1), default=1, help="List this many classes."
-)
-precision_option = click.option(
-    "--precision",
-    type=click.FloatRange(0, 1, min_open=True, max_open=True),
-    help='Answer "unknown" where needed for this share of the other answers to be right.',
-)
-closed_set_option = click.option("--closed-set", is_flag=True, help='Never answer "unknown".')
 no_store_option = click.option(
     "--no-store", is_flag=True, help="Use the stored features, and add nothing to the store."
 )
@@ -120,24 +110,21 @@ def choose_predictor(
         log("No run, --model or --labels: tagging with the 365 Places categories.")
     settings = {} if is_named else places_categories()
     names = list(settings) if labels is None else label_names(labels)
-    return zero_shot_predictor(
-        names, float32, closed_set, source["siglip"], tag_names(tags)
-    ), settings
+    predictor = zero_shot_predictor(names, float32, closed_set, source["siglip"], tag_names(tags))
+    return predictor, settings
 
 
 def extract_photos(paths: Paths, out: Path | None, float32: bool, **source: Any) -> None:
     """Store the features that `predict` would need for `paths`, given the same `source`."""
-    _require_suffix(out, ".parquet", ".npy")
     require_present(paths)
     trained = _trained(float32=float32, onnx=not out, **source)
     from pipeline.heads.ood import embedding_inputs
-    from pipeline.tagging import photo_features, search, zero_shot
+    from pipeline.tagging import photo_features, zero_shot
+    from pipeline.tagging.search import FEATURE
 
     siglip = zero_shot.DualEncoder(source["siglip"], float32)
     encoders = trained.encoders if trained else {"siglip": siglip.image_encoder()}
-    names = (
-        embedding_inputs(trained.classifier.head.inputs) if trained and out else [search.FEATURE]
-    )
+    names = embedding_inputs(trained.classifier.head.inputs) if trained and out else [FEATURE]
     summary = photo_features.extract_photos(encoders, paths, names, out, _cluster())
     click.echo(summary, err=out is not None)
 
@@ -153,13 +140,6 @@ def refuse_cluster() -> None:
         raise click.UsageError("--cluster is for predict, search and extract-features PATH.")
 
 
-def _require_suffix(path: Path | None, *suffixes: str) -> None:
-    if path and path.suffix.lower() not in suffixes:
-        raise click.UsageError(f"{path} must end in {' or '.join(suffixes)}.")
-    if path and is_address(str(path).replace(":/", "://")):
-        raise click.UsageError("--out takes a local file: write one, and upload it.")
-
-
 def require_present(paths: Paths) -> None:
     """Stop if none of `paths` exists. A missing file among others only gets an error row."""
     if "RANK" in os.environ and os.environ.get("WORLD_SIZE", "1") != "1":
@@ -173,30 +153,25 @@ def require_present(paths: Paths) -> None:
 
 @click.command()
 @paths_argument
-@model_option
-@labels_option
-@tags_option
-@siglip_option
+@tagger_options
 @click.option(
-    "--out", type=click.Path(path_type=Path), help="FILE.csv, .jsonl or .parquet, and not stdout."
+    "--out",
+    type=Output(".csv", ".jsonl", ".parquet"),
+    help="FILE.csv, .jsonl or .parquet, and not stdout.",
 )
-@head_option
 @top_k_option
 @precision_option
-@closed_set_option
 @click.option("--xmp", is_flag=True, help="Write each tag to a sidecar, such as photo.jpg.xmp.")
 @click.option(
     "--sort-into",
     metavar="DIR",
-    type=click.Path(path_type=Path),
+    type=Output(),
     help="Make a folder of links for each class and tag.",
 )
 @click.option(
     "--replace-keywords", is_flag=True, help="Also withdraw keywords and links of other classes."
 )
 @no_store_option
-@float32_option
-@run_option
 @repairing
 def predict(paths: Paths, no_store: bool, **options: Any) -> None:
     """Label image files, folder trees, addresses, and lists of them (.txt, .csv, .parquet).
@@ -206,7 +181,6 @@ def predict(paths: Paths, no_store: bool, **options: Any) -> None:
     """
     keys = ("out", "top_k", "precision", "xmp", "sort_into", "replace_keywords")
     outputs = {key: options.pop(key) for key in keys}
-    _require_suffix(outputs["out"], ".csv", ".jsonl", ".parquet")
     require_present(paths)
     if options["closed_set"] and outputs["precision"]:
         raise click.UsageError('--precision needs the answer "unknown": leave --closed-set out.')
@@ -228,7 +202,7 @@ def predict(paths: Paths, no_store: bool, **options: Any) -> None:
 @click.option("--text", metavar="PHRASE", help='What to look for, such as "red barn".')
 @click.option("--like", multiple=True, metavar="PATH", help="An example, or a folder. Repeatable.")
 @click.option("--top", type=click.IntRange(1), default=20, show_default=True, help="Rows to list.")
-@click.option("--out", type=click.Path(path_type=Path), help="FILE.csv, and not stdout.")
+@click.option("--out", type=Output(".csv"), help="FILE.csv, and not stdout.")
 @siglip_option
 @no_store_option
 @float32_option
@@ -237,7 +211,6 @@ def search(paths: Paths, no_store: bool, **options: Any) -> None:
     text, like = (options["text"] or "").strip(), options["like"]
     if bool(text) == bool(like):
         raise click.UsageError("Give either --text PHRASE or --like IMAGE.")
-    _require_suffix(options["out"], ".csv")
     require_present(paths)
     from pipeline.store.cache import read_only_cache
     from pipeline.tagging import inputs, search, zero_shot
@@ -250,9 +223,7 @@ def search(paths: Paths, no_store: bool, **options: Any) -> None:
 
 @click.command()
 @paths_argument
-@click.option(
-    "--out", type=click.Path(file_okay=False, path_type=Path), default="cam", help="A folder."
-)
+@click.option("--out", type=Output(file_okay=False), default="cam", help="A folder.")
 @click.option("--class", "label", metavar="NAME", help="A class other than the predicted one.")
 @model_option
 @labels_option
@@ -264,7 +235,7 @@ def cam(paths: tuple[Path, ...], out: Path, label: str | None, **source: Any) ->
     """Draw class activation maps over images."""
     require_present(paths)
     predictor, _ = choose_predictor(**source)
-    from pipeline.tagging.cam import draw_maps
+    from pipeline.tagging.activation_maps import draw_maps
 
     failures = 0
     for file, outcome, target in draw_maps(predictor, paths, out, label):

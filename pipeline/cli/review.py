@@ -5,14 +5,8 @@ from pathlib import Path
 
 import click
 
-from pipeline.cli.options import float32_option, siglip_option
-from pipeline.cli.predict import (
-    label_names,
-    paths_argument,
-    require_present,
-    tag_names,
-    tags_option,
-)
+from pipeline.cli.options import Output, float32_option, siglip_option, tags_option
+from pipeline.cli.predict import label_names, paths_argument, require_present, tag_names
 from pipeline.runtime.console import log
 from pipeline.runtime.threads import share_one_heap
 
@@ -25,7 +19,7 @@ from pipeline.runtime.threads import share_one_heap
 @click.option("--run", "run_name", metavar="NAME", help="Start from this run's labelled images.")
 @click.option(
     "--out",
-    type=click.Path(path_type=Path),
+    type=Output(".csv"),
     default="labels.csv",
     show_default=True,
     help="The labels file. The review goes on from what it holds.",
@@ -53,8 +47,6 @@ def review(
 
     The page's address goes to stdout. Each decision is saved at once; end with Ctrl-C.
     """
-    if out.suffix.lower() != ".csv":
-        raise click.UsageError(f"--out {out} must end in .csv.")
     require_present(paths)
     names, tag_list = [] if labels is None else label_names(labels), tag_names(tags)
     share_one_heap()

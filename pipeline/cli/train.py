@@ -10,14 +10,12 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from pipeline.cli.options import (
-    float32_option,
-    head_option,
-    model_option,
+    Output,
+    features_options,
     open_run,
     repairing,
     request_options,
     run_option,
-    siglip_option,
 )
 from pipeline.cli.predict import Paths, as_paths, extract_photos, refuse_cluster
 from pipeline.cli.printing import evaluation_lines, fitted_line
@@ -80,13 +78,9 @@ def pretrain(recipe: str | None, **options: Any) -> None:
 @click.command("extract-features")
 @click.argument("paths", nargs=-1, type=click.Path(), callback=as_paths)
 @click.option(
-    "--out", type=click.Path(path_type=Path), help="Also write the vectors: FILE.parquet or .npy."
+    "--out", type=Output(".parquet", ".npy"), help="Also write the vectors: FILE.parquet or .npy."
 )
-@model_option
-@siglip_option
-@head_option
-@float32_option
-@run_option
+@features_options
 @repairing
 def extract_features(paths: Paths, run_name: str | None, **source: Any) -> None:
     """Write each net's features and logits to HDF5.

@@ -33,9 +33,8 @@ def export_onnx(predictor: Predictor, path: str | Path) -> None:
     claim_for_export(Path(path), "onnx")
     side = predictor.views.resize
     pixels = torch.zeros(2, side, side, 3, dtype=torch.uint8)
-    names = ["probabilities", "familiar"] * bool(predictor.classes) + ["tag_scores"] * bool(
-        predictor.tags
-    )
+    names = ["probabilities", "familiar"] if predictor.classes else []
+    names += ["tag_scores"] if predictor.tags else []
     try:
         program = trace(WholeModel(predictor), pixels, names, any_batch=True)
     except torch.onnx.OnnxExporterError as error:

@@ -339,12 +339,8 @@ class OnnxPredictor(Predictor):
     def __init__(self, path: Path) -> None:
         self._model = model = OnnxModel(path)
         self.classifier: Any = model
-        self.views, self.classes, self.tags, self._run = (
-            model.views,
-            model.classes,
-            model.tags,
-            None,
-        )
+        self.views, self.classes, self.tags = model.views, model.classes, model.tags
+        self._run = None
         self._inputs = [f"onnx.{name}" for name in model.outputs]
         read: Any = path.read_bytes
         net = LazyNet(read, "ONNX export", False, net_id=content_hash(path))

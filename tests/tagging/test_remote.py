@@ -48,7 +48,23 @@ def test_an_unchanged_object_is_fetched_once(project, web):
     assert [row["label"] for row in project.predict(a, untagged)] == ["forest", "forest"]
     assert Predictor.from_run().predict(b)[0].label == "forest"
     assert "local files" in project.fails("predict", a, "--xmp")
-    assert "local file" in project.fails("predict", a, "--out", f"{web.url}/tags.csv")
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "predict photos --out {}/a.csv",
+        "predict photos --sort-into {}",
+        "export {}/a.safetensors",
+        "cam photos --out {}",
+        "report --out {}/a.html",
+        "review photos --no-browser --out {}/a.csv",
+        "audit --dataset photos --out {}/a.csv",
+    ],
+)
+def test_an_address_is_no_place_to_write(project, words):
+    said = project.fails(*words.format("nosuch://me:SECRET@bucket").split())
+    assert "local file" in said and "SECRET" not in said and not Path("nosuch:").exists()
 
 
 def test_a_failed_fetch_is_an_error_row(project, web, monkeypatch):
@@ -91,6 +107,7 @@ def test_fetches_overlap_with_the_nets(project, web, monkeypatch):
         ("https://host/a?w=3&api_key=x#token=y", "https://host/a?w=3&api_key=hidden"),
         ("https://host/a?s=0123456789abcdef0123&w=3", "https://host/a?s=hidden&w=3"),
         ("https://host/a?0123456789abcdef0123", "https://host/a?hidden"),
+        ("zip://a.jpg::https://me:pw@host/b.zip", "zip://a.jpg::https://host/b.zip"),
         ("https://host:8080/a@2x.jpg?photo_id=0123456789abcdef0123", None),
         ("abfs://photos@account.example/a.jpg", None),
         ("photos/what?key=1.jpg", None),
@@ -153,6 +170,35 @@ def test_each_row_of_a_table_comes_through(project, web):
     web.put("lists/b.jpg", BEACH)
     (row,) = project.predict(table)
     assert (row["path"], row["label"]) == (f"{web.url}/lists/b.jpg", "beach")
+
+
+def test_ids_beside_addresses_come_through(project, web):
+    url = web.put("a.jpg", FOREST)
+    pq.write_table(pa.table({"id": [0], "image_url": [url]}), "in.parquet")
+    project.ok("predict", "in.parquet", "--out", "tags.parquet")
+    (row,) = pq.read_table("tags.parquet").to_pylist()
+    assert (row["id"], row["path"], row["label"]) == (0, url, "forest")
+    (row,) = project.predict(web.put("in.csv", f"photo_id,url\n7,{url}\n".encode()))
+    assert (row["photo_id"], row["path"], row["label"]) == ("7", url, "forest")
+
+
+def test_no_column_of_a_table_is_lost(project):
+    Path("in.csv").write_text(f"#,path,label,input_label\n1,{BEACH},a,b\n")
+    (row,) = project.predict("in.csv")
+    assert (row["#"], row["input_input_label"], row["input_label"]) == ("1", "a", "b")
+    pq.write_table(pa.table({"path": [str(BEACH)], "Size": [1], "size": [2]}), "in.parquet")
+    assert "two columns named 'size'" in project.fails("predict", "in.parquet")
+
+
+def test_credentials_within_a_cell_are_hidden(project):
+    def cells(address):
+        return {"note": f"see {address} ?key=1", "all": [None, address], "page": {"at": address}}
+
+    given = {"path": str(BEACH)} | cells("https://me:SECRET@host/a?token=SECRET")
+    pq.write_table(pa.Table.from_pylist([given]), "in.parquet")
+    project.ok("predict", "in.parquet", "--out", "tags.parquet")
+    found = pq.read_table("tags.parquet").select(["note", "all", "page"]).to_pylist()
+    assert found == [cells("https://host/a?token=hidden")]
 
 
 def test_parquet_keeps_its_types(project, monkeypatch):
