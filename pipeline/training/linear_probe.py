@@ -68,11 +68,12 @@ class LinearProbes:
         self._fit(self._loader.each_once(PROBE_ROWS, bool(self._windows)), self._windows)
 
     def validate(self) -> tuple[float, float]:
-        """The last classifier's accuracy and cross-entropy on the validation images."""
+        """The accuracy and cross-entropy of the classifiers' mean logits on validation images."""
         self._net.eval()
         batches, logits, labels = self._loader.validation(bool(self._windows)), [], []
         for outputs, batch_labels in self._run(batches, self._windows):
-            logits.append(_mean_of_windows(classifier_logits(outputs)[-1], len(batch_labels)))
+            mean = torch.stack(classifier_logits(outputs)).mean(0)
+            logits.append(_mean_of_windows(mean, len(batch_labels)))
             labels.append(batch_labels)
         metrics = classification(torch.cat(logits), torch.cat(labels), 0)
         return metrics["accuracy"].item(), metrics["loss"].item()
