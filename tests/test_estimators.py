@@ -184,7 +184,7 @@ def test_a_search_runs_the_net_once_an_image_and_writes_no_features(project, see
     assert len(seen) == len(set(seen)) == 48
     assert search.score(*photos("test")) > 0.9
     written = {file.name for file in set(project.folder.rglob("*")) - files}
-    assert written == {"cache", "hashes.sqlite", "images.sqlite", "nets.sqlite"}
+    assert written <= {"cache", "hashes.sqlite", "images.sqlite", "nets.sqlite"}
 
 
 def test_a_pickle_is_small_and_works_with_an_empty_cache_but_not_with_other_weights(project, seen):

@@ -8,9 +8,10 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import islice
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
-import torch
+if TYPE_CHECKING:
+    import torch
 
 Item = TypeVar("Item")
 Loaded = TypeVar("Loaded")
@@ -24,9 +25,11 @@ def batched(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
 
 
 def load_batches(
-    load: Callable[[Item], Loaded], batches: Iterable[list[Item]], device: torch.device
+    load: Callable[[Item], Loaded], batches: Iterable[list[Item]], device: "torch.device"
 ) -> Iterator[list[Loaded]]:
     """`load` over each of `batches`, in order and in flat memory, for a net on `device`."""
+    import torch  # images are read without it too
+
     on_cpu = device.type == "cpu"
     # An accelerator must never wait. On a CPU, decoding beside the net would stall its threads
     # at every barrier, so the two take turns, a few batches at a time.

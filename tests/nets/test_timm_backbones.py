@@ -48,7 +48,11 @@ def test_one_setting_gives_a_net_whose_every_parameter_learns(tmp_path, recipe, 
 
 def test_what_still_fits_the_new_backbone_stays(tmp_path):
     assert scene("gms2f-resnet18", "arch=resnet10t").param == scene("gms2f-resnet18").param
-    assert set(scene("gms2f-resnet18", "arch=googlenet").param) == {"bias"}
+    assert set(scene("gms2f-resnet18", "arch=googlenet").param) == {
+        "bias",
+        "auxiliaries",
+        "classifiers",
+    }
     assert scene("placesnet", "arch=test_resnet").weights == "scratch"
     assert scene("fosnet-cpu", "arch=timm/resnet18.a1_in1k") == scene("fosnet-cpu")
     sets = ["weights=mine.pth", "param.blocks.lr_mult=0", "arch=test_efficientnet"]

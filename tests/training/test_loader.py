@@ -37,7 +37,9 @@ def split(tmp_path):
 def batches(split, device, mean_offsets=None):
     solver = Solver(base_lr=1, max_iter=1, batch_size=4)
     made = loader.TrainLoader(split, VIEWS, NetSpec(arch="net"), solver, 0, device, mean_offsets)
-    return next(made.training([[0, 1]]))[0], next(made.validation())[0], next(made.unaugmented(4))
+    return [
+        next(each)[0] for each in (made.training([[0, 1]]), made.validation(), made.unaugmented(4))
+    ]
 
 
 @pytest.mark.parametrize(
