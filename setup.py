@@ -22,6 +22,7 @@ EXTRAS["dev"] = [
     "pytest",
     "pytest-xdist",
     "ruff",
+    "transformers>=5.6",  # the tests compare SigLIP with its own
 ]
 
 setup(
@@ -35,7 +36,7 @@ setup(
     packages=[*find_packages(include=["pipeline", "pipeline.*"]), *DATA_FOLDERS],
     package_dir=DATA_FOLDERS,
     package_data={
-        "": ["*.toml", "*.html", "*.css", "*.js", "*.svg", "py.typed"],
+        "": ["*.toml", "*.npz", "*.html", "*.css", "*.js", "*.svg", "py.typed"],
         "pipeline.nets.caffe": ["published/*.prototxt"],
     },
     install_requires=[
@@ -70,7 +71,6 @@ setup(
         "torch>=2.8",
         "torchvision>=0.23",
         "tqdm>=4.66",
-        "transformers>=5.6",
         "urllib3>=2",  # older ones take a download that is cut short for a whole one
         "uvicorn>=0.30",
     ],

@@ -143,9 +143,7 @@ class _Job:
 
 @cache
 def _releases() -> str:
-    return ", ".join(
-        f"{name} {version(name)}" for name in ("scene-pipeline", "timm", "transformers")
-    )
+    return ", ".join(f"{name} {version(name)}" for name in ("scene-pipeline", "timm"))
 
 
 def _work(task: _Task, weights: bytes = b"") -> "list[Encoded] | UserError | str":

@@ -115,7 +115,7 @@ def _file_key(path: Path, name: str) -> str:
 
 def _remembered_id(source: str, compute: Callable[[], str]) -> str:
     # The libraries decide the names and order of the tensors, and so the id.
-    key = digest(source, [version(name) for name in ("scene-pipeline", "timm", "transformers")])
+    key = digest(source, [version(name) for name in ("scene-pipeline", "timm")])
     table = Table("nets")
     if not (found := table.get([key])):
         table.put(found := {key: compute().encode()})

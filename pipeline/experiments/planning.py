@@ -32,7 +32,7 @@ from pipeline.runtime.device import best_device, best_dtype
 from pipeline.runtime.errors import UserError
 from pipeline.store.artefacts import digest
 
-PACKAGES = ("scene-pipeline", "torch", "timm", "transformers", "pillow", "liblinear-official")
+PACKAGES = ("scene-pipeline", "torch", "timm", "pillow", "liblinear-official")
 
 
 def plan_run(

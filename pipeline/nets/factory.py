@@ -192,7 +192,7 @@ def _load(net: Net, state: State, source: Checkpoint, replaced: Callable[[str], 
         "missing": [name for name in wanted if name not in given],
         "unexpected": [name for name in given if name not in wanted],
         "of another shape": [n for n in wanted if n in given and given[n].shape != wanted[n].shape],
-        "not finite": [name for name, value in given.items() if not value.isfinite().all()],
+        "not finite": [name for name, value in given.items() if not value.float().sum().isfinite()],
     }
     if found := [f"{len(names)} {how} ({names[0]})" for how, names in faults.items() if names]:
         arch = net.config.arch

@@ -1,7 +1,4 @@
-"""SigLIP 2's text tower, which turns class names and search phrases into vectors.
-
-It is built from torch's own functions, as importing transformers would take longer than a search.
-"""
+"""SigLIP 2's text tower, which turns class names and search phrases into vectors."""
 
 import re
 from collections.abc import Sequence
@@ -17,7 +14,7 @@ from pipeline.config.schema import NetSpec
 from pipeline.downloads.hub_client import model_file
 from pipeline.nets.backbone import State
 from pipeline.nets.checkpoints import read_checkpoint
-from pipeline.nets.siglip import hub_config
+from pipeline.nets.siglip import hub_config, shape_of
 from pipeline.nets.weights import find_weights
 from pipeline.runtime.console import progress
 from pipeline.runtime.errors import UserError
@@ -26,6 +23,9 @@ from pipeline.store.cache import Table
 from pipeline.store.hashes import content_hash
 
 BATCH = 16
+# The default model's vectors of the vocabulary, which would take two cores 20 seconds to compute.
+# `python -m benchmarks.vocabulary` writes them.
+BUNDLED = Path(__file__).with_name("vocabulary.npz")
 
 
 def prompt(label: str) -> str:
@@ -54,9 +54,11 @@ class TextEncoder:
         weights = content_hash(self._weights)
         keys = {text: digest(weights, text) for text in texts}
         table = Table("texts")
-        found = table.get(keys.values())
+        with np.load(BUNDLED) as bundled:
+            found = dict(zip(bundled["keys"], map(bytes, bundled["vectors"]), strict=True))
+        found |= table.get(keys.values())
         if missing := [text for text, key in keys.items() if key not in found]:
-            encoded = _encode(self.spec.arch, self.state(), missing).numpy()
+            encoded = encode_texts(self.spec.arch, self.state(), missing).numpy()
             new = {keys[t]: vector.tobytes() for t, vector in zip(missing, encoded, strict=True)}
             table.put(new)
             found |= new
@@ -80,7 +82,8 @@ class TextEncoder:
 
 
 @torch.no_grad()
-def _encode(repository: str, model: State, texts: Sequence[str]) -> Tensor:
+def encode_texts(repository: str, model: State, texts: Sequence[str]) -> Tensor:
+    """Unit vectors [texts, dim] of `texts`, by the `model` in `repository`, with no cache."""
     from sentencepiece import SentencePieceProcessor
 
     config = hub_config(repository).get("text_config", {})
@@ -88,8 +91,11 @@ def _encode(repository: str, model: State, texts: Sequence[str]) -> Tensor:
         raise UserError(f"{repository} cannot read class names: use a SigLIP 2 model.")
     tokenizer = SentencePieceProcessor(model_file=str(model_file(repository, "tokenizer.model")))
     state = {name: value.float() for name, value in strip_prefix("text_model.", model).items()}
-    length = len(state["embeddings.position_embedding.weight"])
-    depth, heads = config.get("num_hidden_layers", 12), config.get("num_attention_heads", 12)
+    shape, positions = shape_of(repository, config), state["embeddings.position_embedding.weight"]
+    with torch.device("meta"):
+        encoder, norm, length = shape.encoder(), shape.norm(), len(positions)
+    encoder.load_state_dict(strip_prefix("encoder.", state), assign=True)
+    norm.load_state_dict(strip_prefix("final_layer_norm.", state), assign=True)
     # The tower reads its last position, so every text is padded to the length it was trained on.
     tokens = torch.full((len(texts), length), tokenizer.pad_id())
     for row, text in zip(tokens, texts, strict=True):
@@ -98,27 +104,7 @@ def _encode(repository: str, model: State, texts: Sequence[str]) -> Tensor:
     vectors = []
     with progress("Reading labels", len(texts), "text") as bar:
         for batch in tokens.split(BATCH):
-            vectors.append(_tower(state, batch, depth, heads))
+            x = encoder(state["embeddings.token_embedding.weight"][batch] + positions)
+            vectors.append(F.linear(norm(x[:, -1]), state["head.weight"], state["head.bias"]))
             bar.update(len(batch))
     return F.normalize(torch.cat(vectors), dim=1)
-
-
-def _tower(state: State, tokens: Tensor, depth: int, heads: int) -> Tensor:
-    """A pre-norm transformer with the weights `state`: `tokens` [n, length] to [n, dim]."""
-
-    def linear(name: str, x: Tensor) -> Tensor:
-        return F.linear(x, state[f"{name}.weight"], state[f"{name}.bias"])
-
-    def norm(name: str, x: Tensor) -> Tensor:
-        return F.layer_norm(x, x.shape[-1:], state[f"{name}.weight"], state[f"{name}.bias"], 1e-6)
-
-    x = state["embeddings.token_embedding.weight"][tokens]
-    x = x + state["embeddings.position_embedding.weight"]
-    for block in (f"encoder.layers.{n}" for n in range(depth)):
-        y = norm(f"{block}.layer_norm1", x)
-        qkv = (linear(f"{block}.self_attn.{p}_proj", y).unflatten(2, (heads, -1)) for p in "qkv")
-        y = F.scaled_dot_product_attention(*(part.transpose(1, 2) for part in qkv))
-        x = x + linear(f"{block}.self_attn.out_proj", y.transpose(1, 2).flatten(2))
-        y = linear(f"{block}.mlp.fc1", norm(f"{block}.layer_norm2", x))
-        x = x + linear(f"{block}.mlp.fc2", F.gelu(y, approximate="tanh"))
-    return linear("head", norm("final_layer_norm", x[:, -1]))

@@ -19,8 +19,10 @@ from support import TINTS, draw_picture
 from pipeline import UserError, export_onnx
 from pipeline.config.schema import NetSpec
 from pipeline.datasets.split import names_only
+from pipeline.heads.names import Vocabulary
 from pipeline.heads.tagger import fit_tagger
 from pipeline.images.transforms import read_resized
+from pipeline.nets import siglip_text
 from pipeline.nets.siglip_text import TextEncoder, prompt
 from pipeline.tagging.zero_shot import SIGLIP, zero_shot_predictor
 
@@ -181,3 +183,14 @@ def test_onnx_rejects_the_same_pictures(tiny_siglip, tmp_path):
     assert familiar.tolist() == (margins > margins.mean()).tolist()
     assert session.get_modelmeta().custom_metadata_map["rejects_unfamiliar"] == "true"
     assert logging.getLogger("torch.onnx").level == level
+
+
+def test_the_bundled_vectors_cover_the_vocabulary(monkeypatch):
+    with np.load(siglip_text.BUNDLED) as bundled:
+        monkeypatch.setattr(siglip_text, "content_hash", lambda _, h=str(bundled["weights"]): h)
+    text = siglip_text.TextEncoder(SIGLIP)
+    text._weights = None  # so a missing vector cannot be computed
+    vocabulary = Vocabulary(text, ["beach"])
+    nearest = (vocabulary.entries @ text([prompt("beach")])[0]).topk(3).indices
+    assert "beach" in vocabulary.words[nearest[0]]
+    torch.testing.assert_close(vocabulary.entries.norm(dim=1), torch.ones(len(vocabulary.words)))
