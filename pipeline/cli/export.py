@@ -50,11 +50,12 @@ def export(file: Path, form: str | None, **source: Any) -> None:
     if not has_other:
         Workspace().open(source["run_name"])  # with no run, `predict` would take Places' categories
     predictor = choose_predictor(**source)[0]
-    from pipeline.tagging.onnx_export import export_onnx
-    from pipeline.tagging.predictor import Predictor
+    if file.suffix.lower() == ".onnx":
+        from pipeline.tagging.onnx_export import export_onnx
 
-    write = export_onnx if file.suffix.lower() == ".onnx" else Predictor.save
-    write(predictor, file)
+        export_onnx(predictor, file)
+    else:
+        predictor.save(file)
     click.echo(f"{file}: {file.stat().st_size / 1e6:.1f} MB")
 
 

@@ -73,7 +73,7 @@ class Predictor:
         classes: Sequence[str],
         float32: bool = False,
     ) -> None:
-        self._nets = {name: LazyNet.of(net) for name, net in nets.items()}
+        self.lazy_nets = {name: LazyNet.of(net) for name, net in nets.items()}
         self.classifier, self.views, self.float32 = classifier.eval(), views, float32
         self.classes = short_names(classes) if classifier.info.get("is_tagger") else tuple(classes)
         self.tags: tuple[str, ...] = tuple(classifier.info.get("tags", ()))
@@ -153,7 +153,7 @@ class Predictor:
 
     def with_head(self, head: Head) -> "Predictor":
         """The same nets under a `head` of your own, uncalibrated."""
-        return Predictor(self._nets, Classifier(head), self.views, self.classes, self.float32)
+        return Predictor(self.lazy_nets, Classifier(head), self.views, self.classes, self.float32)
 
     def save(self, path: str | os.PathLike) -> None:
         """Write the model to the safetensors file `path`, for `load`."""
@@ -172,19 +172,19 @@ class Predictor:
             "rejects_unfamiliar": self.classifier.rejects_unfamiliar,
         }
         save_tensors(Path(path), "model", state, info)
-        for name, net in self._nets.items():
+        for name, net in self.lazy_nets.items():
             net.remember_in(Path(path), name)
 
     @cached_property
     def nets(self) -> dict[str, Net]:
         """The nets as torch modules in float32, by name."""
-        return {name: net.load().eval() for name, net in self._nets.items()}
+        return {name: net.load().eval() for name, net in self.lazy_nets.items()}
 
     @cached_property
     def encoders(self) -> dict[str, Encoder]:
         """The nets as encoders in this machine's fastest number format, by name."""
         encoders = {}
-        for name, net in self._nets.items():
+        for name, net in self.lazy_nets.items():
             encoders[name] = encoder = Encoder.fastest(net, self.views, self.float32)
             if self._run and self._run.record.dtype_of(name) == encoder.dtype:
                 encoder.run_folders = (self._run.features_folder(name),)

@@ -5,6 +5,7 @@ from unittest.mock import Mock
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 import timm
 import torch
@@ -16,12 +17,12 @@ from pipeline import UserError, export_onnx, zero_shot_predictor
 from pipeline.config.schema import NetSpec
 from pipeline.encoding import lazy_net
 from pipeline.encoding.extraction import Encoder
-from pipeline.encoding.int8 import MERGES, engine, int8_pays
+from pipeline.encoding.int8 import MERGES, engine, int8_pays, transformer
 from pipeline.encoding.int8.engine import prepared_nets
-from pipeline.encoding.int8.layers import merge_tokens, quantise_weights
-from pipeline.encoding.int8.transformer import converted
+from pipeline.encoding.int8.layers import Graph, merge_tokens, quantise_weights
 from pipeline.encoding.onnx_graph import TELEMETRY, open_session
 from pipeline.images.transforms import read_resized
+from pipeline.nets.base import to_rgb
 from pipeline.nets.factory import load_pretrained
 from pipeline.runtime import device, locations
 from pipeline.store.shared import store_entries
@@ -38,10 +39,10 @@ def in_int8(tiny_siglip, tmp_path_factory, monkeypatch):
     """The tiny SigLIP merges tokens, and has the test's own cache. Returns the nets prepared."""
     prepared, prepare = [], engine._prepare
 
-    def prepare_once(net, views, folder):
+    def prepare_once(net, folder):
         prepared.append(net.arch)
         if not (kept := tmp_path_factory.getbasetemp() / f"int8-{net.id}").exists():
-            prepare(net, views, folder)
+            prepare(net, folder)
             shutil.copytree(folder, kept)
         shutil.copytree(kept, folder, dirs_exist_ok=True)
 
@@ -75,28 +76,44 @@ def test_smoothing_and_folding_change_no_output(tiny_siglip, monkeypatch, arch):
     else:
         net = lazy_net.LazyNet.pretrained(SIGLIP, 224).load()
     monkeypatch.setitem(MERGES, arch, {})
-    rgb = torch.rand(2, 3, net.config.size, net.config.size)
-    with torch.no_grad():
-        expected = uneven(net)(rgb)
-        copy = converted(net, int8=False)
-        assert tuple(copy(rgb)) == copy.outputs
-        torch.testing.assert_close(copy(rgb), expected, atol=1e-4, rtol=1e-4)
-        torch.testing.assert_close(net(rgb), expected, atol=0, rtol=0)
 
-        # Equal patches with no positions are equal tokens, and merging those must lose nothing.
-        positions = copy.positions if arch == DINOV2 else copy.embeddings.position_embedding.weight
-        positions.zero_()
-        side = net.config.size
-        rgb[..., : side // 2, :] = 0.5
-        expected = copy(rgb)
-        copy.merges = {0: 0.2}
-        torch.testing.assert_close(copy(rgb), expected, atol=1e-4, rtol=1e-4)
+    def exact_products(g, x, weights, after_gelu=False):
+        return [g.MatMul(x, weight.T) for weight in weights]
+
+    monkeypatch.setattr(transformer, "products", exact_products)
+    side = net.config.size
+    crops = torch.randint(256, (2, side, side, 3), dtype=torch.uint8)
+
+    @torch.no_grad()
+    def check():
+        expected = net(to_rgb(crops))
+        session = open_session(transformer.int8_graph(net).SerializeToString(), 1)
+        values = map(torch.from_numpy, session.run(None, {"crops": crops.numpy()}))
+        found = dict(zip((output.name for output in session.get_outputs()), values, strict=True))
+        torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
+        torch.testing.assert_close(net(to_rgb(crops)), expected, atol=0, rtol=0)
+
+    uneven(net).requires_grad_(False)
+    check()
+    # Equal patches with no positions are equal tokens, and merging those must lose nothing.
+    trunk = net.trunk
+    (trunk.pos_embed if arch == DINOV2 else trunk.embeddings.position_embedding.weight).zero_()
+    crops[:, : side // 2] = 128
+    monkeypatch.setitem(MERGES, arch, {0: 0.2})
+    check()
 
 
 def test_merging_keeps_the_weighted_mean_and_spares_the_important():
     tokens, sizes = torch.randn(3, 11, 4), torch.randint(1, 4, (3, 11, 1)).float()
     importance = torch.ones(3, 11).index_fill(1, torch.tensor(4), 1e30)
-    merged, new_sizes = merge_tokens(tokens, sizes, tokens, importance, 5)
+    g = Graph()
+    given = (g.Identity(each) for each in (tokens, sizes, tokens, importance[..., None]))
+    results = [helper.make_tensor_value_info(n, 1, None) for n in merge_tokens(g, *given, 11, 5)]
+    graph = helper.make_graph(g.nodes, "merge", [], results, g.weights)
+    model = helper.make_model_gen_version(graph, opset_imports=[helper.make_opsetid("", 20)])
+    merged, new_sizes = map(
+        torch.from_numpy, open_session(model.SerializeToString(), 1).run([], {})
+    )
 
     assert merged.shape == (3, 6, 4)
     torch.testing.assert_close(new_sizes.sum(1), sizes.sum(1))
@@ -168,7 +185,7 @@ def test_a_net_is_prepared_once_and_again_if_its_file_is_damaged(project, in_int
     first = features()
     assert torch.equal(features(), first)
     assert len(in_int8) == 1
-    (graph,) = (locations.cache() / "int8").glob("*/*.data")
+    (graph,) = (locations.cache() / "int8").glob("*/*.onnx")
     content = graph.read_bytes()
     for damaged in (b"", content[:-9], content[:9000] + b"\xff\x7f" + content[9002:]):
         graph.write_bytes(damaged)
@@ -187,7 +204,7 @@ def test_the_nets_used_longest_ago_are_deleted(project, in_int8, monkeypatch):
         os.utime(prepared_nets() / name, (time, time))
     for limit, others in ((1.9e7, {"old"}), (1, set())):
         monkeypatch.setattr(engine, "LIMIT_BYTES", limit)
-        used = DualEncoder().image_encoder().engine._graph.parent.name
+        used = DualEncoder().image_encoder().engine.graph.parent.name
         assert {folder.name for folder in prepared_nets().glob("*/")} == {used, *others}
     assert len(in_int8) == 1
 
@@ -271,7 +288,12 @@ def test_the_onnx_export_is_the_int8_net_in_standard_operators(project, in_int8)
     # OpenVINO gives an empty result for a scale on an axis of unknown length.
     assert all(node.input[1] in scalars for node in nodes if node.op_type == "QuantizeLinear")
     assert {node.domain for node in nodes} == {""}
-    assert sum(node.op_type == "MatMulInteger" for node in nodes) == 2 * 4 + 2
+    onnx.checker.check_model("model.onnx", full_check=True)
+    options = onnxruntime.SessionOptions()
+    options.optimized_model_filepath, options.log_severity_level = "fused.onnx", 3
+    onnxruntime.InferenceSession("model.onnx", options)
+    fused = [node.op_type for node in onnx.load("fused.onnx").graph.node]
+    assert fused.count("MatMulIntegerToFloat") == 2 * 6 + 2 and "DequantizeLinear" not in fused
 
     session = open_session(Path("model.onnx"), 1)
     together = session.run(None, {"pixels": np.stack(images)})[0]
@@ -280,3 +302,14 @@ def test_the_onnx_export_is_the_int8_net_in_standard_operators(project, in_int8)
     expected = [[row[name] for name in model.classes] for row in rows]
     np.testing.assert_allclose(together, expected, atol=2e-3)
     np.testing.assert_allclose(alone[0], together[1], atol=1e-6)
+
+
+def test_several_views_of_an_int8_net_are_exported(project, in_int8):
+    views = ("--set", "views.count=10", "--set", "views.resize=240")
+    project.ok("run", "--dataset", "photos", "--recipe", "frozen-siglip", *views)
+    model, files = predictor.Predictor.from_run(), pictures(project, 2)[0]
+    export_onnx(model, "model.onnx")
+    pixels = np.stack([read_resized(file, model.views) for file in files])
+    found = open_session(Path("model.onnx"), 1).run(None, {"pixels": pixels})[0]
+    expected = [row.confidence for row in model.predict(files)]
+    np.testing.assert_allclose(found.max(1), expected, atol=1e-4)

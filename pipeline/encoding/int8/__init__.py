@@ -6,8 +6,8 @@ from pipeline.nets.base import ModelConfig
 from pipeline.runtime.device import cpu_features
 
 # The nets whose accuracy in int8 has been measured, and the share of its tokens that each block
-# merges. Stored int8 features depend on these and on the arithmetic of this package: a change to
-# either needs a new name for the dtype.
+# merges. Stored int8 features depend on these and on the arithmetic of this package: a change that
+# moves them by more than int8's own error needs a new name for the dtype.
 MERGES: dict[str, dict[int, float]] = {
     "google/siglip2-base-patch16-224": {5: 0.1, 6: 0.1, 7: 0.08, 8: 0.08, 10: 0.1},
     "vit_small_patch14_dinov2.lvd142m": {6: 0.1, 7: 0.1, 8: 0.15, 9: 0.2, 10: 0.3},

@@ -16,13 +16,12 @@ import numpy as np
 import torch
 
 from pipeline.config.schema import Views
-from pipeline.encoding import features_key
-from pipeline.encoding.engine import MultiCrop
 from pipeline.encoding.lazy_net import LazyNet
-from pipeline.encoding.onnx_graph import open_session, trace
-from pipeline.nets.base import Outputs
+from pipeline.encoding.onnx_graph import open_session
+from pipeline.nets.base import Outputs, cut_views
 from pipeline.runtime import locations
 from pipeline.runtime.console import log
+from pipeline.runtime.errors import UserError
 from pipeline.store.cache import build_once
 
 if TYPE_CHECKING:
@@ -38,11 +37,17 @@ def prepared_nets() -> Path:
 
 
 class Int8Engine:
-    """The frozen transformer `net` on these `views`. Several threads may call it at once."""
+    """The frozen transformer `net` on these `views`. Several threads may call it at once.
+
+    Attributes:
+        graph: the ONNX file, as `int8_graph` describes it.
+    """
 
     def __init__(self, net: LazyNet, views: Views) -> None:
+        if views.dense:
+            raise UserError(f"views.dense needs a CNN, and {net.arch} is not one.")
         # Another release may write a better graph of the same arithmetic.
-        name = f"{features_key(net.id, views, 'int8')}-{version('scene-pipeline')}"
+        name = f"{net.id}-{version('scene-pipeline')}"
         folder = prepared_nets() / name
         if folder.is_dir() and not _is_whole(folder):
             log(f"{folder} is damaged. It is prepared again.")
@@ -53,7 +58,7 @@ class Int8Engine:
         if not is_usable:
             self._scratch = TemporaryDirectory()  # it goes with the engine
             folder = Path(self._scratch.name, name)
-        self._graph = build_once(folder, partial(_prepare, net, views)) / GRAPH
+        self.graph, self._views = build_once(folder, partial(_prepare, net)) / GRAPH, views
         _evict_others(folder)
         self._sessions: dict[int, InferenceSession] = {}
         self._lock = threading.Lock()
@@ -63,25 +68,22 @@ class Int8Engine:
         threads = torch.get_num_threads()  # one in a worker, or else every core
         with self._lock:
             if threads not in self._sessions:
-                self._sessions[threads] = open_session(self._graph, threads)
+                self._sessions[threads] = open_session(self.graph, threads)
         session = self._sessions[threads]
         # One at a time is as fast as a batch, and no image can affect another.
-        rows = [session.run(None, {"pixels": image[None]}) for image in images]
+        crops = (cut_views(torch.tensor(image[None]), self._views).numpy() for image in images)
+        rows = [session.run(None, {"crops": each}) for each in crops]
         return {
-            output.name: torch.from_numpy(np.concatenate([row[n] for row in rows]))
+            output.name: torch.from_numpy(np.stack([row[n] for row in rows]))
             for n, output in enumerate(session.get_outputs())
         }
 
 
-def _prepare(net: LazyNet, views: Views, folder: Path) -> None:
-    from pipeline.encoding.int8.transformer import converted
+def _prepare(net: LazyNet, folder: Path) -> None:
+    from pipeline.encoding.int8.transformer import int8_graph
 
-    log(f"Preparing {net.arch} for int8. This takes half a minute, once.")
-    transformer = converted(net.load())
-    pixels = torch.zeros(1, views.resize, views.resize, 3, dtype=torch.uint8)
-    program = trace(MultiCrop(transformer, views), pixels, transformer.outputs, any_batch=False)
-    # In one file, the weights would be held four times over while they are written.
-    program.save(folder / GRAPH, external_data=True)
+    log(f"Preparing {net.arch} for int8, once.")
+    (folder / GRAPH).write_bytes(int8_graph(net.load()).SerializeToString())
     (folder / CHECKSUM).write_bytes(_checksum(folder))
 
 
@@ -97,12 +99,7 @@ def _evict_others(used: Path) -> None:
 
 
 def _checksum(folder: Path) -> bytes:
-    checksum = 0
-    for path in sorted(folder.glob(f"{GRAPH}*")):
-        with path.open("rb") as file:
-            while block := file.read(1 << 20):
-                checksum = zlib.crc32(block, checksum)
-    return b"%08x" % checksum
+    return b"%08x" % zlib.crc32((folder / GRAPH).read_bytes())
 
 
 def _is_whole(folder: Path) -> bool:

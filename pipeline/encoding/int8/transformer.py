@@ -1,219 +1,195 @@
-"""SigLIP and DINOv2, rebuilt from blocks that merge tokens and multiply in int8."""
+"""SigLIP and DINOv2 as ONNX graphs that merge tokens and multiply in int8.
 
-from collections.abc import Iterator
-from copy import deepcopy
+The graph is written operator by operator, as tracing it would take ten times as long. Tokens are
+[tokens, n, dim]: in that order, ONNX Runtime multiplies the heads without copying them.
+"""
+
+from collections.abc import Iterator, Sequence
+from itertools import chain, pairwise
 from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
-from PIL import Image, ImageDraw, ImageFilter
+from onnx import ModelProto, TensorProto, helper
 from torch import Tensor, nn
 
 from pipeline.encoding.int8 import MERGES
-from pipeline.encoding.int8.layers import (
-    GELU_ZERO_POINT,
-    Block,
-    Int8Linear,
-    attention_received,
-    merge_tokens,
-)
-from pipeline.nets.base import Net, Outputs, Windows, to_rgb
-
-CALIBRATION_IMAGES = 8
+from pipeline.encoding.int8.layers import Graph, merge_tokens, products
+from pipeline.encoding.int8.smoothing import Affine, Block, affine, smoothed
+from pipeline.encoding.onnx_graph import OPSET
+from pipeline.nets.base import Net
 
 
-class Transformer(Net):
-    """A copy of the frozen `net`, with the same outputs. `converted` gives it its blocks.
+class Transformer:
+    """Writes the frozen `net` into the graph `g`. A subclass knows where its layers are."""
 
-    Attributes:
-        merges: the share of its tokens that a block merges, by its index; none for the last.
-    """
-
-    is_convolutional = False
-    has_class_token = False
-    outputs: tuple[str, ...]
+    gelu: str  # "none" for the exact GELU, or "tanh"
+    has_class_token: bool
+    patches: Any  # the convolution that makes the tokens
+    positions: Tensor  # [tokens, dim], with any class token added
+    heads: int
+    last_norm: nn.LayerNorm
+    readers: Sequence[nn.Module]  # as `smoothed` takes them
 
     def __init__(self, net: Net) -> None:
-        super().__init__(net.config)
-        self.blocks: Any = nn.ModuleList()
-        self.merges: dict[int, float] = {}
+        self.net, self.g = net, Graph()
 
-    @staticmethod
-    def copy_blocks(net: Any) -> Iterator[Block]:
-        """The blocks of `net`, one at a time, so that only one is held twice in float32."""
+    def blocks(self) -> Iterator[Block]:
+        """Copies of the blocks, one at a time, so that few are held twice in float32."""
         raise NotImplementedError
 
-    def embed(self, x: Tensor) -> Tensor:
-        """Normalised [n, 3, size, size] to tokens [n, tokens, dim]."""
+    def pool(self, x: str, sizes: str) -> dict[str, str]:
+        """The last norm's tokens `x` [n, tokens, dim], of `sizes` [n, tokens, 1], to [n, dim]."""
         raise NotImplementedError
 
-    def pool(self, tokens: Tensor, sizes: Tensor) -> Outputs:
-        """The last block's `tokens` [n, tokens, dim], of `sizes` [n, tokens, 1], to the outputs."""
-        raise NotImplementedError
-
-    def quantise_pooling(self) -> None:
-        """Replace the large layers of `pool`, if it has any, by int8 ones."""
-
-    def forward(self, rgb: Tensor, windows: Windows | None = None) -> Outputs:
-        """`rgb` [n, 3, size, size] in 0..1 to [n, dim] by name. `windows` is unused."""
-        x, sizes = self.embed(self.normalise(rgb)), None
-        for index, block in enumerate(self.blocks):
-            x, attention = block.attend(x, sizes)
-            if count := round(self.merges.get(index, 0) * x.shape[1]):
-                importance = attention_received(attention)
+    def write(self, crops: str) -> dict[str, str]:
+        """uint8 `crops` [n, size, size, 3] to the net's outputs."""
+        g, x, total, sizes = self.g, self.embed(crops), len(self.positions), None
+        blocks: Any = smoothed(self.net, self.blocks(), self.readers)
+        for index, (block, following) in enumerate(pairwise(chain(blocks, [None]))):
+            x, attention = self.attend(x, block, sizes)
+            if count := round(MERGES[self.net.config.arch].get(index, 0) * total):
+                # The attention that each token receives. ONNX Runtime's own sum is far slower.
+                rows = g.Reshape(attention, [0, -1, total])
+                importance = g.Reshape(g.MatMul(np.ones((1, self.heads * total)), rows), [0, -1, 1])
+                x = self.swap(x)
+                sizes = sizes or self.ones(x)
                 if self.has_class_token:  # it stays first, and whole
-                    importance = F.pad(importance[:, 1:], (1, 0), value=1e30)
-                keys = self.blocks[index + 1].norm1(x)  # the tokens as the next block sees them
-                sizes = torch.ones_like(x[..., :1]) if sizes is None else sizes
-                x, sizes = merge_tokens(x, sizes, keys, importance, count)
-            x = block.feed_forward(x)
-        return self.pool(x, torch.ones_like(x[..., :1]) if sizes is None else sizes)
+                    importance = g.Add(importance, 1e30 * np.eye(total, 1))
+                keys = self.norm(x, following.norm1)  # the tokens as the next block sees them
+                x, sizes = merge_tokens(g, x, sizes, keys, importance, total, count)
+                x, total = self.swap(x), total - count
+            x = self.feed_forward(x, block.norm2, block.fc1, block.fc2)
+        x = self.norm(self.swap(x), affine(self.last_norm))
+        return self.pool(x, sizes or self.ones(x))
+
+    def embed(self, crops: str) -> str:
+        """uint8 `crops` [n, size, size, 3] to tokens [tokens, n, dim]."""
+        g, net, layer = self.g, self.net, self.patches
+        rgb = g.Transpose(g.Cast(crops, to=TensorProto.FLOAT), perm=[0, 3, 1, 2])
+        bias = layer.bias - (layer.weight * net.mean / net.std).sum((1, 2, 3))
+        maps = g.Conv(rgb, layer.weight / (255 * net.std), bias, strides=layer.stride)
+        x = g.Transpose(g.Reshape(maps, [0, 0, -1]), perm=[2, 0, 1])
+        if self.has_class_token:
+            x = g.Pad(x, [1, 0, 0, 0, 0, 0])
+        return g.Add(x, self.positions[:, None])
+
+    def attend(self, x: str, block: Block, sizes: str | None) -> tuple[str, str]:
+        """The tokens `x` after the attention of `block`, and that: [n, heads, tokens, tokens]."""
+        g, factor = self.g, (len(block.proj.weight) / self.heads) ** -0.5
+        to_query, to_key, to_value = block.qkv.weight.chunk(3)
+        query_bias, _, value_bias = block.qkv.bias.chunk(3)  # the keys' changes no softmax
+        parts = products(g, self.norm(x, block.norm1), [to_query * factor, to_key, to_value])
+        parts[0] = g.Add(parts[0], query_bias * factor)
+        queries, keys, values = (
+            g.Transpose(g.Reshape(part, [0, 0, self.heads, -1]), perm=order)
+            for part, order in zip(parts, ([1, 2, 0, 3], [1, 2, 3, 0], [1, 2, 0, 3]), strict=True)
+        )
+        scores = g.MatMul(queries, keys)
+        if sizes:  # a merged token draws the attention of all its patches
+            scores = g.Add(scores, g.Reshape(g.Log(sizes), [0, 1, 1, -1]))
+        attention = g.Softmax(scores, axis=3)
+        mixed = g.Reshape(g.Transpose(g.MatMul(attention, values), perm=[2, 0, 1, 3]), [0, 0, -1])
+        proj = Affine(block.proj.weight, block.proj.bias + block.proj.weight @ value_bias)
+        return g.Add(x, self.linear(mixed, proj)), attention
+
+    def feed_forward(self, x: str, norm: Affine, fc1: Affine, fc2: Affine) -> str:
+        """The tokens `x` after the MLP of these layers."""
+        hidden = self.g.Gelu(self.linear(self.norm(x, norm), fc1), approximate=self.gelu)
+        return self.g.Add(x, self.linear(hidden, fc2, after_gelu=True))
+
+    def linear(self, x: str, layer: Affine, after_gelu: bool = False) -> str:
+        """`layer` on `x`, in int8."""
+        return self.g.Add(*products(self.g, x, [layer.weight], after_gelu), layer.bias)
+
+    def norm(self, x: str, layer: Affine) -> str:
+        """The layer norm `layer` on `x`."""
+        return self.g.LayerNormalization(x, *layer, epsilon=self.last_norm.eps)
+
+    def swap(self, x: str) -> str:
+        """`x` with the first two of its three axes exchanged."""
+        return self.g.Transpose(x, perm=[1, 0, 2])
+
+    def ones(self, x: str) -> str:
+        """The sizes [n, tokens, 1] of the tokens `x` [n, tokens, dim], if none is merged."""
+        return self.g.Expand(1.0, self.g.Concat(self.g.Shape(x, end=2), [1], axis=0))
 
 
 class Siglip(Transformer):
     """SigLIP's image tower: the backbone `net`."""
 
-    outputs = ("feature",)
-    probes: Tensor
-    to_value: Tensor
-    value_bias: Tensor
+    gelu, has_class_token = "tanh", False
 
     def __init__(self, net: Any) -> None:
         super().__init__(net)
-        trunk, attention = net.trunk, net.trunk.head.attention
-        self.embeddings, self.norm, self.projection, self.mlp_norm, self.mlp = deepcopy(
-            (
-                trunk.embeddings,
-                trunk.post_layernorm,
-                attention.out_proj,
-                trunk.head.layernorm,
-                trunk.head.mlp,
-            )
-        )
-        # Pooling has one fixed query q, so no token x needs a key: q . (K x) = (K' q) . x.
-        by_head = (3, attention.num_heads, -1)
-        to_query, to_key, to_value = attention.in_proj_weight.unflatten(0, by_head)
-        query_bias, _, value_bias = attention.in_proj_bias.unflatten(0, by_head)
-        query = (to_query @ trunk.head.probe.flatten() + query_bias) * attention.head_dim**-0.5
-        self.register_buffer("probes", (query[:, None] @ to_key)[:, 0])  # [heads, dim]
-        self.register_buffer("to_value", to_value.mT.contiguous())
-        self.register_buffer("value_bias", value_bias.clone())
+        embeddings, self.layers = net.trunk.embeddings, net.trunk.encoder.layers
+        self.patches, self.head = embeddings.patch_embedding, net.trunk.head
+        self.positions = embeddings.position_embedding.weight
+        self.heads, self.last_norm = self.head.attention.num_heads, net.trunk.post_layernorm
+        names = "self_attn.q_proj", "self_attn.out_proj", "mlp.fc1"
+        self.readers = [block.get_submodule(name) for block in self.layers for name in names]
 
-    @staticmethod
-    def copy_blocks(net: Any) -> Iterator[Block]:
-        """The blocks of `net`, with the layers for queries, keys and values joined."""
-        for layer in map(deepcopy, net.trunk.encoder.layers):
-            attention, mlp = layer.self_attn, layer.mlp
-            qkv = _joined(attention.q_proj, attention.k_proj, attention.v_proj)
-            norms = layer.layer_norm1, layer.layer_norm2
-            linears = qkv, attention.out_proj, mlp.fc1, mlp.fc2
-            yield Block(norms, linears, attention.num_heads, "tanh")
+    def blocks(self) -> Iterator[Block]:
+        """The blocks, with the layers for queries, keys and values joined."""
+        for block in self.layers:
+            attention, mlp = block.self_attn, block.mlp
+            qkv = affine(attention.q_proj, attention.k_proj, attention.v_proj)
+            others = attention.out_proj, block.layer_norm2, mlp.fc1, mlp.fc2
+            yield Block(affine(block.layer_norm1), qkv, *map(affine, others))
 
-    def embed(self, x: Tensor) -> Tensor:
-        """Normalised [n, 3, size, size] to tokens [n, tokens, dim]."""
-        return self.embeddings(x)
-
-    def pool(self, tokens: Tensor, sizes: Tensor) -> Outputs:
+    def pool(self, x: str, sizes: str) -> dict[str, str]:
         """Attention pooling, as `feature`. Values are linear, so tokens are averaged first."""
-        x = self.norm(tokens)
-        means = (self.probes @ x.mT + sizes.log().mT).softmax(2) @ x  # [n, heads, dim]
-        values = (means.transpose(0, 1) @ self.to_value).transpose(0, 1) + self.value_bias
-        pooled = self.projection(values.flatten(1))[:, None]
-        return {"feature": (pooled + self.mlp(self.mlp_norm(pooled)))[:, 0]}
-
-    def quantise_pooling(self) -> None:
-        """Put the pooling MLP in int8, as it would otherwise be a sixth of the file."""
-        mlp = self.mlp
-        mlp.fc1, mlp.fc2 = Int8Linear(mlp.fc1), Int8Linear(mlp.fc2, GELU_ZERO_POINT)
+        g, head, by_head = self.g, self.head, (3, self.heads, -1)
+        to_query, to_key, to_value = head.attention.in_proj_weight.unflatten(0, by_head)
+        query_bias, _, value_bias = head.attention.in_proj_bias.unflatten(0, by_head)
+        query = (to_query @ head.probe.flatten() + query_bias) * head.attention.head_dim**-0.5
+        # There is one fixed query q, so no token x needs a key: q . (K x) = (K' q) . x.
+        scores = g.Add(g.MatMul(x, (query[:, None] @ to_key)[:, 0].T), g.Log(sizes))
+        means = g.MatMul(g.Softmax(g.Transpose(scores, perm=[0, 2, 1]), axis=2), x)
+        values = g.Add(self.swap(g.MatMul(self.swap(means), to_value.mT)), value_bias)
+        pooled = g.Gemm(g.Flatten(values), *affine(head.attention.out_proj), transB=1)
+        mlp = map(affine, (head.layernorm, head.mlp.fc1, head.mlp.fc2))
+        return {"feature": self.feed_forward(pooled, *mlp)}
 
 
 class Dinov2(Transformer):
     """timm's ViT with a class token and layer scales: the backbone `net`."""
 
-    has_class_token = True
-    outputs = ("patches", "feature")
+    gelu, has_class_token = "none", True
 
     def __init__(self, net: Any) -> None:
         super().__init__(net)
-        self.patches, self.class_token, self.positions, self.norm = deepcopy(
-            (net.trunk.patch_embed, net.trunk.cls_token, net.trunk.pos_embed, net.trunk.norm)
-        )
+        trunk, self.layers = net.trunk, net.trunk.blocks
+        self.patches, self.positions = trunk.patch_embed.proj, trunk.pos_embed[0].clone()
+        self.positions[0] += trunk.cls_token.flatten()
+        self.heads, self.last_norm = self.layers[0].attn.num_heads, trunk.norm
+        names = "attn.qkv", "attn.proj", "mlp.fc1"
+        self.readers = [block.get_submodule(name) for block in self.layers for name in names]
 
-    @staticmethod
-    def copy_blocks(net: Any) -> Iterator[Block]:
-        """The blocks of `net`, with their layer scales folded in."""
-        for block in map(deepcopy, net.trunk.blocks):
-            attention, mlp = block.attn, block.mlp
-            for layer, layer_scale in ((attention.proj, block.ls1), (mlp.fc2, block.ls2)):
-                layer.weight *= layer_scale.gamma[:, None]
-                layer.bias *= layer_scale.gamma
-            linears = attention.qkv, attention.proj, mlp.fc1, mlp.fc2
-            yield Block((block.norm1, block.norm2), linears, attention.num_heads, "none")
+    def blocks(self) -> Iterator[Block]:
+        """The blocks, with their layer scales folded in."""
+        for block in self.layers:
+            proj = affine(block.attn.proj, scale=block.ls1.gamma)
+            fc1, fc2 = affine(block.mlp.fc1), affine(block.mlp.fc2, scale=block.ls2.gamma)
+            norm1, qkv, norm2 = map(affine, (block.norm1, block.attn.qkv, block.norm2))
+            yield Block(norm1, qkv, proj, norm2, fc1, fc2)
 
-    def embed(self, x: Tensor) -> Tensor:
-        """Normalised [n, 3, size, size] to the class token and the patches: [n, tokens, dim]."""
-        class_tokens = self.class_token.expand(x.shape[0], -1, -1)
-        return torch.cat([class_tokens, self.patches(x)], 1) + self.positions
-
-    def pool(self, tokens: Tensor, sizes: Tensor) -> Outputs:
-        """The class token as `feature`, and the mean patch as `patches`."""
-        x, shares = self.norm(tokens), F.normalize(sizes[:, 1:], p=1, dim=1)
-        return {"patches": (shares.mT @ x[:, 1:])[:, 0], "feature": x[:, 0]}
+    def pool(self, x: str, sizes: str) -> dict[str, str]:
+        """The mean patch as `patches`, and the class token as `feature`."""
+        g, patches = self.g, len(self.positions) - 1
+        total = g.Flatten(g.MatMul(g.Transpose(sizes, perm=[0, 2, 1]), x))
+        class_token = g.Gather(x, 0, axis=1)
+        return {"patches": g.Div(g.Sub(total, class_token), float(patches)), "feature": class_token}
 
 
 @torch.no_grad()
-def converted(net: Net, int8: bool = True) -> Transformer:
-    """A copy of `net` that merges tokens. With `int8` it can only be exported to ONNX."""
+def int8_graph(net: Net) -> ModelProto:
+    """`net` as a graph from `crops`, uint8 [batch, size, size, 3], to its outputs [batch, dim]."""
     transformer = Siglip(net) if net.config.siglip else Dinov2(net)
-    images = [dead_leaves(seed, net.config.size) for seed in range(CALIBRATION_IMAGES)]
-    rgb = to_rgb(torch.stack(list(map(torch.from_numpy, images))))
-    x = transformer.embed(transformer.normalise(rgb))
-    for block in transformer.copy_blocks(net):
-        x = block.smooth(x)
-        if int8:
-            block.quantise()
-        transformer.blocks.append(block)
-    if int8:
-        transformer.quantise_pooling()
-    transformer.merges = MERGES[net.config.arch]
-    return transformer.eval().requires_grad_(False)
-
-
-def _joined(*layers: nn.Linear) -> nn.Linear:
-    weight = torch.cat([layer.weight for layer in layers])
-    joined = nn.Linear(weight.shape[1], len(weight), device="meta")
-    joined.weight = nn.Parameter(weight)
-    joined.bias = nn.Parameter(torch.cat([layer.bias for layer in layers]))
-    return joined
-
-
-def dead_leaves(seed: int, side: int) -> np.ndarray:
-    """A generated image with a photograph's statistics, for calibration: uint8 [side, side, 3].
-
-    Shapes of every size hide one another (the dead leaves model: Lee and others, IJCV 2001).
-    """
-    random = np.random.default_rng(seed)
-    large = 2 * side  # drawn at twice the size, for smooth edges
-    palette = random.uniform(0, 255, (8, 1)) + random.normal(0, random.uniform(5, 50), (8, 3))
-    n_shapes = int(10 ** random.uniform(1.5, 3.5))
-    radii = 0.6 * large / np.sqrt(np.sort(random.uniform(1, 3 * n_shapes, n_shapes)))
-
-    def colour() -> tuple[int, ...]:
-        return tuple((random.choice(palette) + random.normal(0, 20)).clip(0, 255).astype(int))
-
-    image = Image.new("RGB", (large, large), colour())
-    draw = ImageDraw.Draw(image)
-    for radius in radii:
-        centre, extent = random.uniform(0, large, 2), radius * random.lognormal(0, 0.6, 2)
-        if (shape := random.integers(3)) == 2:
-            draw.polygon((centre + random.normal(0, radius, (3, 2))).ravel().tolist(), colour())
-        else:
-            (draw.ellipse, draw.rectangle)[shape]([*centre - extent, *centre + extent], colour())
-    image = image.filter(ImageFilter.GaussianBlur(random.uniform(0, 2)))
-    pixels = np.array(image.resize((side, side), Image.Resampling.BICUBIC), np.float32)
-    for cells in (3, 8, 24, 75, side):  # shading and grain
-        noise = random.normal(0, random.uniform(0, 40) / cells**0.4, (cells, cells))
-        smooth = Image.fromarray(noise.astype(np.float32)).resize((side, side))
-        pixels += np.asarray(smooth)[..., None]
-    return pixels.clip(0, 255).astype(np.uint8)
+    g, size, width = transformer.g, net.config.size, transformer.positions.shape[1]
+    outputs, declare = transformer.write("crops"), helper.make_tensor_value_info
+    g.nodes += [helper.make_node("Identity", [value], [name]) for name, value in outputs.items()]
+    inputs = [declare("crops", TensorProto.UINT8, ["batch", size, size, 3])]
+    results = [declare(name, TensorProto.FLOAT, ["batch", width]) for name in outputs]
+    graph = helper.make_graph(g.nodes, net.config.arch, inputs, results, g.weights)
+    return helper.make_model_gen_version(graph, opset_imports=[helper.make_opsetid("", OPSET)])

@@ -28,6 +28,8 @@ def solve(
     The first of `problems` has the highest cost. `bar` counts the classes, and `tolerance` is the
     error allowed in a row's margin.
     """
+    import scipy.linalg  # noqa: F401 (its BLAS must be loaded for the limits below to reach it)
+
     with ThreadPoolExecutor(threads) as pool:
         design, first = Design(x, bias, problems[0].cost, pool), problems[0]
         with threadpool_limits(1, "blas"):  # Small factorisations lose by BLAS's own threads.

@@ -9,8 +9,7 @@ from itertools import combinations_with_replacement
 from pathlib import Path
 
 import numpy as np
-from scipy.linalg import cho_solve
-from scipy.sparse import csr_array
+import scipy  # its modules load on first use, which takes 0.4 s that tagging does not need
 
 BLOCK_ROWS = 1024
 FLOAT32_STIFFNESS = 2e4  # Beyond this, float32's rounding rivals the regulariser.
@@ -160,7 +159,7 @@ def blocks(length: int, size: int = BLOCK_ROWS) -> Iterator[slice]:
 
 def sum_rows(matrix: np.ndarray, rows: np.ndarray, factors: np.ndarray) -> np.ndarray:
     """`factors` @ `matrix`[`rows`] in the matrix's dtype, without the copy that indexing makes."""
-    sparse = csr_array((factors, rows, [0, len(rows)]), (1, len(matrix)), matrix.dtype)
+    sparse = scipy.sparse.csr_array((factors, rows, [0, len(rows)]), (1, len(matrix)), matrix.dtype)
     return (sparse @ matrix)[0]
 
 
@@ -169,7 +168,8 @@ def solve_positive(matrix: np.ndarray, target: np.ndarray) -> np.ndarray:
 
     NumPy's factorisation releases the GIL, which SciPy's does not.
     """
-    return cho_solve((np.linalg.cholesky(matrix.T).T, False), target, check_finite=False)
+    factor = np.linalg.cholesky(matrix.T).T
+    return scipy.linalg.cho_solve((factor, False), target, check_finite=False)
 
 
 def available_memory() -> int:
