@@ -37,6 +37,7 @@ setup(
     package_dir=DATA_FOLDERS,
     package_data={
         "": ["*.toml", "*.npz", "*.html", "*.css", "*.js", "*.svg", "py.typed"],
+        "pipeline.datasets": ["sample.tar.xz"],
         "pipeline.nets.caffe": ["published/*.prototxt"],
     },
     install_requires=[

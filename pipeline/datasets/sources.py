@@ -14,11 +14,12 @@ from pipeline.datasets.readers.listing import UNDIVIDED, Listing
 from pipeline.datasets.readers.lists import list_caffe_folder
 from pipeline.datasets.readers.manifest import list_manifest
 from pipeline.datasets.readers.tables import TABLE_SUFFIXES
-from pipeline.datasets.sample import list_sample
 from pipeline.datasets.split import NO_SAMPLES, Samples, Split
-from pipeline.downloads.archives import SUFFIXES, is_archive, unpack
+from pipeline.downloads.archives import SUFFIXES, extract, is_archive, unpack
 from pipeline.downloads.base import Download, check_downloads
+from pipeline.runtime import locations
 from pipeline.runtime.errors import UserError
+from pipeline.store.cache import build_once
 
 SAMPLE, HUB = "sample", "hf:"
 BUILT_IN = (*BENCHMARKS, SAMPLE)
@@ -48,7 +49,7 @@ def load_split(
     if dataset in BENCHMARKS:
         return with_groups(_benchmark_source(dataset, root, number).load(known), known)
     if dataset == SAMPLE:
-        return with_groups(benchmark_split(list_sample(), SAMPLE, number, known), known)
+        return with_groups(benchmark_split(_list_sample(), SAMPLE, number, known), known)
     listing = _list_own(dataset).labelled(for_tagger)
     _check_number(dataset, number, RANDOM_SPLITS if UNDIVIDED in listing.parts else 1)
     return user_split(listing, dataset_name(dataset), number, known, 1 if for_tagger else 2)
@@ -143,6 +144,18 @@ def _existing(dataset: str) -> Path:
             f"hf:OWNER/NAME or one of: {', '.join(BUILT_IN)}."
         )
     return path
+
+
+def _list_sample() -> Listing:
+    """The built-in sample, which is unpacked on first use. Stored runs name its folder."""
+    archive = Path(__file__).with_name("sample.tar.xz")
+    root = build_once(locations.cache() / "sample-1", lambda scratch: extract(archive, scratch))
+    classes = "beach", "city", "desert", "forest", "mountain", "room"
+    parts = {
+        part: [(f"{part}/{name}/{name}_{n:02}.jpg", name) for name in classes for n in range(count)]
+        for part, count in (("train", 24), ("test", 12))
+    }
+    return Listing(root, parts, "drawn scenes, 24 a class for training and 12 for testing")
 
 
 def _list_own(dataset: str) -> Listing:

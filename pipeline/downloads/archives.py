@@ -38,10 +38,11 @@ def is_archive(path: Path) -> bool:
 def unpack(archive: Path) -> Path:
     """The folder in the cache that holds the contents of `archive`. Copies of it share one."""
     folder = private_folder("unpacked") / content_hash(archive)
-    return build_once(folder, lambda scratch: _extract(archive, scratch))
+    return build_once(folder, lambda scratch: extract(archive, scratch))
 
 
-def _extract(archive: Path, folder: Path) -> None:
+def extract(archive: Path, folder: Path) -> None:
+    """Write the contents of `archive` into `folder`, unless it is damaged or unsafe."""
     # Images hardly compress, so the contents are about as large as the archive.
     size = archive.stat().st_size
     require_space(f"unpacking {archive.name}", [Space(locations.cache(), size)])

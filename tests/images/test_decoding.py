@@ -14,7 +14,7 @@ from PIL import Image, ImageCms
 from PIL.PngImagePlugin import PngInfo
 
 from pipeline.config.schema import Views
-from pipeline.datasets.sample import draw_scene
+from pipeline.datasets.sources import load_split
 from pipeline.images import decode, formats
 from pipeline.images.decode import UnreadableImage, open_image
 from pipeline.images.transforms import read_resized
@@ -38,7 +38,7 @@ def jpeg_claiming(width, height):
 
 
 def test_every_variant(shared, tmp_path):
-    draw_scene("city", "variants").save(tmp_path / "photo.png")
+    open_image(load_split("sample").root / "train/city/city_00.jpg").save(tmp_path / "photo.png")
     folder = tmp_path / "variants"
     script = shared / "images/make_variants.py"
     subprocess.run([sys.executable, script, tmp_path / "photo.png", folder], check=True)
@@ -99,7 +99,7 @@ def test_the_pixel_limit_is_judged_from_the_header(tmp_path, side):
         (os.mkfifo, "not a regular file"),
         (lambda path: write(path, b""), "empty"),
         (lambda path: write(path, encoded(Image.new("RGB", (4, 4)), "EPS")), "supported format"),
-        (lambda path: write(path, encoded(draw_scene("city", ""), "JPEG")[:3000]), "truncated"),
+        (lambda path: write(path, encoded(Image.fromarray(noise()), "JPEG")[:3000]), "truncated"),
     ],
 )
 def test_failures_name_the_file_and_the_reason(tmp_path, make, reason):

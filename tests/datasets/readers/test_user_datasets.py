@@ -209,8 +209,9 @@ def test_a_folder_that_may_not_be_read_is_named(root, monkeypatch):
         assert f"Permission denied: {root}" in Project(root).fails("audit", "--dataset", root)
 
 
-def test_the_sample_is_the_same_each_time_it_is_drawn():
+def test_the_sample_is_that_of_stored_runs():
     split = load_split("sample")
+    assert (split.root.name, split.fingerprint()) == ("sample-1", "889e23d698df002a")
     assert np.bincount(split.train.labels).tolist() == [24] * 6
     assert np.bincount(split.test.labels).tolist() == [12] * 6
     assert duplicate_groups(split) == []
