@@ -18,6 +18,7 @@ DEFAULT_BATCH_SIZE = 20
 USUAL_CROPS, USUAL_RESIZE = range(224, 257), 256
 # What `solver_table` leaves for `complete_caffe_nets`, under a key that no recipe would have.
 _PENDING = "(solver file)"
+_note = cache(log)  # a command may read its recipe several times
 
 
 def solver_table(path: Path, replaced: Any) -> Table:
@@ -146,11 +147,6 @@ def _definition(net: Table) -> "Definition":
     if training.input.crop is None:  # only its database knew the size of the images
         return replace(training, input=replace(training.input, crop=own.input.crop))
     return training
-
-
-@cache  # a command may read its recipe several times
-def _note(message: str) -> None:
-    log(message)
 
 
 def _learned(definition: "Definition") -> list[str]:

@@ -7,9 +7,9 @@ from dataclasses import replace
 import numpy as np
 
 from pipeline.datasets.split import Samples, Split
+from pipeline.images.formats import RAW
 from pipeline.images.near_duplicates import connected_groups, near_duplicate_pairs
 from pipeline.images.signatures import load_signatures
-from pipeline.images.walk import RAW_SUFFIXES
 from pipeline.store.artefacts import Info
 from pipeline.store.hashes import aliases, as_image_hashes
 
@@ -62,7 +62,7 @@ def _raw_pairs(paths: Sequence[str]) -> np.ndarray:
     They are matched by name, as the JPEG may be cropped or edited and the RAW file's preview not.
     """
     names = [os.path.splitext(path) for path in paths]  # noqa: PTH122 (a Path for each is slow)
-    raw = {stem: row for row, (stem, suffix) in enumerate(names) if suffix.lower() in RAW_SUFFIXES}
+    raw = {stem: row for row, (stem, suffix) in enumerate(names) if suffix.lower() in RAW.suffixes}
     pairs = [(raw[stem], row) for row, (stem, _) in enumerate(names) if raw.get(stem, row) != row]
     return np.array(pairs, np.int64).reshape(-1, 2)
 

@@ -114,7 +114,7 @@ def fetch_dataset(dataset: str, root: Path | None, number: int) -> None:
     if dataset in BENCHMARKS:
         _benchmark_source(dataset, root, number).fetch()
     elif dataset.startswith(HUB):
-        hub.fetch_hub(dataset.removeprefix(HUB))
+        hub.list_hub(dataset.removeprefix(HUB))
 
 
 def training_size(dataset: str) -> int | None:

@@ -74,12 +74,11 @@ def extract(archive: Path, folder: Path) -> None:
 def _zip_members(archive: Path, folder: Path) -> Iterator[tuple[str, int]]:
     """Yield each member's name and size for checking, then write them all to `folder`."""
     with zipfile.ZipFile(archive, metadata_encoding="utf-8") as zipped:
-        yield from ((member.filename, member.file_size) for member in zipped.infolist())
-        with progress(f"Unpacking {archive.name}", len(zipped.infolist()), "file") as bar:
-            for member in zipped.infolist():
-                member.filename = member.filename.replace("\\", "/")  # as PowerShell writes them
-                zipped.extract(member, folder)
-                bar.update()
+        members = zipped.infolist()
+        yield from ((member.filename, member.file_size) for member in members)
+        for member in progress(f"Unpacking {archive.name}", len(members), "file", iterable=members):
+            member.filename = member.filename.replace("\\", "/")  # as PowerShell writes them
+            zipped.extract(member, folder)
 
 
 def _tar_members(archive: Path, folder: Path) -> Iterator[tuple[str, int]]:
@@ -87,7 +86,7 @@ def _tar_members(archive: Path, folder: Path) -> Iterator[tuple[str, int]]:
     with (
         archive.open("rb") as file,
         tarfile.open(fileobj=file) as tar,
-        progress(f"Unpacking {archive.name}", archive.stat().st_size, "B", unit_scale=True) as bar,
+        progress(f"Unpacking {archive.name}", archive.stat().st_size, "B") as bar,
     ):
         while member := tar.next():
             yield member.name, member.size

@@ -27,9 +27,6 @@ class DownloadError(UserError):
     transient: bool = False  # another attempt may succeed
     unreachable: bool = False  # no host answered at all, as when there is no network
 
-    def __post_init__(self) -> None:
-        self.args = self.cause, self.advice  # for pickle, as torchrun's processes share errors
-
     def __str__(self) -> str:
         return f"{self.cause}. {self.advice}"
 

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from http import HTTPStatus
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from pipeline.downloads.archives import SUFFIXES
 from pipeline.downloads.base import (
@@ -27,63 +27,105 @@ PROBE_TIMEOUTS = (10, 20)
 PIECE = 1 << 16
 
 
-def fetch(
-    urls: Sequence[str],
-    name: str,
-    checksum: str | None = None,
-    read: Callable[[Path], object] | None = None,
-) -> Path:
-    """A file in the cache, downloaded if it is not there.
+class Remote(NamedTuple):
+    """A file to download. It is checked before it gets its place in the cache, and then trusted."""
 
-    A file is checked before it gets its place in the cache, and is trusted from then on.
+    name: str
+    urls: Sequence[str]  # tried in order
+    checksum: str = ""  # such as "sha256:…"
+    size: int = 0  # in bytes, roughly: what to go by if the host states none
 
-    Args:
-        urls: addresses to try in order.
-        name: the file's name.
-        checksum: such as "sha256:…".
-        read: the check if there is no checksum. It raises UserError on a damaged file.
-    """
+    @property
+    def path(self) -> Path:
+        """Where the cache keeps it, now or later."""
+        key = hashlib.sha256(f"{self.name} {self.checksum or self.urls[0]}".encode()).hexdigest()
+        return locations.cache() / "downloads" / key[:16] / self.name
 
-    def fill(folder: Path) -> None:
-        attempt = _in_turn(urls, name, lambda url: _download(url, partial, name, checksum))
-        try:
-            retrying(attempt, received=lambda: _size_of(partial))
-        except DownloadError:
-            if not checksum:
-                partial.unlink(missing_ok=True)
-            raise
-        partial.rename(folder / name)
-        if read and not checksum:
+    @property
+    def _partial(self) -> Path:
+        return self.path.parent.with_name(f".{self.path.parent.name}.bytes")
+
+    def fetch(self, read: Callable[[Path], object] | None = None) -> Path:
+        """Its `path`, after downloading it if need be.
+
+        With no checksum, the check is `read`, which raises UserError on a damaged file.
+        """
+
+        def fill(folder: Path) -> None:
             try:
-                read(folder / name)
-            except UserError as error:
-                reason = str(error).replace(f"{folder}/", "").rstrip(".")
-                raise DownloadError(f"The download from {urls[0]} was not kept: {reason}") from None
+                retrying(self._in_turn(self._download), received=self._received)
+            except DownloadError:
+                if not self.checksum:
+                    self._partial.unlink(missing_ok=True)
+                raise
+            file = self._partial.rename(folder / self.name)
+            if read and not self.checksum:
+                try:
+                    read(file)
+                except UserError as error:
+                    reason = str(error).replace(f"{folder}/", "").rstrip(".")
+                    cause = f"The download from {self.urls[0]} was not kept: {reason}"
+                    raise DownloadError(cause) from None
 
-    file = cached_path(urls, name, checksum)
-    if file.parent.is_dir() and not any(file.parent.iterdir()):  # deleted to make room
-        file.parent.rmdir()
-    partial = _partial_path(file)
-    build_once(file.parent, fill)
-    return file
+        home = self.path.parent
+        if home.is_dir() and not any(home.iterdir()):  # deleted to make room
+            home.rmdir()
+        return build_once(home, fill) / self.name
 
+    def probe(self) -> Size:
+        """Ask the hosts how much `fetch` has left to download and to store."""
+        whole = retrying(self._in_turn(_stated_size), PROBE_WAITS) or self.size
+        remaining = max(0, whole - self._received()) if self.checksum else whole
+        unpacked = whole if self.name.lower().endswith(SUFFIXES) else 0
+        return Size(remaining, remaining + unpacked)
 
-def probe(urls: Sequence[str], name: str, checksum: str | None = None, expected: int = 0) -> Size:
-    """Ask the hosts how much `fetch(urls, name, checksum)` has left to download and to store.
+    def _received(self) -> int:
+        return self._partial.stat().st_size if self._partial.exists() else 0
 
-    `expected` is the size to go by if the host states none.
-    """
-    whole = retrying(_in_turn(urls, name, _stated_size), PROBE_WAITS) or expected
-    received = _size_of(_partial_path(cached_path(urls, name, checksum))) if checksum else 0
-    remaining = max(0, whole - received)
-    unpacked = whole if name.lower().endswith(SUFFIXES) else 0
-    return Size(remaining, remaining + unpacked)
+    def _in_turn(self, ask: Callable[[str], Result]) -> Callable[[], Result]:
+        """A function for `retrying`, which calls `ask` on each address until one answers.
 
+        A host that has never answered is not asked again, so that having no network shows at once.
+        """
+        remaining, failures = list(self.urls), dict[str, DownloadError]()
 
-def cached_path(urls: Sequence[str], name: str, checksum: str | None = None) -> Path:
-    """Where `fetch` keeps the file of these `urls`, `name` and `checksum`, now or later."""
-    key = hashlib.sha256(f"{name} {checksum or urls[0]}".encode()).hexdigest()[:16]
-    return locations.cache() / "downloads" / key / name
+        def attempt() -> Result:
+            for url in list(remaining):
+                try:
+                    return ask(url)
+                except DownloadError as error:
+                    if not (error.transient or (error.unreachable and url in failures)):
+                        remaining.remove(url)
+                    failures[url] = error
+            tried = " or ".join(f"{url} ({error.cause})" for url, error in failures.items())
+            raise DownloadError(
+                f"Could not download {self.name} from {tried}",
+                transient=bool(remaining),
+                unreachable=all(error.unreachable for error in failures.values()),
+            )
+
+        return attempt
+
+    def _download(self, url: str) -> None:
+        """Download the rest of the file from `url`. Delete it if its checksum is wrong."""
+        # Only a checksum can show that the pieces of two attempts belong together.
+        start = self._received() if self.checksum else 0
+        with _requesting(url, TIMEOUTS, start) as response:
+            if response.ok:  # else nothing lies past `start`
+                first = next(pieces := response.iter_content(PIECE), b"")
+                if response.status_code != HTTPStatus.PARTIAL_CONTENT:
+                    start = 0
+                    _check_beginning(first)  # a login page must not replace what has come
+                total = start + int(response.headers.get("Content-Length", 0)) or None
+                bar = progress(f"Downloading {self.name}", total, "B", initial=start)
+                with bar, self._partial.open("ab" if start else "wb") as file:
+                    for piece in chain([first], pieces):
+                        bar.update(file.write(piece))
+        if self.checksum and not has_checksum(self._partial, self.checksum):
+            self._partial.unlink()
+            if not start:
+                raise DownloadError("wrong checksum")
+            self._download(url)
 
 
 def has_checksum(file: Path, checksum: str) -> bool:
@@ -91,39 +133,6 @@ def has_checksum(file: Path, checksum: str) -> bool:
     algorithm, _, expected = checksum.partition(":")
     with file.open("rb") as stream:
         return hashlib.file_digest(stream, algorithm).hexdigest() == expected
-
-
-def _partial_path(file: Path) -> Path:
-    return file.parent.with_name(f".{file.parent.name}.bytes")
-
-
-def _size_of(file: Path) -> int:
-    return file.stat().st_size if file.exists() else 0
-
-
-def _in_turn(urls: Sequence[str], name: str, ask: Callable[[str], Result]) -> Callable[[], Result]:
-    """A function for `retrying`, which calls `ask` on each of `urls` until one gives `name`.
-
-    A host that has never answered is not asked again, so that having no network shows at once.
-    """
-    remaining, failures = list(urls), dict[str, DownloadError]()
-
-    def attempt() -> Result:
-        for url in list(remaining):
-            try:
-                return ask(url)
-            except DownloadError as error:
-                if not (error.transient or (error.unreachable and url in failures)):
-                    remaining.remove(url)
-                failures[url] = error
-        tried = " or ".join(f"{url} ({error.cause})" for url, error in failures.items())
-        raise DownloadError(
-            f"Could not download {name} from {tried}",
-            transient=bool(remaining),
-            unreachable=all(error.unreachable for error in failures.values()),
-        )
-
-    return attempt
 
 
 @contextmanager
@@ -153,28 +162,6 @@ def _stated_size(url: str) -> int:
     with _requesting(url, PROBE_TIMEOUTS) as response:
         _check_beginning(next(response.iter_content(512), b""))
         return int(response.headers.get("Content-Length", 0))
-
-
-def _download(url: str, partial: Path, name: str, checksum: str | None) -> None:
-    """Download the rest of the file `partial` from `url`. Delete it if its checksum is wrong."""
-    # Only a checksum can show that the pieces of two attempts belong together.
-    start = _size_of(partial) if checksum else 0
-    with _requesting(url, TIMEOUTS, start) as response:
-        if response.ok:  # else nothing lies past `start`
-            first = next(pieces := response.iter_content(PIECE), b"")
-            if response.status_code != HTTPStatus.PARTIAL_CONTENT:
-                start = 0
-                _check_beginning(first)  # a login page must not replace what has come
-            total = start + int(response.headers.get("Content-Length", 0)) or None
-            bar = progress(f"Downloading {name}", total, "B", unit_scale=True, initial=start)
-            with bar, partial.open("ab" if start else "wb") as file:
-                for piece in chain([first], pieces):
-                    bar.update(file.write(piece))
-    if checksum and not has_checksum(partial, checksum):
-        partial.unlink()
-        if not start:
-            raise DownloadError("wrong checksum")
-        _download(url, partial, name, checksum)
 
 
 def _check_beginning(piece: bytes) -> None:

@@ -10,7 +10,7 @@ import re
 import stat
 from contextlib import suppress
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import BinaryIO
 
 import numpy as np
 import simplejpeg
@@ -38,11 +38,6 @@ LEFT_OVER = re.compile(r"(\d+) extraneous bytes before marker")
 HARMLESS_BYTES = 64
 
 
-class _Options(NamedTuple):
-    at_least: int | None
-    strict: bool
-
-
 class UnreadableImage(UserError):
     """An image that cannot be decoded: `source` names it, and `reason` says why."""
 
@@ -50,10 +45,6 @@ class UnreadableImage(UserError):
         super().__init__(f"Cannot read the image {source}: {reason}")
         self.source = str(source)
         self.reason = reason
-
-    def __reduce__(self) -> tuple[type, tuple[str, str]]:
-        """Lets a worker process hand the error to its parent."""
-        return type(self), (self.source, self.reason)
 
 
 def open_image(
@@ -77,7 +68,7 @@ def open_image(
         UnreadableImage: with the reason.
     """
     try:
-        image = _load(source, _Options(at_least, strict))
+        image = _load(source, at_least, strict)
         with suppress(Exception):  # damaged metadata is no reason to lose the pixels
             ImageOps.exif_transpose(image, in_place=True)
         return to_srgb(image, colour_profiles)
@@ -103,7 +94,7 @@ def _name(source: ImageSource) -> str:
     return os.fspath(name) if isinstance(name, str | os.PathLike) else ""
 
 
-def _load(source: ImageSource, options: _Options) -> Image.Image:
+def _load(source: ImageSource, at_least: int | None, strict: bool) -> Image.Image:
     if isinstance(source, Image.Image):
         return source.copy()
     if isinstance(source, np.ndarray):
@@ -112,9 +103,9 @@ def _load(source: ImageSource, options: _Options) -> Image.Image:
     if isinstance(source, str | os.PathLike):
         _require_regular_file(Path(source))
         with Path(source).open("rb") as file:
-            return _decode(file, suffix, options)
+            return _decode(file, suffix, at_least, strict)
     if isinstance(source, bytes | bytearray | memoryview):
-        return _decode(io.BytesIO(source), suffix, options)
+        return _decode(io.BytesIO(source), suffix, at_least, strict)
     if isinstance(source, io.TextIOBase):
         raise ValueError("the file is open as text; open it with 'rb'")
     if not hasattr(source, "read"):
@@ -124,7 +115,7 @@ def _load(source: ImageSource, options: _Options) -> Image.Image:
         )
     with suppress(AttributeError, OSError):  # a stream is read from where it stands
         source.seek(0)
-    return _decode(io.BytesIO(source.read()), suffix, options)
+    return _decode(io.BytesIO(source.read()), suffix, at_least, strict)
 
 
 def _from_array(array: np.ndarray) -> Image.Image:
@@ -155,7 +146,7 @@ def _require_within_limit(width: int, height: int) -> None:
         raise ValueError(f"more than the limit of {MAX_PIXELS // 10**6} megapixels; scale it down")
 
 
-def _decode(file: BinaryIO, suffix: str, options: _Options) -> Image.Image:
+def _decode(file: BinaryIO, suffix: str, at_least: int | None, strict: bool) -> Image.Image:
     head = file.read(formats.SIGNATURE_BYTES)
     if not head:
         raise ValueError("empty file")
@@ -164,18 +155,20 @@ def _decode(file: BinaryIO, suffix: str, options: _Options) -> Image.Image:
     size = file.seek(0, os.SEEK_END)  # reading with no size copies the data twice
     file.seek(0)
     if head.startswith(b"\xff\xd8\xff"):
-        return _decode_jpeg(file.read(size), options)
+        return _decode_jpeg(file.read(size), at_least, strict)
     if head.startswith(b"\x89PNG"):
         parts = containers.png_parts(file.read(size))  # Pillow refuses long or damaged metadata
         image = _decode_with_pillow(io.BytesIO(b"".join(parts.pixels)))
         image.info |= parts.info
         return image
     if formats.is_heif(head):
-        return _decode_heif(file.read(size), options)
-    if family is formats.RAW or family is formats.JXL:
-        if not family.is_installed():
-            raise ValueError(family.advice())
-        return (_decode_raw if family is formats.RAW else _decode_jxl)(file, options)
+        return _decode_heif(file.read(size), at_least)
+    if family and not family.is_installed():
+        raise ValueError(family.advice())
+    if family is formats.RAW:
+        return _decode_raw(file, at_least)
+    if family is formats.JXL:
+        return _decode_jxl(file.read(size), at_least, strict)
     return _decode_with_pillow(file)
 
 
@@ -212,12 +205,12 @@ def read_header(file: BinaryIO) -> Image.Image:
     raise ValueError("not an image in a supported format")
 
 
-def _decode_heif(data: bytes, options: _Options) -> Image.Image:
+def _decode_heif(data: bytes, at_least: int | None) -> Image.Image:
     hdr = None
     with suppress(Exception):  # the decoder says what is wrong with a damaged file
         hdr = containers.heif_parts(data).info.get("hdr")
     # The thumbnail of an HDR image may be either kind, and need not say which.
-    image = _decode_with_pillow(io.BytesIO(data), None if hdr else options.at_least)
+    image = _decode_with_pillow(io.BytesIO(data), None if hdr else at_least)
     image.info.pop("xmp", None)  # the container states the orientation, whatever XMP says
     return from_hdr(image, *hdr) if hdr else image
 
@@ -232,7 +225,7 @@ def _is_raw_tiff(file: BinaryIO, suffix: str) -> bool:
     return is_mosaic or Tag.DNGVersion in tags or (Tag.SubIFDs in tags and Tag.Make in tags)
 
 
-def _decode_raw(file: BinaryIO, options: _Options) -> Image.Image:
+def _decode_raw(file: BinaryIO, at_least: int | None) -> Image.Image:
     """The embedded preview, which is quick to read, or else the developed sensor data."""
     import rawpy
 
@@ -241,7 +234,7 @@ def _decode_raw(file: BinaryIO, options: _Options) -> Image.Image:
         with suppress(rawpy.LibRawError, ValueError, OSError), rawpy.imread(file) as raw:
             sizes, data = raw.sizes, raw.extract_thumb().data
             if isinstance(data, bytes):
-                image = _decode_jpeg(data, options._replace(strict=True))
+                image = _decode_jpeg(data, at_least, strict=True)
                 size = JpegImageFile(io.BytesIO(data)).size  # before any reduction
             else:
                 size = (image := Image.fromarray(data)).size
@@ -256,16 +249,16 @@ def _decode_raw(file: BinaryIO, options: _Options) -> Image.Image:
         raise ValueError("a RAW file that is damaged, or of a camera unknown to rawpy") from None
 
 
-def _decode_jxl(file: BinaryIO, options: _Options) -> Image.Image:
+def _decode_jxl(data: bytes, at_least: int | None, strict: bool) -> Image.Image:
     import imagecodecs
 
-    data = file.read()
     width, height, bits = containers.jxl_header(containers.jxl_parts(data))
     _require_within_limit(width, height)
     if data[0] == 0 and b"jbrd" in dict(containers.boxes(data)):
         # A repacked JPEG comes back whole, with its colour profile, unless its metadata was edited.
         with suppress(RuntimeError, ValueError):
-            return _decode_jpeg(bytes(imagecodecs.jpegxl_decode_jpeg(data, numthreads=1)), options)
+            jpeg = bytes(imagecodecs.jpegxl_decode_jpeg(data, numthreads=1))
+            return _decode_jpeg(jpeg, at_least, strict)
     try:
         pixels = imagecodecs.jpegxl_decode(data, index=0, numthreads=1)
     except RuntimeError:
@@ -279,7 +272,7 @@ def _decode_jxl(file: BinaryIO, options: _Options) -> Image.Image:
     return Image.fromarray(pixels.astype(np.uint8, copy=False))
 
 
-def _decode_jpeg(data: bytes, options: _Options) -> Image.Image:
+def _decode_jpeg(data: bytes, at_least: int | None, strict: bool) -> Image.Image:
     """Decode a JPEG file to the pixels that Pillow would give, so that damage is an error.
 
     Pillow hides libjpeg's warnings and returns an image that is half grey. simplejpeg wraps the
@@ -290,7 +283,7 @@ def _decode_jpeg(data: bytes, options: _Options) -> Image.Image:
     except SyntaxError:
         raise ValueError("a JPEG whose header is damaged or truncated") from None
     _require_within_limit(*header.size)
-    full_size, at_least = header.size, options.at_least
+    full_size = header.size
     if at_least:
         header.draft("RGB", (at_least, at_least))
     if header.mode != "CMYK":
@@ -304,7 +297,7 @@ def _decode_jpeg(data: bytes, options: _Options) -> Image.Image:
             image = Image.fromarray(pixels[..., 0] if header.mode == "L" else pixels)
             image.info = header.info
             return image
-    if options.strict:
+    if strict:
         _require_every_pixel(data, "CMYK" if header.mode == "CMYK" else "GRAY")
     whole = JpegImageFile(io.BytesIO(data + JPEG_END))
     if at_least:

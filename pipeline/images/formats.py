@@ -17,7 +17,6 @@ class Format:
         name: what messages call it.
         extra: the extra of this package that decodes it, if it needs one.
         package: the distribution that the extra installs.
-        module: the module that the distribution installs.
     """
 
     suffixes: tuple[str, ...]
@@ -25,7 +24,6 @@ class Format:
     name: str = ""
     extra: str = ""
     package: str = ""
-    module: str = ""
 
     def matches(self, head: bytes) -> bool:
         """Whether a file that begins with `head` has the signature."""
@@ -33,7 +31,7 @@ class Format:
 
     def is_installed(self) -> bool:
         """Whether its decoder can be imported."""
-        return not self.module or find_spec(self.module) is not None
+        return not self.package or find_spec(self.package.replace("-", "_")) is not None
 
     def advice(self) -> str:
         """How to get its decoder."""
@@ -53,13 +51,9 @@ BUILT_IN = Format(
 HEIC = Format(
     (".heic", ".heif", ".hif"),
     rb"....ftyp(hei[cxms]|hev[cx]|mif1|msf1)",
-    *("HEIC", "heic", "pillow-heif", "pillow_heif"),
+    *("HEIC", "heic", "pillow-heif"),
 )
-JXL = Format(
-    (".jxl",),
-    rb"\xff\x0a|\0\0\0\x0cJXL ",
-    *("JPEG XL", "jxl", "imagecodecs", "imagecodecs"),
-)
+JXL = Format((".jxl",), rb"\xff\x0a|\0\0\0\x0cJXL ", "JPEG XL", "jxl", "imagecodecs")
 # Most makers write a TIFF file, which only its suffix or its tags tell from an ordinary one.
 RAW = Format(
     (
@@ -68,7 +62,7 @@ RAW = Format(
         *(".rw2", ".rwl", ".sr2", ".srf", ".srw"),
     ),
     rb"II\*\0....(CR|IIII)|....ftypcrx |II\x1a\0\0\0HEAPCCDR|IIR[OS]|MMOR|IIU\0|FUJIFILM|\0MRM",
-    *("RAW", "raw", "rawpy", "rawpy"),
+    *("RAW", "raw", "rawpy"),
 )
 FORMATS = (BUILT_IN, HEIC, JXL, RAW)
 FORMAT_OF_SUFFIX = {suffix: family for family in FORMATS for suffix in family.suffixes}

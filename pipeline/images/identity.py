@@ -86,6 +86,6 @@ def _orientation(parts: Parts) -> int | None:
 def _was_misread(data: bytes, parts: Parts) -> bool:
     """Whether version 0.2 decoded this file wrongly. Its file hash must then find no features."""
     with suppress(ValueError):
-        if data.startswith((b"\xff\x0a", b"\0\0\0\x0cJXL ")):
+        if formats.JXL.matches(data):
             return containers.jxl_header(parts)[2] not in (8, 16)
     return "hdr" in parts.info

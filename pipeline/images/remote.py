@@ -11,8 +11,7 @@ from typing import Any
 from pipeline.downloads.base import TRANSIENT_STATUSES, DownloadError, retrying
 from pipeline.images.identity import hashes_of
 from pipeline.runtime.addresses import is_address, without_credentials
-from pipeline.runtime.batches import batched
-from pipeline.runtime.console import progress
+from pipeline.runtime.batches import checking
 from pipeline.runtime.errors import UserError
 from pipeline.store.cache import Table
 from pipeline.store.hashes import BATCH, sha256
@@ -67,13 +66,11 @@ def known_hashes(addresses: Sequence[str]) -> list[str]:
         return UNFETCHED + sha256([address.encode(errors="replace")])[1:]
 
     hashes: list[str] = []
-    bar = progress("Checking addresses", len(addresses), "address", leave=False)
-    with bar, ThreadPoolExecutor(AHEAD) as pool:
-        for batch in batched(addresses, BATCH):
+    with ThreadPoolExecutor(AHEAD) as pool:
+        for batch in checking(addresses, BATCH, "address", "addresses"):
             found = Table("objects").get(keys := list(map(_key, batch)))
             asks = found and not all(isinstance(address, Listed) for address in batch)
             hashes += (pool.map if asks else map)(now, batch, [found.get(k, b"") for k in keys])
-            bar.update(len(batch))
     return hashes
 
 

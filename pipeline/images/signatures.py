@@ -13,7 +13,7 @@ import numpy as np
 from PIL import Image
 
 from pipeline.images.decode import UnreadableImage, open_image
-from pipeline.runtime.console import progress
+from pipeline.runtime.batches import checking
 from pipeline.store.cache import Table
 
 SIGNATURE_SIZE = 224  # the `at_least` with which an image is decoded for its signature
@@ -96,19 +96,14 @@ def _check(
 
     Only successes are remembered: a failure may end when the HEIC extra is installed.
     """
-    table, keys = Table("signatures"), list(path_by_hash)
-    with (
-        ThreadPoolExecutor(THREADS) as pool,
-        progress("Checking images", len(keys), "image", leave=False) as bar,
-    ):
-        for start in range(0, len(keys), BATCH):
-            batch = keys[start : start + BATCH]
+    table = Table("signatures")
+    with ThreadPoolExecutor(THREADS) as pool:
+        for batch in checking(list(path_by_hash), BATCH, "image", "images"):
             stored = {key: value for key, value in table.get(batch).items() if value or not sign}
             files = {key: root / path_by_hash[key] for key in batch if key not in stored}
             new = dict(zip(files, pool.map(_decode, files.values(), repeat(sign)), strict=True))
             table.put({key: value for key, value in new.items() if isinstance(value, bytes)})
             yield from (stored | new).items()
-            bar.update(len(batch))
 
 
 def _decode(file: Path, sign: bool) -> bytes | str:

@@ -11,7 +11,6 @@ from pathlib import Path
 from pipeline.images import formats
 from pipeline.runtime.errors import examples
 
-RAW_SUFFIXES = formats.RAW.suffixes
 IMAGE_SUFFIXES = tuple(formats.FORMAT_OF_SUFFIX)
 # The list that `predict --sort-into` keeps of its links, at the top of its folder.
 SORTED_LINKS = ".scene-pipeline-links.json"

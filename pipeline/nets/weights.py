@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 
 from pipeline.config.schema import NetSpec, is_caffe
 from pipeline.downloads.base import Download, DownloadError, Result
-from pipeline.downloads.files import cached_path, fetch, probe
+from pipeline.downloads.files import Remote
 from pipeline.downloads.hub_client import (
     cached_model_file,
     model_file,
@@ -45,9 +45,9 @@ class Source:
             raise ValueError(f"The copy {self.url} needs a checksum.")
 
     @property
-    def address(self) -> tuple[list[str], str, str | None]:
-        """The URLs, file name and checksum, as `fetch` takes them."""
-        return [self.url], urlsplit(self.url).path.rpartition("/")[2], self.checksum
+    def remote(self) -> Remote:
+        """The file to download."""
+        return Remote(urlsplit(self.url).path.rpartition("/")[2], [self.url], self.checksum or "")
 
 
 _LISTED = tomllib.loads(Path(__file__).with_suffix(".toml").read_text(encoding="utf-8"))
@@ -59,7 +59,7 @@ def _sources(name: str) -> list[Source]:
 
 
 def _cached_file(sources: list[Source]) -> Path | None:
-    return next(filter(Path.is_file, (cached_path(*each.address) for each in sources)), None)
+    return next(filter(Path.is_file, (each.remote.path for each in sources)), None)
 
 
 def _from_any(sources: list[Source], request: Callable[[Source], Result]) -> Result:
@@ -98,7 +98,7 @@ def weights_downloads(spec: NetSpec, name: str) -> list[Download]:
     if sources := _sources(source):
         if _cached_file(sources):
             return []
-        ask = partial(_from_any, sources, lambda each: probe(*each.address))
+        ask = partial(_from_any, sources, lambda each: each.remote.probe())
         folder, variable = locations.cache(), "PIPELINE_CACHE"
     elif is_published(source) and not cached_model_file(repository, _HUB_WEIGHTS):
         ask = partial(probe_model_file, repository, _HUB_WEIGHTS)
@@ -145,7 +145,7 @@ def _download(source: str, spec: NetSpec, name: str | None) -> Path:
 
 
 def _fetch(name: str, source: Source) -> Path:
-    file = fetch(*source.address, read_checkpoint)
+    file = source.remote.fetch(read_checkpoint)
     if source.third_party:
         log(f"The authors' hosts failed, so {name} is a third party's copy: {source.url}")
     return file

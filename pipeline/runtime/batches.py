@@ -5,10 +5,12 @@ of open files or locks, and they end with the process.
 """
 
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import islice
 from typing import TYPE_CHECKING, TypeVar
+
+from pipeline.runtime.console import progress
 
 if TYPE_CHECKING:
     import torch
@@ -22,6 +24,14 @@ def batched(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
     iterator = iter(items)
     while batch := list(islice(iterator, size)):
         yield batch
+
+
+def checking(items: Sequence[Item], size: int, unit: str, units: str) -> Iterator[list[Item]]:
+    """`batched`, with a bar that says "Checking `units`" and goes when it is done."""
+    with progress(f"Checking {units}", len(items), unit, leave=False) as bar:
+        for batch in batched(items, size):
+            yield batch
+            bar.update(len(batch))
 
 
 def load_batches(

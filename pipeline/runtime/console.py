@@ -34,7 +34,7 @@ def progress(description: str, total: int | None, unit: str, **options: Any) -> 
     Args:
         description: the text before the bar.
         total: the number of items, if it is known.
-        unit: what an item is called.
+        unit: what an item is called. Bytes, "B", are shown as kB, MB and so on.
         options: further arguments of tqdm.
     """
     from tqdm import tqdm
@@ -45,6 +45,7 @@ def progress(description: str, total: int | None, unit: str, **options: Any) -> 
         "mininterval": interval,
         "maxinterval": 30,
         "disable": not is_main_process(),
+        "unit_scale": unit == "B",
     }
     _BARS.add(bar := tqdm(desc=description, total=total, unit=unit, **defaults | options))
     return bar

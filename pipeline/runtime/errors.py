@@ -13,6 +13,10 @@ class UserError(Exception):
         ...     message = str(error)
     """
 
+    def __reduce__(self) -> tuple:
+        """Lets processes hand one another any subclass, whatever its `__init__` takes."""
+        return Exception.__new__, (type(self), *self.args), vars(self)
+
 
 def examples(names: Sequence[str]) -> str:
     """The first three of `names`, and a count of the rest."""

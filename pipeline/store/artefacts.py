@@ -56,10 +56,6 @@ class DamagedFile(UserError):
         super().__init__(f"{path} is damaged, or is not a scene-pipeline {kind} file: {way_out}.")
         self.path, self.kind = path, kind
 
-    def __reduce__(self) -> tuple[type, tuple[Path, str]]:
-        """Lets the main process of torchrun hand the error to the others."""
-        return type(self), (self.path, self.kind)
-
 
 def digest(*parts: Any) -> str:
     """A short id of the JSON-like settings `parts`."""
@@ -174,16 +170,13 @@ def open_hdf5(path: Path, kind: str, whole: bool = True) -> Iterator[tuple["h5py
 
 def claim_for_export(path: Path, kind: str) -> None:
     """Refuse to write over `path` unless it is empty or an earlier export of this `kind`."""
-    if path.exists() and not (path.is_file() and _is_empty_or_of(kind, path)):
+    is_ours = path.is_file()
+    if is_ours and path.stat().st_size:
+        with checksums.mapped(path) as content:
+            is_ours = content.find(header(kind)["format"].encode()) >= 0
+    if path.exists() and not is_ours:
         raise UserError(f"{path} exists and is not an exported model: choose another name.")
     sweep(path.parent, f".{glob.escape(path.name)}.*.tmp")
-
-
-def _is_empty_or_of(kind: str, path: Path) -> bool:
-    if path.stat().st_size == 0:
-        return True
-    with checksums.mapped(path) as content:
-        return content.find(header(kind)["format"].encode()) >= 0
 
 
 def strip_prefix(prefix: str, tensors: Mapping[str, "Tensor"]) -> dict[str, "Tensor"]:

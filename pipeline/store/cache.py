@@ -10,6 +10,7 @@ from contextvars import ContextVar
 from pathlib import Path
 
 from pipeline.runtime import locations
+from pipeline.runtime.batches import batched
 from pipeline.runtime.console import log
 from pipeline.runtime.errors import UserError
 from pipeline.store.locks import wait_lock
@@ -49,10 +50,9 @@ class Table:
     def get(self, keys: Iterable[str]) -> dict[str, bytes]:
         """The values of those `keys` that have a sound one."""
         wanted = {os.fsencode(key): key for key in keys}
-        names, found, is_damaged = sorted(wanted), {}, False
+        found, is_damaged = {}, False
         with self._tolerating_errors(), self._connect() as database:
-            for start in range(0, len(names), KEYS_A_QUERY):
-                batch = names[start : start + KEYS_A_QUERY]
+            for batch in batched(sorted(wanted), KEYS_A_QUERY):
                 marks = ",".join("?" * len(batch))
                 query = f"SELECT key, CAST(value AS BLOB) FROM checked WHERE key IN ({marks})"
                 for name, sealed in database.execute(query, batch):
@@ -62,11 +62,7 @@ class Table:
                         is_damaged = True
         if is_damaged:
             self._discard()
-        if self._unwritten:
-            found |= {
-                key: self._unwritten[key] for key in wanted.values() if key in self._unwritten
-            }
-        return found
+        return found | {k: self._unwritten[k] for k in wanted.values() if k in self._unwritten}
 
     def put(self, values: Mapping[str, bytes]) -> None:
         """Add or replace `values`."""

@@ -18,6 +18,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from pipeline.runtime.batches import checking
 from pipeline.runtime.console import progress
 from pipeline.runtime.errors import UserError
 from pipeline.store.cache import Table
@@ -79,14 +80,9 @@ def hash_files(
         folder, name = os.path.split(os.path.join(base, path))  # noqa: PTH118
         return os.path.join(real_folder(folder), name)  # noqa: PTH118
 
-    with (
-        ThreadPoolExecutor(THREADS) as pool,
-        progress("Checking files", len(paths), "file", leave=False) as bar,
-    ):
-        for start in range(0, len(paths), BATCH):
-            batch = list(map(name_of, paths[start : start + BATCH]))
-            results += _hash_batch(batch, hasher, Table(table), pool)
-            bar.update(len(batch))
+    with ThreadPoolExecutor(THREADS) as pool:
+        for batch in checking(paths, BATCH, "file", "files"):
+            results += _hash_batch(list(map(name_of, batch)), hasher, Table(table), pool)
     return results
 
 
@@ -138,14 +134,9 @@ def _digest(hasher: Hasher, name: str) -> Hashes | OSError:
         with open(name, "rb", buffering=0) as file:  # noqa: PTH123
             if (size := os.fstat(file.fileno()).st_size) < LARGE_FILE:
                 return hasher(file.readall())
-            with progress(
-                f"Checking {Path(name).name}", size, "B", unit_scale=True, leave=False
-            ) as bar:
-                digest = hashlib.sha256()
-                while piece := file.read(1 << 22):
-                    digest.update(piece)
-                    bar.update(len(piece))
-            return Hashes(*[digest.hexdigest()[:DIGITS]] * 2)
+            title, pieces = f"Checking {Path(name).name}", iter(lambda: file.read(1 << 20), b"")
+            digest = sha256(progress(title, size >> 20, "MiB", iterable=pieces, leave=False))
+            return Hashes(digest, digest)
     except OSError as error:
         return error
 

@@ -14,7 +14,7 @@ from pipeline.config.schema import NetSpec
 from pipeline.downloads import archives, base
 from pipeline.downloads.archives import is_archive, unpack
 from pipeline.downloads.base import DownloadError
-from pipeline.downloads.files import cached_path, fetch, probe
+from pipeline.downloads.files import Remote
 from pipeline.nets import weights
 from pipeline.runtime import locations
 from pipeline.runtime.errors import UserError
@@ -45,7 +45,7 @@ def zip_bytes(files, compression=zipfile.ZIP_STORED):
 def test_mirrors_are_tried_in_turn_and_only_once(server, capsys):
     urls = [server.url + "/gone", server.add("/wrong", b"other"), server.add("/good", DATA)]
     for _ in range(2):
-        assert fetch(urls, "a.bin", sha256(DATA)).read_bytes() == DATA
+        assert Remote("a.bin", urls, sha256(DATA)).fetch().read_bytes() == DATA
     assert server.requests == ["/gone", "/wrong", "/good"]
     assert capsys.readouterr() == ("", "")
 
@@ -62,7 +62,7 @@ def test_mirrors_are_tried_in_turn_and_only_once(server, capsys):
 )
 def test_a_bad_download_is_refused_and_not_kept(server, body, headers, checksum, cause):
     with pytest.raises(DownloadError, match=cause) as caught:
-        fetch([server.add("/a", body, headers)], "a.bin", checksum)
+        Remote("a.bin", [server.add("/a", body, headers)], checksum).fetch()
     assert "\n" not in str(caught.value)
     assert cached_files("downloads") == []
 
@@ -83,24 +83,24 @@ LARGE = random.Random(0).randbytes(5 << 16)
 def test_a_download_goes_on_where_it_stopped(server, first_bytes, headers, sent_again):
     urls = [server.add("/a", first_bytes, {"Content-Length": 2 * len(LARGE)})]
     with pytest.raises(DownloadError, match="cut short"):
-        fetch(urls, "a.bin", sha256(LARGE))
+        Remote("a.bin", urls, sha256(LARGE)).fetch()
     server.add("/a", b"<html>Log in")
     with pytest.raises(DownloadError, match="a web page"):
-        fetch(urls, "a.bin", sha256(LARGE))
+        Remote("a.bin", urls, sha256(LARGE)).fetch()
     server.add("/a", LARGE, headers)
     server.bytes_sent = 0
-    assert fetch(urls, "a.bin", sha256(LARGE)).read_bytes() == LARGE
+    assert Remote("a.bin", urls, sha256(LARGE)).fetch().read_bytes() == LARGE
     assert (server.bytes_sent, cached_files("downloads")) == (sent_again, ["a.bin"])
 
 
 def test_a_busy_host_is_asked_again_after_ever_longer_waits(server):
     urls = [server.url + "/gone", server.add("/a", DATA)]
     server.faults["/a"] = [503, 429, 502]
-    assert fetch(urls, "a.bin").read_bytes() == DATA
+    assert Remote("a.bin", urls).fetch().read_bytes() == DATA
     assert (server.waits, server.requests.count("/gone")) == ([1, 2, 4], 1)
     server.faults["/a"], server.waits[:] = [503] * 7, []
     with pytest.raises(DownloadError, match=r"HTTP 404.*HTTP 503"):
-        fetch(urls, "b.bin")
+        Remote("b.bin", urls).fetch()
     assert server.waits == [1, 2, 4, 8, 16, 32]
 
 
@@ -108,7 +108,7 @@ def test_a_download_that_advances_outlasts_any_number_of_cuts(server):
     data = LARGE * 2
     urls = [server.add("/a", data, {"Accept-Ranges": "bytes"})]
     server.faults["/a"] = [slice(1 << 16)] * 9
-    assert fetch(urls, "a.bin", sha256(data)).read_bytes() == data
+    assert Remote("a.bin", urls, sha256(data)).fetch().read_bytes() == data
     assert (server.waits, server.bytes_sent) == ([1] * 9, len(data))
 
 
@@ -121,49 +121,51 @@ def test_a_connection_that_drops_is_waited_for_and_one_that_was_never_there_is_n
         moves = [lambda: disconnect(outage), lambda: None, outage.undo]
         with monkeypatch.context() as patch:
             patch.setattr(base, "sleep", lambda _: moves.pop(0)())
-            assert fetch(urls, "a.bin", sha256(LARGE)).read_bytes() == LARGE
+            assert Remote("a.bin", urls, sha256(LARGE)).fetch().read_bytes() == LARGE
     disconnect(monkeypatch)
     with pytest.raises(DownloadError, match="no answer"):
-        fetch(urls, "b.bin")
+        Remote("b.bin", urls).fetch()
     assert moves == server.waits == []
 
 
 def test_a_probe_counts_what_is_left_and_the_room_to_unpack_it(server):
-    address = [server.add("/a", LARGE)], "a.tar", sha256(LARGE)
-    assert probe(*address) == (5 << 16, 10 << 16)
+    remote = Remote("a.tar", [server.add("/a", LARGE)], sha256(LARGE))
+    assert remote.probe() == (5 << 16, 10 << 16)
     server.faults["/a"] = [slice(2 << 16), 404]
     with pytest.raises(DownloadError):
-        fetch(*address)
-    assert probe(*address) == (3 << 16, 8 << 16)
+        remote.fetch()
+    assert remote.probe() == (3 << 16, 8 << 16)
     with pytest.raises(DownloadError, match="a web page"):
-        probe([server.add("/b", b"<html>Log in")], "b.bin")
+        Remote("b.bin", [server.add("/b", b"<html>Log in")]).probe()
 
 
 def test_what_a_killed_download_left_is_cleared(server):
     urls = [server.add("/a", DATA)]
-    folder = cached_path(urls, "a.bin").parent
+    folder = Remote("a.bin", urls).path.parent
     write(folder.with_name(f".{folder.name}.partial") / "tmp123", b"half")
-    fetch(urls, "a.bin")
+    Remote("a.bin", urls).fetch()
     assert cached_files("downloads") == ["a.bin"]
 
 
 def test_a_deleted_download_is_fetched_again(server):
     urls = [server.add("/a", DATA)]
-    fetch(urls, "a.bin").unlink()
-    assert fetch(urls, "a.bin").read_bytes() == DATA
+    Remote("a.bin", urls).fetch().unlink()
+    assert Remote("a.bin", urls).fetch().read_bytes() == DATA
 
 
 def test_simultaneous_requests_download_once(server):
     urls = [server.add("/a", DATA)]
     with ThreadPoolExecutor(4) as pool:
-        assert set(pool.map(lambda _: fetch(urls, "a.bin").read_bytes(), range(4))) == {DATA}
+        assert set(pool.map(lambda _: Remote("a.bin", urls).fetch().read_bytes(), range(4))) == {
+            DATA
+        }
     assert server.requests == ["/a"]
 
 
 def test_an_unusable_cache_is_not_blamed_on_the_host(server):
     write(locations.cache(), b"a file in the folder's place")
     with pytest.raises(UserError, match="PIPELINE_CACHE") as caught:
-        fetch([server.add("/a", DATA)], "a.bin")
+        Remote("a.bin", [server.add("/a", DATA)]).fetch()
     assert not isinstance(caught.value, DownloadError)
 
 

@@ -10,13 +10,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
-from typing import NamedTuple
 
 from pipeline.datasets.readers.listing import Entry, Listing, without_initial
 from pipeline.datasets.readers.lists import read_numbered
 from pipeline.datasets.readers.tables import read_lines
 from pipeline.downloads.archives import unpack
-from pipeline.downloads.files import cached_path, fetch, has_checksum
+from pipeline.downloads.files import Remote, has_checksum
 from pipeline.images.walk import iter_images
 from pipeline.runtime import locations
 from pipeline.runtime.errors import UserError, examples
@@ -24,23 +23,6 @@ from pipeline.runtime.errors import UserError, examples
 BENCHMARKS = ("scene15", "mit67", "sun397", "places365", "places365-challenge")
 CATEGORIES, INDOOR_OUTDOOR = "categories_places365.txt", "IO_places365.txt"
 GIVE_A_WHOLE_COPY = "Give a complete copy with --root, or pass this folder as --dataset."
-
-
-class Remote(NamedTuple):
-    """A file to download."""
-
-    name: str
-    urls: list[str]  # tried in order
-    checksum: str  # "algorithm:hex"
-    size: int = 0  # in bytes, roughly
-
-    def fetch(self) -> Path:
-        """Its path in the cache, after downloading it if need be."""
-        return fetch(self.urls, self.name, self.checksum)
-
-    def is_cached(self) -> bool:
-        """Whether `fetch` would download nothing."""
-        return cached_path(self.urls, self.name, self.checksum).is_file()
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,6 @@
 """Getting a benchmark's split, from a local copy, its archives or its Parquet copy on the hub."""
 
 import json
-import os
 import shutil
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
@@ -11,14 +10,14 @@ from urllib.parse import urlsplit
 
 from pipeline.datasets.assembly import benchmark_split
 from pipeline.datasets.benchmarks import catalogue
-from pipeline.datasets.benchmarks.catalogue import Benchmark, Remote, read_list
+from pipeline.datasets.benchmarks.catalogue import Benchmark, read_list
 from pipeline.datasets.readers.hub import Shard, list_shards, size_of
 from pipeline.datasets.readers.listing import Entry, without_initial
 from pipeline.datasets.split import Samples, Split
 from pipeline.datasets.splitting import draw_per_class
 from pipeline.downloads.archives import is_archive, unpack
 from pipeline.downloads.base import Download, DownloadError, Size
-from pipeline.downloads.files import probe
+from pipeline.downloads.files import Remote
 from pipeline.runtime import locations
 from pipeline.runtime.console import log, progress
 from pipeline.runtime.errors import UserError, examples
@@ -36,7 +35,7 @@ class BenchmarkSource:
             raise UserError(f"--root {root} {problem}. Correct it, or leave it out to download.")
         self.spec, self.root, self.number = spec, root, number
         self._option = "ROOT=DIR (--root)" + (" that holds the lists too" if root else "")
-        is_rebuilt = spec.hub_copy and not root and not all(map(Remote.is_cached, spec.archives))
+        is_rebuilt = spec.hub_copy and not root and _uncached(spec.archives)
         self._tree = RebuiltTree(spec) if is_rebuilt else None
 
     def downloads(self) -> list[Download]:
@@ -44,14 +43,14 @@ class BenchmarkSource:
         spec, root, tree = self.spec, self.root, self._tree
         if root and is_archive(root):  # which lists it holds shows only once it is unpacked
             return []
-        archives = [] if root or tree else [each for each in spec.archives if not each.is_cached()]
-        wanted = [(each.name, partial(_probe, each), each.size) for each in archives]
+        archives = [] if root or tree else _uncached(spec.archives)
+        wanted = [(each.name, each.probe, each.size) for each in archives]
         names = self._list_names(root)
         if tree and not tree.has_split(self.number):
             name = f"the images of {spec.name} from hf:{spec.hub_copy}"
-            wanted, names = [(name, partial(tree.probe), spec.hub_size)], list(spec.lists)
+            wanted, names = [(name, tree.probe, spec.hub_size)], list(spec.lists)
         sources = [spec.list_source(name) for name in names if not spec.local_list(root, name)]
-        if lists := list({each.name: each for each in sources if not each.is_cached()}.values()):
+        if lists := _uncached(sources):
             size = sum(each.size for each in lists)
             wanted.append((f"the lists of {spec.name}", partial(_probe_lists, lists), size))
         return [Download(n, ask, locations.cache(), size, self._option) for n, ask, size in wanted]
@@ -92,14 +91,14 @@ class BenchmarkSource:
         return [catalogue.CATEGORIES, *names] if catalogue.CATEGORIES in self.spec.lists else names
 
 
-def _probe(remote: Remote) -> Size:
-    return probe(remote.urls, remote.name, remote.checksum, remote.size)
+def _uncached(remotes: Iterable[Remote]) -> list[Remote]:
+    return list({each.name: each for each in remotes if not each.path.is_file()}.values())
 
 
 def _probe_lists(lists: list[Remote]) -> Size:
     """Ask each host for only one of the `lists`, and go by their known sizes."""
     for remote in {urlsplit(each.urls[0]).netloc: each for each in lists}.values():
-        _probe(remote)
+        remote.probe()
     return Size(size := sum(each.size for each in lists), size)
 
 
@@ -118,7 +117,7 @@ class RebuiltTree:
     def has_split(self, number: int) -> bool:
         """Whether the cache has the lists and all images of split `number`."""
         names = self._spec.lists_of(number)
-        has_lists = all(self._spec.lists[name].is_cached() for name in names)
+        has_lists = not _uncached(self._spec.lists[name] for name in names)
         return has_lists and not self._missing(path for path, _ in self._entries(names))
 
     def probe(self) -> Size:
@@ -135,13 +134,11 @@ class RebuiltTree:
         entries = self._entries(self._spec.lists)
         listed = {(name, path.rpartition("/")[2]): path for path, name in entries}
         shards = list_shards(self._spec.hub_copy)
-        with progress(f"Fetching {self._source}", len(shards), "file") as bar:
-            for shard in shards:
-                record = self._finished / shard.file.blob_id
-                if record.is_dir() and not self._is_finished(shard):  # images were deleted since
-                    shutil.rmtree(record)
-                build_once(record, partial(self._write, shard, listed))
-                bar.update()
+        for shard in progress(f"Fetching {self._source}", len(shards), "file", iterable=shards):
+            record = self._finished / shard.file.blob_id
+            if record.is_dir() and not self._is_finished(shard):  # images were deleted since
+                shutil.rmtree(record)
+            build_once(record, partial(self._write, shard, listed))
         self._verify(list(listed.values()), number)
         return self._images
 
@@ -150,12 +147,7 @@ class RebuiltTree:
 
     def _missing(self, paths: Iterable[str]) -> list[str]:
         """Those `paths` that the cache lacks. A stat for each would be slow on a network disk."""
-
-        @cache
-        def names_in(folder: str) -> set[str]:
-            place = self._images / folder
-            return set(os.listdir(place)) if place.is_dir() else set()  # noqa: PTH208
-
+        names_in = cache(lambda folder: {file.name for file in (self._images / folder).glob("*")})
         parts = ((path, *path.rpartition("/")) for path in paths)
         return sorted(path for path, folder, _, name in parts if name not in names_in(folder))
 

@@ -128,6 +128,8 @@ def _from_tables(root: Path, tables: Sequence[Path], images: Sequence[str]) -> L
                 parts.setdefault(by_folder if part == UNDIVIDED else part, []).append((path, name))
     if "train" in parts:
         parts.pop(UNDIVIDED, None)
+    elif UNDIVIDED in parts and len(parts) > 1:  # a random split would drop the test/ or val/
+        parts["train"] = parts.pop(UNDIVIDED)
     listing = Listing(root, parts, "as given by its tables and folders", notes=notes, picked=picked)
     listed = {path for path, _ in listing.entries}
     left_out = {path: "no label or part in a table" for path in images if path not in listed}

@@ -88,7 +88,7 @@ def _folder(repository: str) -> Path:
 
 
 def hub_downloads(repository: str) -> list[Download]:
-    """What `fetch_hub` would download for `repository`, found without the network."""
+    """What `list_hub` would download for `repository`, found without the network."""
     root = _folder(repository)
 
     def probe() -> Size:
@@ -101,14 +101,9 @@ def hub_downloads(repository: str) -> list[Download]:
     return [Download(name, probe, locations.cache(), option=option)]
 
 
-def fetch_hub(repository: str) -> Path:
-    """The folder of `repository`. The first call fixes the revision; later ones work offline."""
-    return build_once(_folder(repository) / INDEX, partial(_download, repository)).parent
-
-
 def list_hub(repository: str) -> Listing:
-    """The images of `repository`, downloaded if need be."""
-    root = fetch_hub(repository)
+    """The images of `repository`. The first call downloads them, and so fixes the revision."""
+    root = build_once(_folder(repository) / INDEX, partial(_download, repository)).parent
     parts: dict[str, list[Entry]] = {}
     left_out = {}
     for part, shard in json.loads((root / INDEX / ROWS).read_bytes()):
@@ -129,10 +124,8 @@ def _by_folder(shards: Sequence[Shard]) -> dict[str, Shard]:
 def _download(repository: str, index: Path) -> None:
     """Fetch one shard after another, so that an interrupted download keeps the finished ones."""
     shards = _by_folder(list_shards(repository))
-    with progress(f"Fetching hf:{repository}", len(shards), "file") as bar:
-        for name, shard in shards.items():
-            build_once(index.with_name(name), partial(_write_images, shard))
-            bar.update()
+    for name in progress(f"Fetching hf:{repository}", len(shards), "file", iterable=shards):
+        build_once(index.with_name(name), partial(_write_images, shards[name]))
     (index / ROWS).write_text(json.dumps([(shard.part, name) for name, shard in shards.items()]))
 
 

@@ -4,7 +4,7 @@ import ast
 import os
 import re
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache
@@ -89,12 +89,15 @@ def _with_review(listing: Listing, table: Path) -> Listing:
     tags = [name for name in record["tags"] if name.casefold() not in taken]
     if classes or tags:
         notes.append(f"The review of {table.name} has no label yet for {examples(classes + tags)}.")
-    unasked = {}
-    for path in (path for path, name in listing.entries if name == UNKNOWN):
-        count = record["asked"].get(key(str(table.parent / path)))
+    unasked, picked = {}, []
+    for path, name in listing.entries:
+        image = key(str(table.parent / path))
+        count = record["asked"].get(image) if name == UNKNOWN else None
         if count is not None and (newer := {*used, *classes}.difference(record["classes"][:count])):
             unasked[path] = sorted(newer)
-    if picked := picked_paths(table, (path for path, _ in listing.entries)):
+        if not record["at_random"].get(image, True):
+            picked.append(path)
+    if picked:
         notes.append(
             f"A review chose {len(picked):,} image(s) of {table.name} by their scores, not at "
             "random. They are not used for calibration, and an accuracy that includes them does "
@@ -235,16 +238,6 @@ def picture_keys(table: Path) -> Callable[[str], str]:
         return os.path.join(way_to(folder), name)
 
     return key
-
-
-def picked_paths(table: Path, paths: Iterable[str]) -> list[str]:
-    """Those `paths`, from the folder of `table`, that a review chose by their scores.
-
-    They are no random sample of their library. A table with no record has none.
-    """
-    at_random = _read_record(table)["at_random"] if record_path(table).exists() else {}
-    key = picture_keys(table)
-    return [path for path in paths if not at_random.get(key(str(table.parent / path)), True)]
 
 
 def _read_record(table: Path) -> Info:

@@ -19,11 +19,12 @@ from PIL import Image
 
 from pipeline.datasets import assembly, sources
 from pipeline.datasets.benchmarks import catalogue
-from pipeline.datasets.benchmarks.catalogue import BENCHMARKS, Remote, benchmark, list_by_partition
+from pipeline.datasets.benchmarks.catalogue import BENCHMARKS, benchmark, list_by_partition
 from pipeline.datasets.duplicates import duplicate_groups
 from pipeline.datasets.sources import load_split, planned_downloads, split_count, training_size
 from pipeline.datasets.split import NO_SAMPLES
 from pipeline.downloads.base import describe_downloads
+from pipeline.downloads.files import Remote
 from pipeline.runtime.errors import UserError
 
 MIT_LISTS = {"TrainImages.txt": b"bar/a 1.jpg\ngym/1.jpg", "TestImages.txt": b"gym/2.jpg"}

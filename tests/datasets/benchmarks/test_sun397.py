@@ -16,8 +16,9 @@ from data_fixtures import (
 )
 
 from pipeline.datasets import sources
-from pipeline.datasets.benchmarks.catalogue import Remote, benchmark
+from pipeline.datasets.benchmarks.catalogue import benchmark
 from pipeline.datasets.sources import load_split, planned_downloads
+from pipeline.downloads.files import Remote
 from pipeline.runtime import locations
 from pipeline.runtime.errors import UserError
 

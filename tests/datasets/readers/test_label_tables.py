@@ -50,6 +50,14 @@ def test_the_hubs_metadata_overrules_the_folders(name, text):
     assert set(split.unreadable) == {"train/batch0/other.png", "test/batch0/other.png"}
 
 
+def test_the_rest_of_a_table_beside_a_test_folder_is_for_training():
+    rows = [(f"{top}/{path}", c) for top in ("images", "test") for path, c in BATCHED.items()]
+    write_pictures(ROOT, *dict(rows))
+    write(ROOT / "metadata.csv", table("file_name,label", rows))
+    split = load_split("set")
+    assert (named(split, "train"), named(split, "test")) == (rows[:8], rows[8:])
+
+
 def test_a_table_at_the_top_of_an_archive_is_used():
     write_pictures(ROOT / "images", *BATCHED)
     write(ROOT / "metadata.jsonl", json_lines((f"images/{p}", c) for p, c in BATCHED.items()))

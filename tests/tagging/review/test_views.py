@@ -8,7 +8,7 @@ import pytest
 from PIL import Image
 from scipy.stats import binomtest, hypergeom
 
-from pipeline.datasets.readers.manifest import picked_paths
+from pipeline.datasets.readers.manifest import list_manifest
 from pipeline.runtime.errors import UserError
 from pipeline.tagging.review.finish import Finish
 from pipeline.tagging.review.groups import interval_for_the_rest
@@ -231,7 +231,7 @@ def test_doubtful_pictures_feed_neither_the_estimate_nor_the_calibration(world, 
 
 def test_the_record_tells_run_which_labels_are_not_random(world, files, hard):
     def picked(table="labels.csv"):
-        return set(picked_paths(Path(table), [row["path"] for row in world.rows(table)]))
+        return set(list_manifest(Path(table)).picked)
 
     Path("old.csv").write_text(f"path,label\n{files['beach'][0]},beach\n")
     review = world.open("photos", "old.csv")
@@ -248,7 +248,7 @@ def test_the_record_tells_run_which_labels_are_not_random(world, files, hard):
 
 def test_a_library_that_is_labelled_throughout_calibrates(world, hard):
     world.answer(range(len(hard.library)))
-    assert picked_paths(Path("labels.csv"), world.saved()) == []
+    assert list_manifest(Path("labels.csv")).picked == []
     hard.refit()
     assert hard.now.model.classifier.info["held_out"]["rows"] == len(hard.library)
 
