@@ -8,7 +8,7 @@ import numpy as np
 from scipy.stats import ttest_rel
 
 from pipeline.heads.metrics import Z_95
-from pipeline.store.artefacts import Info, digest
+from pipeline.store.artefacts import Info
 
 
 @dataclass(frozen=True)
@@ -24,11 +24,6 @@ class Outcome:
     images: list[tuple[bytes, str]]
     correct: np.ndarray
     seed: int
-
-    @property
-    def test_set(self) -> str:
-        """A hash of the test images and their labels."""
-        return digest([(content.decode(), name) for content, name in self.images])
 
 
 def paired_test(first: Sequence[Outcome], second: Sequence[Outcome]) -> Info | None:
@@ -71,10 +66,10 @@ def sign_flip_test(gains: np.ndarray) -> float:
     return min(1.0, 2 * float(chance.sum()))
 
 
-def _by_test_set(outcomes: Sequence[Outcome]) -> dict[str, list[Outcome]]:
-    grouped: dict[str, list[Outcome]] = {}
+def _by_test_set(outcomes: Sequence[Outcome]) -> dict[tuple, list[Outcome]]:
+    grouped: dict[tuple, list[Outcome]] = {}
     for outcome in outcomes:
-        grouped.setdefault(outcome.test_set, []).append(outcome)
+        grouped.setdefault(tuple(outcome.images), []).append(outcome)
     return grouped
 
 

@@ -5,7 +5,6 @@ import io
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import PurePosixPath
 from typing import Any
 
@@ -32,42 +31,30 @@ _MEASURES = {
 }
 
 
-@dataclass(frozen=True)
 class HeadScores:
     """One head's scores on the test images.
 
-    Attributes:
+    Args:
         head: its name.
         classes: the class names.
         labels: int [rows].
         probabilities: [rows, classes].
+
+    Attributes:
+        guesses, confidence: [rows]: the most probable class, and its probability.
+        correct: bool [rows]: whether that class is the label.
+        mistakes: the rows that are wrong, the most confident first.
     """
 
-    head: str
-    classes: tuple[str, ...]
-    labels: np.ndarray
-    probabilities: np.ndarray
-
-    @cached_property
-    def guesses(self) -> np.ndarray:
-        """int [rows]: the most probable class."""
-        return self.probabilities.argmax(1)
-
-    @cached_property
-    def confidence(self) -> np.ndarray:
-        """[rows]: the probability of that class."""
-        return self.probabilities.max(1)
-
-    @cached_property
-    def correct(self) -> np.ndarray:
-        """bool [rows]: whether that class is the label."""
-        return self.guesses == self.labels
-
-    @cached_property
-    def mistakes(self) -> np.ndarray:
-        """The rows that are wrong, the most confident first."""
-        rows = np.flatnonzero(~self.correct)
-        return rows[np.argsort(-self.confidence[rows], kind="stable")]
+    def __init__(
+        self, head: str, classes: tuple[str, ...], labels: np.ndarray, probabilities: np.ndarray
+    ) -> None:
+        self.head, self.classes = head, classes
+        self.labels, self.probabilities = labels, probabilities
+        self.guesses, self.confidence = probabilities.argmax(1), probabilities.max(1)
+        self.correct = self.guesses == labels
+        wrong = np.flatnonzero(~self.correct)
+        self.mistakes = wrong[np.argsort(-self.confidence[wrong], kind="stable")]
 
     def describe(self, row: int) -> dict[str, Any]:
         """What the templates show of `row`."""
@@ -81,22 +68,17 @@ class HeadScores:
         }
 
 
-@dataclass(frozen=True)
 class Axis:
-    """A chart's axis, which runs from the first of its `ticks` to the last."""
+    """A chart's axis, which runs over round `ticks` that enclose `values`."""
 
-    ticks: list[float]
-
-    @classmethod
-    def around(cls, values: Sequence[float]) -> "Axis":
-        """Round ticks that enclose `values`."""
+    def __init__(self, values: Sequence[float]) -> None:
         low, high = min(values), max(values)
         if high - low < 1e-9:
             low, high = (0, high) if high > 0 else (low, 1)
         power = 10 ** math.floor(math.log10((high - low) / 5))
         step = next(power * size for size in (1, 2, 5, 10) if 5.001 * power * size >= high - low)
         first, last = math.floor(low / step + 1e-6), math.ceil(high / step - 1e-6)
-        return cls([tick * step for tick in range(first, max(last, first + 1) + 1)])
+        self.ticks = [tick * step for tick in range(first, max(last, first + 1) + 1)]
 
     def share(self, value: float) -> float:
         """Where `value` lies along the axis, from 0 to 1."""
@@ -120,23 +102,13 @@ class Series:
     whiskers: Sequence[tuple[float, float]] = ()
 
 
-@dataclass(frozen=True)
 class Chart:
     """Some `series` on common axes. The `title` names the y axis, and `x_label` the other."""
 
-    title: str
-    x_label: str
-    series: list[Series]
-
-    @cached_property
-    def x(self) -> Axis:
-        """The horizontal axis, which includes 0."""
-        return Axis.around([0, *(x for series in self.series for x, _ in series.points)])
-
-    @cached_property
-    def y(self) -> Axis:
-        """The vertical axis."""
-        return Axis.around([y for series in self.series for _, y in series.points])
+    def __init__(self, title: str, x_label: str, series: list[Series]) -> None:
+        self.title, self.x_label, self.series = title, x_label, series
+        xs, ys = zip(*(point for each in series for point in each.points), strict=True)
+        self.x, self.y = Axis([0, *xs]), Axis(ys)
 
 
 def learning_curves(history: list[dict[str, float]]) -> Iterator[Chart]:
@@ -177,57 +149,37 @@ def precision_by_coverage(answers: HeadScores) -> Chart:
     return Chart("Precision, %", "coverage: images answered, %", [curve])
 
 
-@dataclass(frozen=True)
 class Confusion:
-    """The confusion matrix of `answers`, and the views of it that the report shows."""
+    """The confusion matrix of `answers`, and the views of it that the report shows.
 
-    answers: HeadScores
+    Attributes:
+        counts, errors: int [true class, answer]; the second has a diagonal of zeros.
+        shades: each cell's colour strength, 0 to 1. Mistakes get their own scale, to stay visible.
+        order: the classes as they are shown. Those that are taken for each other are neighbours.
+        named: every class if they are few, or else those of the most confused pairs.
+    """
 
-    @cached_property
-    def counts(self) -> np.ndarray:
-        """int [true class, answer]: the confusion matrix."""
-        n = len(self.answers.classes)
-        cells = n * self.answers.labels + self.answers.guesses
-        return np.bincount(cells, minlength=n * n).reshape(n, n)
+    def __init__(self, answers: HeadScores) -> None:
+        self.answers, n = answers, len(answers.classes)
+        cells = n * answers.labels + answers.guesses
+        self.counts = np.bincount(cells, minlength=n * n).reshape(n, n)
+        self.errors = self.counts - np.diag(self.counts.diagonal())
 
-    @cached_property
-    def errors(self) -> np.ndarray:
-        """`counts` with a diagonal of zeros."""
-        return self.counts - np.diag(self.counts.diagonal())
-
-    @cached_property
-    def shades(self) -> np.ndarray:
-        """Each cell's colour strength, 0 to 1. Mistakes get their own scale, to stay visible."""
         shares = self.counts / self.counts.sum(1, keepdims=True).clip(min=1)
         wrong = shares * (self.errors > 0)
-        return np.where(self.errors > 0, np.sqrt(wrong / max(wrong.max(), 1e-9)), shares)
+        self.shades = np.where(self.errors > 0, np.sqrt(wrong / max(wrong.max(), 1e-9)), shares)
 
-    @cached_property
-    def order(self) -> list[int]:
-        """The classes in display order: those that are taken for each other are neighbours."""
-        if len(self.counts) <= NAMED_CLASSES:
-            return list(range(len(self.counts)))
-        distances = scipy.spatial.distance.squareform(
-            1 / (1 + self.errors + self.errors.T), checks=False
-        )
-        hierarchy = scipy.cluster.hierarchy
-        return hierarchy.leaves_list(hierarchy.linkage(distances, "average")).tolist()
+        both_ways = self.errors + self.errors.T
+        pairs = np.argwhere(np.triu(both_ways)).tolist()
+        self._worst_pairs = sorted(pairs, key=lambda pair: -both_ways[*pair])
 
-    @cached_property
-    def _worst_pairs(self) -> list[tuple[int, int]]:
-        both_ways = np.triu(self.errors + self.errors.T)
-        first, second = both_ways.nonzero()
-        order = np.argsort(-both_ways[first, second], kind="stable")
-        return list(zip(first[order].tolist(), second[order].tolist(), strict=True))
-
-    @cached_property
-    def named(self) -> list[int]:
-        """Every class if they are few, or else those of the most confused pairs."""
-        if len(self.counts) <= NAMED_CLASSES:
-            return self.order
-        ranked = dict.fromkeys(label for pair in self._worst_pairs for label in pair)
-        chosen = set(list(ranked)[:NAMED_CLASSES])
-        return [label for label in self.order if label in chosen]
+        self.order = self.named = list(range(n))
+        if n > NAMED_CLASSES:
+            distances = scipy.spatial.distance.squareform(1 / (1 + both_ways), checks=False)
+            hierarchy = scipy.cluster.hierarchy
+            self.order = hierarchy.leaves_list(hierarchy.linkage(distances, "average")).tolist()
+            ranked = dict.fromkeys(label for pair in self._worst_pairs for label in pair)
+            self.named = sorted(list(ranked)[:NAMED_CLASSES], key=self.order.index)
 
     def cells(self) -> list[tuple[int, int, int, int]]:
         """Row, column, true class and answer of each cell that is not empty."""
@@ -258,34 +210,22 @@ class Confusion:
         }
 
 
-@dataclass(frozen=True)
 class Fusion:
-    """A fused head beside the heads of its single stages or streams.
+    """The scores of a `fused` head beside those of its `parts`: single stages or streams.
 
     Attributes:
-        fused: the fused head's scores.
-        parts: those of each single stage or stream.
+        best_part: the most accurate of `parts`; of equals, the last.
+        put_right: the rows that fusion gets right and the best part wrong, the hardest first.
+        n_spoilt: how many rows the best part gets right and the fused head wrong.
     """
 
-    fused: HeadScores
-    parts: list[HeadScores]
-
-    @property
-    def best_part(self) -> HeadScores:
-        """The most accurate of `parts`; of equals, the last."""
-        return max(reversed(self.parts), key=lambda part: part.correct.sum())
-
-    @property
-    def put_right(self) -> np.ndarray:
-        """The rows that fusion gets right and the best part wrong, the hardest first."""
-        rows = np.flatnonzero(self.fused.correct & ~self.best_part.correct)
-        parts_right = np.sum([part.correct[rows] for part in self.parts], axis=0)
-        return rows[np.lexsort((-self.fused.confidence[rows], parts_right))]
-
-    @property
-    def n_spoilt(self) -> int:
-        """How many rows the best part gets right and the fused head wrong."""
-        return int((~self.fused.correct & self.best_part.correct).sum())
+    def __init__(self, fused: HeadScores, parts: list[HeadScores]) -> None:
+        self.fused, self.parts = fused, parts
+        self.best_part = max(reversed(parts), key=lambda part: part.correct.sum())
+        rows = np.flatnonzero(fused.correct & ~self.best_part.correct)
+        parts_right = np.sum([part.correct[rows] for part in parts], axis=0)
+        self.put_right = rows[np.lexsort((-fused.confidence[rows], parts_right))]
+        self.n_spoilt = int((~fused.correct & self.best_part.correct).sum())
 
 
 class Images:
@@ -346,7 +286,7 @@ def render(summary: Info, answers: HeadScores | None, histories: Info, **section
         heads = summary["heads"].values()
         figures = [end for head in heads for end in (*head["top1_interval"], head["paper_top1"])]
         sections |= {
-            "accuracy_axis": Axis.around([x for x in figures if x is not None]),
+            "accuracy_axis": Axis([x for x in figures if x is not None]),
             "confusion": Confusion(answers),
             "confidence": [reliability(answers), precision_by_coverage(answers)],
         }
