@@ -85,8 +85,5 @@ def _read_torch(path: Path) -> Checkpoint:
 
 def _unwrapped(state: dict[str, Tensor]) -> dict[str, Tensor]:
     """`state` without the prefix that DataParallel adds to its names."""
-    return (
-        strip_prefix("module.", state)
-        if all(name.startswith("module.") for name in state)
-        else state
-    )
+    is_wrapped = all(name.startswith("module.") for name in state)
+    return strip_prefix("module.", state) if is_wrapped else state

@@ -5,9 +5,11 @@ Shapes leave out the batch. A fault raises ValueError, whose text follows the la
 
 import math
 from collections.abc import Callable, Sequence
+from functools import reduce
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from pipeline.nets.caffe import layers
@@ -16,6 +18,7 @@ from pipeline.nets.caffe.layers import Affine, Function, Pair
 
 Shape = tuple[int, ...]
 MAX_WEIGHTS = 2**31 - 1  # a blob's limit in Caffe
+_OPERATIONS: dict[str, Any] = {"SUM": torch.add, "PROD": torch.mul, "MAX": torch.maximum}
 
 
 def build_layer(layer: Any, shapes: Sequence[Shape]) -> nn.Module:
@@ -142,7 +145,13 @@ def _lrn(layer: Any, shape: Shape) -> nn.Module:
     if enum_name(own, "norm_region") == "ACROSS_CHANNELS":
         return layers.LocalResponseNorm(shape[0], own.local_size, own.alpha, own.beta, own.k)
     _require(own, k=1)  # Caffe does not read it here
-    return layers.SpatialResponseNorm(own.local_size, own.alpha, own.beta)
+    size, alpha, beta = own.local_size, own.alpha, own.beta
+
+    def within_channel(x: Tensor) -> Tensor:
+        means = F.avg_pool2d((x * alpha**0.5).square(), size, 1, size // 2)
+        return x * (1 + means).pow(-beta)
+
+    return Function(within_channel)
 
 
 def _batch_norm(layer: Any, shape: Shape) -> nn.Module:
@@ -157,7 +166,8 @@ def _scale_or_bias(layer: Any, shape: Shape, other: Shape | None = None) -> nn.M
         _require(own, axis=0, **{"bias_term": False} if scales else {})
         if shape[: len(other)] != other:
             raise ValueError(f"cannot spread {list(other)} over {list(shape)}")
-        return Function(layers.broadcast, multiplies=scales)
+        operation, spread = torch.mul if scales else torch.add, [1] * (len(shape) - len(other))
+        return Function(lambda x, y: operation(x, y.reshape(*y.shape, *spread)))
     if own.num_axes:
         _require(own, axis=1, num_axes=1)
     width = shape[0] if own.num_axes else 1
@@ -186,13 +196,15 @@ def _eltwise(layer: Any, *shapes: Shape) -> nn.Module:
         raise ValueError(f"needs several bottoms of one shape, not {list(map(list, shapes))}")
     if own.coeff and (operation != "SUM" or len(own.coeff) != len(shapes)):
         raise ValueError("takes a coeff for each bottom of a SUM, or none")
-    return Function(layers.eltwise, operation=operation, coefficients=list(own.coeff))
+    if factors := list(own.coeff):
+        return Function(lambda *xs: reduce(torch.add, map(torch.mul, xs, factors)))
+    return Function(lambda *xs: reduce(_OPERATIONS[operation], xs))
 
 
 def _concat(layer: Any, *shapes: Shape) -> nn.Module:
     own = layer.concat_param
-    axis = own.concat_dim if own.HasField("concat_dim") else own.axis
-    return Function(layers.concat, axis=_axis(axis, shapes[0]))
+    axis = _axis(own.concat_dim if own.HasField("concat_dim") else own.axis, shapes[0])
+    return Function(lambda *xs: torch.cat(xs, axis))
 
 
 def _slice(layer: Any, shape: Shape) -> nn.Module:
@@ -204,14 +216,15 @@ def _slice(layer: Any, shape: Shape) -> nn.Module:
     sizes = [end - start for start, end in zip([0, *points], [*points, length], strict=True)]
     if min(sizes) < 1:
         raise ValueError(f"needs slice_point values that rise from 1 to below {length}")
-    return Function(torch.split, split_size_or_sections=sizes, dim=axis)
+    return Function(lambda x: x.split(sizes, axis))
 
 
 def _axpy(_layer: Any, a: Shape, x: Shape, y: Shape) -> nn.Module:
+    """SENet's a x + y, where `a` has a factor for each channel."""
     _require_map(x)
     if x != y or a not in (x[:1], (x[0], 1, 1)):
         raise ValueError("needs a factor for each channel, and two maps of one shape")
-    return Function(layers.axpy)
+    return Function(lambda a, x, y: torch.addcmul(y, a.flatten(1)[..., None, None], x))
 
 
 def _flatten(layer: Any, shape: Shape) -> nn.Module:
@@ -231,7 +244,7 @@ def _reshape(layer: Any, shape: Shape) -> nn.Module:
         sizes[sizes.index(-1)] = math.prod(whole) // -math.prod(sizes)
     if sizes[:1] != whole[:1] or math.prod(sizes) != math.prod(whole) or min(sizes) < 1:
         raise ValueError(f"cannot make {list(own.shape.dim)} of each image's {list(shape)}")
-    return Function(layers.reshape, shape=sizes[1:])
+    return Function(lambda x: x.reshape(x.shape[0], *sizes[1:]))
 
 
 def _dropout(layer: Any, _shape: Shape) -> nn.Module:
@@ -242,11 +255,18 @@ def _dropout(layer: Any, _shape: Shape) -> nn.Module:
 
 def _power(layer: Any, _shape: Shape) -> nn.Module:
     own = layer.power_param
-    return Function(layers.power, scale=own.scale, shift=own.shift, exponent=own.power)
+    scale, shift, exponent = own.scale, own.shift, own.power
+    return Function(lambda x: (scale * x + shift).pow(exponent))
 
 
 def _softmax(layer: Any, shape: Shape) -> nn.Module:
-    return Function(layers.softmax, axis=_axis(layer.softmax_param.axis, shape))
+    axis = _axis(layer.softmax_param.axis, shape)
+    return Function(lambda x: x.float().softmax(axis))
+
+
+def _split(layer: Any, _shape: Shape) -> nn.Module:
+    count = len(layer.top)
+    return Function(lambda x: (x,) * count)
 
 
 # Each type's builder, and the numbers of bottoms that it takes; any number if none is listed.
@@ -273,6 +293,6 @@ _BUILDERS: dict[str, tuple[Callable[..., nn.Module], tuple[int, ...]]] = {
     "Sigmoid": (lambda *_: nn.Sigmoid(), (1,)),
     "Slice": (_slice, (1,)),
     "Softmax": (_softmax, (1,)),
-    "Split": (lambda layer, _: Function(layers.split, count=len(layer.top)), (1,)),
+    "Split": (_split, (1,)),
     "TanH": (lambda *_: nn.Tanh(), (1,)),
 }

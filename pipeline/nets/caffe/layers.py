@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Sequence
-from functools import reduce
 from typing import Any
 
 import torch
@@ -10,7 +9,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 Pair = tuple[int, int]
-_OPERATIONS: dict[str, Any] = {"SUM": torch.add, "PROD": torch.mul, "MAX": torch.maximum}
 
 
 class LocalResponseNorm(nn.Module):
@@ -63,19 +61,6 @@ class _Normalise(torch.autograd.Function):
         direct = gradient * power
         through_neighbours = F.conv2d((direct * x).div_(s).to(band.dtype), band)
         return direct.addcmul_(x, through_neighbours, value=ctx.factor), None, None, None, None
-
-
-class SpatialResponseNorm(nn.Module):
-    """LRN within a channel: y = x (1 + `alpha` * the mean of x^2 over `size`^2 cells)^-`beta`."""
-
-    def __init__(self, size: int, alpha: float, beta: float) -> None:
-        super().__init__()
-        self.size, self.alpha, self.beta = size, alpha, beta
-
-    def forward(self, x: Tensor) -> Tensor:
-        """[n, channels, height, width] to the same shape."""
-        means = F.avg_pool2d((x * self.alpha**0.5).square(), self.size, 1, self.size // 2)
-        return x * (1 + means).pow(-self.beta)
 
 
 class Pooling(nn.Module):
@@ -202,55 +187,12 @@ class Affine(nn.Module):
 
 
 class Function(nn.Module):
-    """A layer without weights: `function` of its inputs and of fixed `options`."""
+    """A layer without weights, which applies `function` to its inputs."""
 
-    def __init__(self, function: Callable[..., Any], **options: Any) -> None:
+    def __init__(self, function: Callable[..., Any]) -> None:
         super().__init__()
-        self.function, self.options = function, options
+        self.function = function
 
     def forward(self, *inputs: Tensor) -> Any:
         """A tensor [n, ...], or several."""
-        return self.function(*inputs, **self.options)
-
-
-def eltwise(*inputs: Tensor, operation: str, coefficients: Sequence[float]) -> Tensor:
-    """The "SUM", "PROD" or "MAX" of `inputs` of one shape. A sum may have `coefficients`."""
-    if coefficients:
-        inputs = tuple(c * x for c, x in zip(coefficients, inputs, strict=True))
-    return reduce(_OPERATIONS[operation], inputs)
-
-
-def concat(*inputs: Tensor, axis: int) -> Tensor:
-    """`inputs` side by side along `axis`."""
-    return torch.cat(inputs, axis)
-
-
-def broadcast(x: Tensor, leading: Tensor, multiplies: bool) -> Tensor:
-    """`x` [n, channels, ...] times or plus `leading`, which has only its first axes."""
-    leading = leading[(..., *[None] * (x.ndim - leading.ndim))]
-    return x * leading if multiplies else x + leading
-
-
-def axpy(a: Tensor, x: Tensor, y: Tensor) -> Tensor:
-    """SENet's a x + y: `a` is [n, channels] or [n, channels, 1, 1], and the others are maps."""
-    return torch.addcmul(y, a.flatten(1)[..., None, None], x)
-
-
-def power(x: Tensor, scale: float, shift: float, exponent: float) -> Tensor:
-    """(`scale` x + `shift`)^`exponent`"""
-    return (scale * x + shift).pow(exponent)
-
-
-def reshape(x: Tensor, shape: Sequence[int]) -> Tensor:
-    """`x` as [n, *shape]."""
-    return x.reshape(x.shape[0], *shape)
-
-
-def softmax(x: Tensor, axis: int) -> Tensor:
-    """The softmax of `x` along `axis`, in float32."""
-    return x.float().softmax(axis)
-
-
-def split(x: Tensor, count: int) -> tuple[Tensor, ...]:
-    """`x`, `count` times."""
-    return (x,) * count
+        return self.function(*inputs)

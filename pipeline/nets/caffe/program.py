@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Mapping, Set
 from dataclasses import dataclass, field
+from operator import attrgetter
 
 import torch
 from torch import Tensor, nn
@@ -80,7 +81,7 @@ class Program:
         self._one_relu_after_concat(root)
         self._pool_before_relu(root)
         for before, step in self._sole_readers():
-            relu = _find(root, step.path)
+            relu = root.get_submodule(step.path)
             if before.kind in _OVERWRITABLE and isinstance(relu, nn.ReLU | nn.LeakyReLU):
                 relu.inplace = getattr(relu, "negative_slope", 0) >= 0
         self._note_last_uses()
@@ -102,8 +103,9 @@ class Program:
             if step.kind == "InnerProduct":
                 inputs = [inputs[0].flatten(1)]
             if step.scale:
-                inputs += _find(root, step.scale).parameters()
-            results = _find(root, step.path)(*inputs)
+                inputs += attrgetter(step.scale)(root).parameters()
+            # The checks of `get_submodule` cost more than a small layer does.
+            results = attrgetter(step.path)(root)(*inputs)
             for position, value in enumerate(step.outputs):
                 values[value] = results if isinstance(results, Tensor) else results[position]
             for value in step.last_uses:
@@ -131,17 +133,17 @@ class Program:
     def fold(self, root: nn.Module) -> None:
         """Merge each BatchNorm, Scale and Bias into the layer before it, where that is linear."""
         for step in self.steps:
-            if isinstance(norm := _find(root, step.path), BatchNorm):
+            if isinstance(norm := root.get_submodule(step.path), BatchNorm):
                 mean, variance = norm.statistics()
                 factor = (variance + norm.eps).rsqrt()
                 merged = Affine(factor, -mean * factor).requires_grad_(False)
-                if step.scale and isinstance(scale := _find(root, step.scale), Affine):
+                if step.scale and isinstance(scale := root.get_submodule(step.scale), Affine):
                     _absorb(merged, scale)
                     step.scale = ""
                 root.set_submodule(step.path, merged)
         # From the end, so that a Bias joins its BatchNorm before that joins its convolution.
         for before, step in self._sole_readers()[::-1]:
-            first, second = _find(root, before.path), _find(root, step.path)
+            first, second = root.get_submodule(before.path), root.get_submodule(step.path)
             if isinstance(second, Affine) and _absorb(first, second):
                 before.outputs = step.outputs
                 self.steps.remove(step)
@@ -168,7 +170,8 @@ class Program:
     def _scale_in_batch_norm(self, root: nn.Module) -> None:
         """Let torch's batch norm apply the Scale after it, which saves four passes over a map."""
         for before, step in self._sole_readers():
-            norm, weight = _find(root, before.path), getattr(_find(root, step.path), "weight", None)
+            norm, scale = root.get_submodule(before.path), root.get_submodule(step.path)
+            weight = getattr(scale, "weight", None)
             is_pair = isinstance(norm, BatchNorm) and step.kind == "Scale"
             if is_pair and weight is not None and len(weight) == norm.num_features:
                 before.scale, before.outputs = step.path, step.outputs
@@ -180,7 +183,8 @@ class Program:
         for concat in [step for step in self.steps if step.kind == "Concat"]:
             relus = [makers[value] for value in concat.inputs if value in makers]
             if len(relus) == len(concat.inputs) and all(
-                type(_find(root, relu.path)) is nn.ReLU and not relu.detached for relu in relus
+                type(root.get_submodule(relu.path)) is nn.ReLU and not relu.detached
+                for relu in relus
             ):
                 self.steps = [step for step in self.steps if step not in relus]
                 kept, concat.inputs = relus[0], [relu.inputs[0] for relu in relus]
@@ -191,7 +195,7 @@ class Program:
     def _pool_before_relu(self, root: nn.Module) -> None:
         """Swap a ReLU with the max pooling after it: they commute, and the map is then smaller."""
         for before, step in self._sole_readers():
-            relu, pool = _find(root, before.path), _find(root, step.path)
+            relu, pool = root.get_submodule(before.path), root.get_submodule(step.path)
             if type(relu) is nn.ReLU and isinstance(pool, Pooling) and not pool.average:
                 before.path, step.path = step.path, before.path
                 before.kind, step.kind = step.kind, before.kind
@@ -201,13 +205,6 @@ class Program:
         for step in reversed(self.steps):
             step.last_uses = sorted(set(step.inputs) - later)
             later.update(step.inputs)
-
-
-def _find(module: nn.Module, path: str) -> nn.Module:
-    """As `get_submodule`, whose checks cost more than a small layer does."""
-    for name in path.split("."):
-        module = getattr(module, name)
-    return module
 
 
 def _absorb(first: nn.Module, second: Affine) -> bool:
