@@ -19,12 +19,14 @@ from pipeline.experiments.preflight import (
     WorkspaceNeeds,
     check_leakage,
     fetch_sources,
+    starting_net,
     try_net,
 )
 from pipeline.experiments.record import HeadRecord, NetRecord, Record, Request
 from pipeline.experiments.run import Run
 from pipeline.experiments.workspace import run_holding
 from pipeline.heads.base import resolve_head
+from pipeline.nets.base import Net
 from pipeline.nets.siglip_text import TextEncoder
 from pipeline.nets.weights import find_weights, has_second_source, is_published, weights_source
 from pipeline.runtime.console import log
@@ -36,9 +38,11 @@ PACKAGES = ("scene-pipeline", "torch", "timm", "pillow", "liblinear-official")
 
 
 def plan_run(
-    run: Run, request: Request, recipe: Recipe, force: bool, extracts: bool = False
-) -> None:
+    run: Run, request: Request, recipe: Recipe, force: bool, extracts: bool
+) -> dict[str, Net]:
     """Write the record and the split of a run. Every refusal comes before the first write.
+
+    Returns the frozen nets that are not stored yet, as checking them has loaded them.
 
     Args:
         run: a new run, or one that keeps its split as long as the dataset is unchanged.
@@ -97,7 +101,7 @@ def plan_run(
     )
     if earlier and not force:
         _refuse_to_replace(run, record)
-    _check_nets(run, record, split, extracts)
+    loaded = _check_nets(run, record, split, extracts)
 
     if earlier:
         # Where the earlier record was forced too, this is the same command being resumed.
@@ -108,6 +112,7 @@ def plan_run(
         record = record.model_copy(update={"extracted": run.record.extracted})
     save_split(run.split_path, split)
     run.save(record)
+    return loaded
 
 
 def _fit_fingerprint(split: Split, recipe: Recipe) -> str:
@@ -211,21 +216,25 @@ def _net_records(
     }
 
 
-def _check_nets(run: Run, record: Record, split: Split, extracts: bool) -> None:
+def _check_nets(run: Run, record: Record, split: Split, extracts: bool) -> dict[str, Net]:
     """Try each net whose weights, views or heads are new, before anything is written."""
     planned, recipe = Run(run.workspace, run.name), record.recipe
     planned.record = record
     old = run.recipe if run.record_path.exists() else None
     same_use = old and (old.heads, old.views) == (recipe.heads, recipe.views)
-    needs = WorkspaceNeeds(run.workspace)
+    needs, loaded = WorkspaceNeeds(run.workspace), {}
     for name in recipe.nets:
         if same_use and not record.forcing and planned.net_state(name) == "done":
             continue
-        needs.add(run, recipe, name, try_net(recipe, name, split.classes), split)
+        net = starting_net(recipe, name, split.classes)
+        needs.add(run, recipe, name, try_net(recipe, name, net), split)
+        if not (recipe.is_tuned(name) or planned.net_path(name).exists()):
+            loaded[name] = net
     needs.check(extracts)
     for head in recipe.heads.values():
         if head.kind == "anchored":
             TextEncoder(recipe.nets[head.nets[0]]).state()
+    return loaded
 
 
 def _outdated_nets(old: Record, new: Record) -> list[str]:

@@ -1,7 +1,7 @@
 """Checks before the first training step of what would otherwise fail after the last."""
 
 from collections import Counter
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,6 +15,7 @@ from pipeline.datasets.split import Split
 from pipeline.downloads.base import Download, check_downloads
 from pipeline.encoding.engine import try_views
 from pipeline.experiments.run import Run
+from pipeline.nets.base import Net
 from pipeline.nets.checkpoints import own_info
 from pipeline.nets.factory import load_pretrained
 from pipeline.nets.weights import find_weights, is_published, weights_downloads, weights_source
@@ -61,18 +62,23 @@ def fetch_sources(recipes: Collection[Recipe], datasets: Collection[Data]) -> No
             fetch_dataset(*data)
 
 
-def try_net(
-    recipe: Recipe, name: str, classes: tuple[str, ...], count_flops: bool = False
-) -> NetSize:
-    """Load the net `name` of `recipe` for `classes`, and check it against the views and heads.
+def starting_net(
+    recipe: Recipe, name: str, classes: Sequence[str], seed: int = 0, downloads: bool = True
+) -> Net:
+    """The net `name` of `recipe` for `classes`, with its new layers drawn from `seed`.
 
-    Random weights stand in for those that are not downloaded yet.
+    Without `downloads`, random weights stand in for those that are not cached yet.
     """
-    spec, crop = recipe.nets[name], recipe.views.crop
-    weights = None if weights_downloads(spec, name) else find_weights(spec, name)
+    spec = recipe.nets[name]
+    weights = find_weights(spec, name) if downloads or not weights_downloads(spec, name) else None
+    with seeded(seed):
+        return load_pretrained(spec, weights, recipe.views.crop, classes)
+
+
+def try_net(recipe: Recipe, name: str, net: Net, count_flops: bool = False) -> NetSize:
+    """Check `net`, which `recipe` calls `name`, against the views and heads."""
     with seeded(0):
-        net = load_pretrained(spec, weights, crop, classes).eval()
-        outputs = try_views(net, recipe.views)
+        outputs = try_views(net.eval(), recipe.views)
     widths = {output: value.shape[1] for output, value in outputs.items() if value.ndim == 2}
     for wanted in (each for head in recipe.heads.values() for each in head.inputs):
         owner, _, output = wanted.partition(".")

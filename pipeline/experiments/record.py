@@ -93,8 +93,8 @@ class Record(Settings):
     forcing: bool = False  # a command with --force has begun and not yet ended
     ready: bool = False  # every net is finished
     extracted: str = ""  # the key of the last finished extraction
-    # Set on load. The stored rows hold while their files do, whatever the dataset now lists.
     classes_only: bool = True  # no tag and no image of no class was read, as up to release 0.2
+    # Set on load. The stored rows hold while their files do, whatever the dataset now lists.
     keeps_rows: bool = Field(default=False, exclude=True)
 
     def dtype_of(self, net: str) -> FeatureDType:

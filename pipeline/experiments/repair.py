@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import TypeVar
 
-from pipeline.experiments.run import MissingFeatures, Run
+from pipeline.experiments.run import MissingFeatures
 from pipeline.experiments.workspace import Workspace
 from pipeline.runtime.console import log
 from pipeline.runtime.errors import UserError
@@ -43,14 +43,18 @@ def _repair_for(fault: DamagedFile | MissingFeatures) -> Callable | None:
         log(f"Run {fault.run.name} has lost some features: extracting them again.")
         return partial(extract_features, fault.run)
     path = fault.path
-    for run in filter(_has_record, Workspace().runs()):
-        for name in run.recipe.heads:
+    for run in Workspace().runs():
+        try:
+            recipe = run.recipe
+        except UserError:  # another run's damage is no reason to stop this one
+            continue
+        for name in recipe.heads:
             if path == run.head_path(name):
                 log(f"{path} is damaged: fitting it again, with the recipe's settings.")
                 path.unlink()
                 return partial(fit_step, run, [name])
-        for name in run.recipe.nets:
-            if path == run.net_path(name) and not run.recipe.is_tuned(name):
+        for name in recipe.nets:
+            if path == run.net_path(name) and not recipe.is_tuned(name):
                 log(f"{path} is damaged: making it again from its starting weights.")
                 return partial(restore_frozen_net, run, name)
         if path == run.split_path:
@@ -60,10 +64,3 @@ def _repair_for(fault: DamagedFile | MissingFeatures) -> Callable | None:
             log(f"{path} is damaged: that part of the training starts again.")
             return path.unlink
     return None
-
-
-def _has_record(run: Run) -> bool:
-    try:
-        return bool(run.record)
-    except UserError:
-        return False

@@ -46,9 +46,11 @@ def _describe(run: Run, check_images: bool) -> tuple[list[str], str | None]:
         steps["finetune"] = "stale (the dataset's files were touched)"
     steps["extract-features"] = run.features_state if run.is_ready else "missing"
     for step in ("extract-features", "svm", "fuse"):
-        states = {_head_state(run, head) for head in run.heads_of(step)}
+        states = [_head_state(run, head) for head in run.heads_of(step)]
         if states and steps.get(step, "done") == "done":
             steps[step] = max(states, key=("done", "missing", "stale").index)
+            if steps[step] == "missing" and "done" in states:  # as `reproduce` may leave it
+                steps[step] = f"has fitted {states.count('done')} of {len(states)} heads"
     waiting = next((step for step, state in steps.items() if state != "done"), "evaluate")
     is_live = waiting in steps and run.is_in_use
     if is_live and waiting not in ("svm", "fuse"):  # those two can be run in either order

@@ -19,7 +19,6 @@ from pipeline.store.artefacts import Info
 from pipeline.training.checkpoints import Checkpoints
 from pipeline.training.distributed import SINGLE_PROCESS, DistContext
 from pipeline.training.losses import Metrics
-from pipeline.training.monitor import Monitor
 from pipeline.training.optimizers import Group, make_optimizer
 from pipeline.training.schedule import Schedule, micro_batches
 
@@ -41,7 +40,7 @@ class Training:
         device, dtype: where, and in which number format, the objective runs.
         dist: the processes that share each batch.
         checkpoints: where to save the state, and to resume from.
-        monitor: writes the curves and the progress as they happen.
+        monitor: `monitor.watching` with its paths and name, to write the curves as they happen.
         validation: gives the batches of the validation curve.
         has_idle_parameters: whether some parameters get no gradient.
     """
@@ -56,7 +55,7 @@ class Training:
     dtype: DType = "float32"
     dist: DistContext = SINGLE_PROCESS
     checkpoints: Checkpoints | None = None
-    monitor: Monitor | None = None
+    monitor: Callable[[list[Info], range, bool], AbstractContextManager] | None = None
     validation: Callable[[], Iterator[Batch]] | None = None
     has_idle_parameters: bool = False
 
@@ -73,9 +72,12 @@ def train(job: Training) -> list[Info]:
         log(f"Resuming {job.name} at step {state['step']} of {steps}.")
     model, remaining = _parallel_model(job), range(state["step"], steps)
     batches = job.load(positions for step in remaining for positions in _micro_batches(job, step))
+    watching: AbstractContextManager = nullcontext(lambda _: None)
+    if job.monitor and job.dist.is_main:
+        watching = job.monitor(state["history"], remaining, job.validation is not None)
 
     with (
-        _watching(job, state["history"], remaining) as report,
+        watching as report,
         progress(f"Training {job.name}", steps, "step", initial=state["step"]) as bar,
     ):
         for step in remaining:
@@ -93,14 +95,6 @@ def train(job: Training) -> list[Info]:
     job.objective.zero_grad()
     job.objective.eval()
     return state["history"]
-
-
-def _watching(
-    job: Training, history: list[Info], remaining: range
-) -> AbstractContextManager[Callable[[int], None]]:
-    if job.monitor and job.dist.is_main:
-        return job.monitor.watching(history, remaining, validates=job.validation is not None)
-    return nullcontext(lambda _: None)
 
 
 def _parallel_model(job: Training) -> nn.Module:

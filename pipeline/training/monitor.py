@@ -12,59 +12,46 @@ from pipeline.store.artefacts import Info, save_json
 SECONDS_BETWEEN_REPORTS = 2.0
 
 
-class Monitor:
-    """Writes `curves/NAME.csv`, TensorBoard's `curves/NAME/` and `progress.json` in a run.
+@contextmanager
+def watching(
+    folder: Path, progress: Path, name: str, history: Sequence[Info], steps: range, validates: bool
+) -> Iterator[Callable[[int], None]]:
+    """Yield the function to call after each step, with the number of steps done.
+
+    The curves are written anew from `history`. A resumed training repeats the steps since its
+    snapshot, so appending would give them twice.
 
     Args:
-        folder: the run's `curves`. The caller holds the run's lock.
-        progress_path: its `progress.json`.
+        folder: receives `NAME.csv` and TensorBoard's `NAME/`. The caller holds the run's lock.
+        progress: the run's `progress.json`.
         name: what is trained.
+        history: the learning curve, which the training appends to.
+        steps: the steps that are left.
+        validates: whether some points will have `val_` metrics.
     """
+    folder.mkdir(exist_ok=True)
+    with ExitStack() as stack:
+        stack.callback(progress.unlink, missing_ok=True)
+        writers = [stack.enter_context(_csv(folder / f"{name}.csv", validates))]
+        if find_spec("tensorboard"):
+            writers.append(stack.enter_context(_tensorboard(folder / name)))
+        written, began = 0, time.monotonic()
+        reported = began - SECONDS_BETWEEN_REPORTS
 
-    def __init__(self, folder: Path, progress_path: Path, name: str) -> None:
-        self._name, self._folder, self._progress_path = name, folder, progress_path
+        def update(done: int) -> None:
+            nonlocal written, reported
+            for point in history[written:]:
+                for write in writers:
+                    write(point)
+            written, now = len(history), time.monotonic()
+            if now - reported >= SECONDS_BETWEEN_REPORTS:
+                reported, timed = now, done - steps.start
+                left = (now - began) / timed * (steps.stop - done) if timed else None
+                state = {"name": name, "step": done, "steps": steps.stop, "seconds_left": left}
+                save_json(progress, "progress", state)
 
-    @contextmanager
-    def watching(
-        self, history: Sequence[Info], steps: range, validates: bool
-    ) -> Iterator[Callable[[int], None]]:
-        """Yield the function to call after each step, with the number of steps done.
-
-        The curves are written anew from `history`. A resumed training repeats the steps since its
-        snapshot, so appending would give them twice.
-
-        Args:
-            history: the learning curve, which the training appends to.
-            steps: the steps that are left.
-            validates: whether some points will have `val_` metrics.
-        """
-        self._folder.mkdir(exist_ok=True)
-        with ExitStack() as stack:
-            stack.callback(self._progress_path.unlink, missing_ok=True)
-            writers = [stack.enter_context(_csv(self._folder / f"{self._name}.csv", validates))]
-            if find_spec("tensorboard"):
-                writers.append(stack.enter_context(_tensorboard(self._folder / self._name)))
-            written, began = 0, time.monotonic()
-            reported = began - SECONDS_BETWEEN_REPORTS
-
-            def update(done: int) -> None:
-                nonlocal written, reported
-                for point in history[written:]:
-                    for write in writers:
-                        write(point)
-                written, now = len(history), time.monotonic()
-                if now - reported >= SECONDS_BETWEEN_REPORTS:
-                    reported = now
-                    self._report(done, steps, now - began)
-
-            update(steps.start)
-            yield update
-
-    def _report(self, done: int, steps: range, seconds: float) -> None:
-        timed = done - steps.start
-        left = seconds / timed * (steps.stop - done) if timed else None
-        progress = {"name": self._name, "step": done, "steps": steps.stop, "seconds_left": left}
-        save_json(self._progress_path, "progress", progress)
+        update(steps.start)
+        yield update
 
 
 @contextmanager

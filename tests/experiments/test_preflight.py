@@ -4,6 +4,7 @@ import shutil
 import time
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 from data_fixtures import disconnect, serving, sha256, tar_bytes, write
@@ -15,12 +16,14 @@ from pipeline.config.loading import load_recipe
 from pipeline.config.schema import NetSpec
 from pipeline.downloads.archives import unpack
 from pipeline.downloads.hub_client import COMPANIONS, REVISIONS, model_file
+from pipeline.experiments import preflight
 from pipeline.experiments.dataset import stored_split
-from pipeline.experiments.preflight import NetSize, WorkspaceNeeds, try_net
+from pipeline.experiments.preflight import NetSize, WorkspaceNeeds, starting_net, try_net
 from pipeline.experiments.run import Run
 from pipeline.nets.weights import CATALOGUE, Source, find_weights, weights_source
 from pipeline.runtime import locations
 from pipeline.runtime.errors import UserError
+from pipeline.store import checksums
 from pipeline.store.features import FeatureStore
 
 STAGES = ("--dataset", "photos", "--recipe", "tiny-stages.toml", "--set", "solver.max_iter=1")
@@ -105,7 +108,7 @@ def test_the_estimate_of_features_is_what_they_take(
     for net in recipe.nets:
         store, split = FeatureStore(run.features_folder(net)), stored_split(run)
         stored += copies * sum(4 * len(store.hashes) * v * dim for v, dim in store.shapes.values())
-        size = NetSize(0, try_net(recipe, net, split.classes).widths)
+        size = NetSize(0, try_net(recipe, net, starting_net(recipe, net, split.classes)).widths)
         for other in "ab":
             needs.add(Run(tmp_path / "new", other), recipe, net, size, split)
     leave_free(monkeypatch, stored)
@@ -115,6 +118,17 @@ def test_the_estimate_of_features_is_what_they_take(
         needs.check(extracts=True)
     needs.check(extracts=False)
     assert "`extract-features` would not" in capsys.readouterr().err
+
+
+def test_a_frozen_net_is_loaded_once_and_verified_once_if_no_image_needs_it(project, monkeypatch):
+    words = ("--dataset", "photos", "--recipe", "tiny-frozen.toml")
+    monkeypatch.setattr(preflight, "load_pretrained", load := Mock(wraps=preflight.load_pretrained))
+    project.ok("run", *words)
+    assert load.call_count == len(project.run.recipe.nets)
+    monkeypatch.setattr(checksums, "matches", matches := Mock(wraps=checksums.matches))
+    project.ok("run", *words)
+    verified = [call.args[0] for call in matches.call_args_list]
+    assert verified.count(project.run.net_path("vit")) == 1
 
 
 def test_a_second_source_needs_its_checksum_and_a_run_keeps_its_hash(project, server, monkeypatch):
@@ -175,7 +189,8 @@ def test_dense_views_that_the_net_cannot_take_are_refused_beforehand(project, ar
 def test_dense_views_that_fit_give_the_widths_of_crops(recipe):
     def widths(dense):
         sets = ["views.count=10", f"views.dense={dense}"]
-        return try_net(load_recipe(recipe, "", sets, "scratch"), "scene", ("a", "b")).widths
+        loaded = load_recipe(recipe, "", sets, "scratch")
+        return try_net(loaded, "scene", starting_net(loaded, "scene", ("a", "b"))).widths
 
     assert widths("true") == widths("false")
 

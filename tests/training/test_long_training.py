@@ -5,7 +5,7 @@ import torch
 from support import draw_picture
 
 import pipeline
-from pipeline.experiments import training
+from pipeline.experiments.steps import finetune
 from pipeline.store.artefacts import read_info, read_tensors
 from pipeline.store.features import FeatureStore
 from pipeline.training import checkpoints
@@ -84,13 +84,13 @@ def test_two_processes_take_up_one_process_s_run_and_reach_its_weights(project, 
 
 
 def test_end_to_end_training_changes_both_nets_and_the_head(project, monkeypatch):
-    before, train = {}, training._train_on_images
+    before, train = {}, finetune._train_on_images
 
     def watched(run, net, objective, *rest):
         before.update({name: p.detach().clone() for name, p in objective.named_parameters()})
         return train(run, net, objective, *rest)
 
-    monkeypatch.setattr(training, "_train_on_images", watched)
+    monkeypatch.setattr(finetune, "_train_on_images", watched)
     project.ok("run", *END_TO_END)
     run = project.run
     head = read_tensors(run.head_path("ccg-bn"), "head")[0]

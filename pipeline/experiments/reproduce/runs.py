@@ -17,6 +17,7 @@ from pipeline.experiments.preflight import (
     WorkspaceNeeds,
     downloads_of,
     fetch_sources,
+    starting_net,
     try_net,
 )
 from pipeline.experiments.record import Request
@@ -141,7 +142,8 @@ class Reproduction:
 
     def _size(self, recipe: Recipe, name: str, classes: tuple[str, ...]) -> NetSize:
         if (key := (repr(recipe), name, classes)) not in self._sizes:
-            self._sizes[key] = try_net(recipe, name, classes, count_flops=True)
+            net = starting_net(recipe, name, classes, downloads=False)
+            self._sizes[key] = try_net(recipe, name, net, count_flops=True)
         return self._sizes[key]
 
     def _split(self, request: Request, recipe: Recipe) -> Split:

@@ -60,10 +60,10 @@ def extract_missing(
         rows: the images.
         dist: the processes that share the work.
     """
-    stored, views = read_info(net_path, "net", verified=True), run.recipe.views
-    arch, in_int8 = stored["blueprint"]["arch"], run.record.nets[name].int8
-    net = LazyNet(lambda: load_net(net_path), arch, in_int8, net_id=stored["id"])
-    encoder = Encoder(net, views, run.record.dtype_of(name))
+    # Only loading verifies the file. A damaged id finds nothing stored, and so leads to that.
+    net_id, arch = read_info(net_path, "net").get("id", ""), run.recipe.nets[name].arch_name
+    net = LazyNet(lambda: load_net(net_path), arch, run.record.nets[name].int8, net_id=net_id)
+    encoder = Encoder(net, run.recipe.views, run.record.dtype_of(name))
     job = digest(split.fingerprint(), len(rows))
     missing, job_size = dist.run_on_main(lambda: _plan(encoder, folder, rows, job))
     if len(missing) == 0:

@@ -240,6 +240,9 @@ def test_another_backbone_gets_its_own_blocks_and_only_the_tables_heads(project)
     assert all(row["block"].startswith("test_resnet") and not row["paper_top1"] for row in done)
     assert done[0]["departures"].count("orthogonal") == 1
     assert [len(run.fitted_heads()) for run in Workspace().runs()] == [12, 12]
+    run = Workspace().runs()[0]
+    fitted = len(set(run.heads_of("fuse")) & set(run.fitted_heads()))
+    assert f"fuse has fitted {fitted} of {len(run.heads_of('fuse'))}" in project.ok("status").stdout
     assert Workspace().current() == (None, None)
 
 
