@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from pipeline.nets.caffe.graph import Graph, Node, stopped_gradients
-from pipeline.nets.caffe.layers import Affine, BatchNorm, Pooling
+from pipeline.nets.caffe.layers import Affine, BatchNorm
 
 # These make a new tensor, and do not need it to compute their gradients.
 _OVERWRITABLE = {"Convolution", "InnerProduct", "BatchNorm", "Scale", "Eltwise", "Concat", "Axpy"}
@@ -78,8 +78,6 @@ class Program:
             for node in graph.needed_for(outputs.values())
         ]
         self._scale_in_batch_norm(root)
-        self._one_relu_after_concat(root)
-        self._pool_before_relu(root)
         for before, step in self._sole_readers():
             relu = root.get_submodule(step.path)
             if before.kind in _OVERWRITABLE and isinstance(relu, nn.ReLU | nn.LeakyReLU):
@@ -150,16 +148,12 @@ class Program:
                 root.set_submodule(step.path, nn.Identity())
         self._note_last_uses()
 
-    def _read_once(self) -> dict[int, Step]:
-        """Map each value that is read only once to the step that makes it, and nothing else."""
+    def _sole_readers(self) -> list[tuple[Step, Step]]:
+        """The pairs of steps where only the second reads the result of the first."""
         uses = Counter(value for step in self.steps for value in step.inputs)
         uses.update(self.outputs.values())
         single = (step for step in self.steps if len(step.outputs) == 1)
-        return {step.outputs[0]: step for step in single if uses[step.outputs[0]] == 1}
-
-    def _sole_readers(self) -> list[tuple[Step, Step]]:
-        """The pairs of steps where only the second reads the result of the first."""
-        makers = self._read_once()
+        makers = {step.outputs[0]: step for step in single if uses[step.outputs[0]] == 1}
         return [
             (makers[step.inputs[0]], step)
             for step in self.steps
@@ -176,29 +170,6 @@ class Program:
             if is_pair and weight is not None and len(weight) == norm.num_features:
                 before.scale, before.outputs = step.path, step.outputs
                 self.steps.remove(step)
-
-    def _one_relu_after_concat(self, root: nn.Module) -> None:
-        """Replace a ReLU on each branch of a Concat by one after it, which saves calls."""
-        makers = self._read_once()
-        for concat in [step for step in self.steps if step.kind == "Concat"]:
-            relus = [makers[value] for value in concat.inputs if value in makers]
-            if len(relus) == len(concat.inputs) and all(
-                type(root.get_submodule(relu.path)) is nn.ReLU and not relu.detached
-                for relu in relus
-            ):
-                self.steps = [step for step in self.steps if step not in relus]
-                kept, concat.inputs = relus[0], [relu.inputs[0] for relu in relus]
-                kept.outputs, concat.outputs = concat.outputs, kept.outputs
-                kept.inputs = list(concat.outputs)
-                self.steps.insert(self.steps.index(concat) + 1, kept)
-
-    def _pool_before_relu(self, root: nn.Module) -> None:
-        """Swap a ReLU with the max pooling after it: they commute, and the map is then smaller."""
-        for before, step in self._sole_readers():
-            relu, pool = root.get_submodule(before.path), root.get_submodule(step.path)
-            if type(relu) is nn.ReLU and isinstance(pool, Pooling) and not pool.average:
-                before.path, step.path = step.path, before.path
-                before.kind, step.kind = step.kind, before.kind
 
     def _note_last_uses(self) -> None:
         later = set(self.outputs.values())
