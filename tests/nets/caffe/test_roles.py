@@ -121,9 +121,14 @@ def test_a_nets_own_rectified_classifier_takes_the_probe(caffe):
     assert run(caffe, "own.toml")[1]["scene"] > 90
 
 
-def test_a_fine_tune_that_ends_below_its_start_is_not_kept(caffe):
-    ruinous = ("solver.type=SGD", "solver.base_lr=1", "solver.weight_decay=0.99", "solver.warmup=0")
-    result, top1 = run(caffe, "stages.toml", *ruinous, "solver.lr_policy=fixed")
+def test_a_fine_tune_that_ends_below_its_start_is_not_kept(caffe, monkeypatch):
+    def ruinous(job):  # no rate does this: a probe tells the tints apart from any live layer
+        for parameter in job.objective.parameters():
+            torch.nn.init.zeros_(parameter)
+        return []
+
+    monkeypatch.setattr("pipeline.experiments.steps.finetune.train", ruinous)
+    result, top1 = run(caffe, "stages.toml")
     assert "keeps its starting weights" in result.stderr
     assert top1["s3"] == 100
 
