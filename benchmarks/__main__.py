@@ -122,12 +122,35 @@ def variants(rounds: int) -> None:
 def finetune(rounds: int) -> None:
     """Time fine-tuning GoogLeNet, over `rounds`."""
     contestants = [
-        *_with_torch("torch_finetune", _photos(64), 1),
+        *_with_torch("torch_finetune", "googlenet", _photos(64), 1),
         Contestant("Caffe", "caffe_peer:finetune", (LAYERS, 1), CAFFE),
-        Contestant("Ours", "ours:finetune", (_photos(64), LONGER)),
+        Contestant("Ours", "ours:finetune", ("gms2f", _photos(64), LONGER)),
         Contestant(CEILING, "ours:ceiling", (inputs.frozen_recipe(FOLDER, "googlenet"), 3)),
     ]
     race("Fine-tuning GoogLeNet at batch 20", "Images", contestants, rounds)
+
+
+def prototxt(rounds: int) -> None:
+    """Time extraction and fine-tuning of the Caffe net that PROTOTXT names, over `rounds`."""
+    if not (arch := os.environ.get("PROTOTXT")):
+        print("\nPROTOTXT names no Caffe net: not run.")
+        return
+    arch, recipe = str(Path(arch).resolve()), FOLDER / "finetune.toml"
+    contestants = [
+        *_with_torch("torch_extract", arch, _photos(128)),
+        Contestant("Ours", "ours:extract", (inputs.frozen_recipe(FOLDER, arch), _photos(256), 0)),
+    ]
+    race(f"JPEG files to HDF5: {Path(arch).name}", "Images", contestants, rounds)
+    recipe.write_text(
+        f'nets.scene = {{ arch = "{arch}", weights = "scratch", solver = '
+        "{ base_lr = 1, batch_size = 20, max_iter = 1, momentum = 0.9, weight_decay = 5e-4 } }\n"
+        'heads.scene = { kind = "product", inputs = ["scene.logits"] }\n'
+    )
+    contestants = [
+        *_with_torch("torch_finetune", arch, _photos(64), LONGER),
+        Contestant("Ours", "ours:finetune", (recipe, _photos(64), LONGER)),
+    ]
+    race(f"Fine-tuning {Path(arch).name} at batch 20", "Images", contestants, rounds)
 
 
 def svm(rounds: int) -> None:
@@ -176,10 +199,8 @@ def startup(rounds: int) -> None:
         print(f"| `pipeline {word}` | {statistics.median(times):.2f} |")
 
 
-PARTS = {
-    f.__name__: f
-    for f in (tagging, extraction, nets, variants, finetune, svm, predict, scaling, startup)
-}
+NET_PARTS = (tagging, extraction, nets, variants, finetune, prototxt)
+PARTS = {f.__name__: f for f in (*NET_PARTS, svm, predict, scaling, startup)}
 
 
 @click.command(help=__doc__)

@@ -34,7 +34,7 @@ def photos(folder: Path, count: int, size: tuple[int, int] = (500, 375)) -> Path
 def frozen_recipe(folder: Path, arch: str, views: str = "resize = 256") -> Path:
     """Write a recipe into `folder` for the untrained net `arch` with these `views`."""
     output = "feature3" if arch == "googlenet" else "feature"
-    path = folder / f"{arch}.toml"
+    path = folder / f"{Path(arch).stem}.toml"
     path.write_text(
         f"views = {{ {views} }}\n"
         f'nets.net = {{ arch = "{arch}", weights = "scratch" }}\n'

@@ -97,9 +97,9 @@ def ceiling(recipe_file, passes=1):
     )
 
 
-def finetune(folder, steps):
-    """`steps` of G-MS2F's fine-tuning on the images in `folder`."""
-    recipe = load_recipe("gms2f", sets=[f"solver.max_iter={steps}", "solver.base_lr=1e-9"])
+def finetune(recipe_file, folder, steps):
+    """`steps` of a recipe's fine-tuning on the images in `folder`."""
+    recipe = load_recipe(recipe_file, sets=[f"solver.max_iter={steps}", "solver.base_lr=1e-9"])
     spec, split = recipe.nets["scene"], prepare_split(folder, None, 1, recipe)
     net, dtype = load_pretrained(spec, None, 224, split.classes), best_dtype(DEVICE)
     job = Training(

@@ -13,14 +13,15 @@ def _model(arch):
     import timm
     import torch
 
-    if arch != "googlenet":
+    if arch != "googlenet" and not arch.endswith(".prototxt"):
         size = {"img_size": 224} if arch.startswith("vit") else {}
         return timm.create_model(arch, num_classes=0, **size).eval()
     from pipeline.config.schema import NetSpec
     from pipeline.nets.factory import load_pretrained
 
     net = load_pretrained(NetSpec(arch=arch), None, 224, range(205))
-    net.pool1.norm1 = net.conv2.norm2 = torch.nn.LocalResponseNorm(5, 1e-4, 0.75, 1)  # torch's own
+    if arch == "googlenet":  # with torch's own layer
+        net.pool1.norm1 = net.conv2.norm2 = torch.nn.LocalResponseNorm(5, 1e-4, 0.75, 1)
     return net.eval()
 
 
@@ -34,7 +35,7 @@ def _torch_forward(arch, tuned):
     def forward(batch):
         with torch.inference_mode(), torch.autocast("cpu", enabled=tuned == "tuned"):
             outputs = model(batch.contiguous(memory_format=layout))
-        return (outputs["feature3"] if arch == "googlenet" else outputs).float()
+        return (outputs if torch.is_tensor(outputs) else next(iter(outputs.values()))).float()
 
     return forward
 
@@ -134,14 +135,14 @@ def torch_predict(folder):
     return lambda: (sum(len(forward(batch)) for batch in _batches(folder, transform, 32)), "")
 
 
-def torch_finetune(folder, steps, tuned):
-    """`steps` of fine-tuning GoogLeNet at batch 20 on the images in `folder`."""
+def torch_finetune(arch, folder, steps, tuned):
+    """`steps` of fine-tuning the Caffe net `arch` at batch 20 on the images in `folder`."""
     import torch
     from torchvision import datasets
     from torchvision import transforms as T
 
     layout = torch.channels_last if tuned == "tuned" else torch.contiguous_format
-    net = _model("googlenet").train().to(memory_format=layout)
+    net = _model(arch).train().to(memory_format=layout)
     optimizer = torch.optim.SGD(net.parameters(), 1e-9, momentum=0.9, weight_decay=5e-4)
     augment = [T.Resize((256, 256)), T.RandomCrop(224), T.RandomHorizontalFlip(), T.ToTensor()]
     images = datasets.ImageFolder(Path(folder) / "train", T.Compose(augment))
@@ -152,10 +153,9 @@ def torch_finetune(folder, steps, tuned):
             optimizer.zero_grad()
             with torch.autocast("cpu", enabled=tuned == "tuned"):
                 outputs = net(batch.contiguous(memory_format=layout))
-                losses = [
-                    torch.nn.functional.cross_entropy(outputs[f"logits{n}"], labels) for n in "123"
-                ]
-            (0.3 * losses[0] + 0.3 * losses[1] + losses[2]).backward()
+                logits = [value for name, value in outputs.items() if name.startswith("logits")]
+                loss = sum(torch.nn.functional.cross_entropy(each, labels) for each in logits)
+            loss.backward()
             optimizer.step()
         return len(sampler), ""
 
