@@ -69,7 +69,7 @@ class Views(Settings):
 
     resize: Annotated[int, Field(ge=16, le=2048)] = 256
     crop: Annotated[int, Field(ge=16)] = 224
-    fit: Literal["warp", "centre"] = "warp"
+    fit: Literal["warp", "fold", "centre"] = "warp"
     filter: Literal["bilinear", "bicubic", "caffe"] = "bilinear"
     count: Literal[1, 2, 10] = 1
     dense: bool = False

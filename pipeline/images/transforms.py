@@ -8,6 +8,8 @@ from PIL import Image
 from pipeline.config.schema import NetSpec, Views
 from pipeline.images.decode import ImageSource, open_image
 
+FOLDED_FROM = 3  # a longer side over a shorter; phones' screenshots and cinema frames stay under it
+
 
 def read_resized(source: ImageSource, views: Views, strict: bool = True) -> np.ndarray:
     """`source`, decoded as by `decode_for` and resized: uint8 [resize, resize, 3]."""
@@ -30,7 +32,7 @@ def decode_for(source: ImageSource, views: Views, strict: bool = True) -> Image.
 
 def resize(image: Image.Image, views: Views) -> np.ndarray:
     """An RGB `image` with the fit and filter of `views`: uint8 [resize, resize, 3]."""
-    side = views.resize
+    side, image = views.resize, _folded(image) if views.fit == "fold" else image
     box = (0.0, 0.0, float(image.width), float(image.height))
     if views.fit == "centre":
         left, top = ((length - min(image.size)) / 2 for length in image.size)
@@ -42,6 +44,15 @@ def resize(image: Image.Image, views: Views) -> np.ndarray:
     else:
         resized = image.resize((side, side), Image.Resampling[views.filter.upper()], box)
     return np.asarray(resized)
+
+
+def _folded(image: Image.Image) -> Image.Image:
+    """A long `image` as two halves that share their long side: its middle, and its two ends."""
+    if max(image.size) < FOLDED_FROM * max(2, min(image.size)):
+        return image
+    along, quarter = int(image.width > image.height), max(image.size) // 4
+    start, middle, end, _ = np.split(np.asarray(image), quarter * np.array([1, 3, 4]), along)
+    return Image.fromarray(np.concatenate([middle, np.concatenate([end, start], along)], 1 - along))
 
 
 def corners(views: Views) -> list[tuple[int, int]]:

@@ -5,6 +5,7 @@ import threading
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import onnx
 import torch
@@ -102,7 +103,7 @@ class _StandIn(nn.Module):
         return dict(zip(self.widths, by_view, strict=True))
 
 
-def _put_in_int8_nets(model: ModelProto, multi_crops: nn.ModuleList) -> None:
+def _put_in_int8_nets(model: ModelProto, multi_crops: Any) -> None:
     graph, nodes = model.graph, []
     for node in graph.node:
         if node.domain != STAND_INS:

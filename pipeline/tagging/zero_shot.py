@@ -22,7 +22,7 @@ from pipeline.tagging.predictor import Predictor, several
 
 # As in the recipe frozen-siglip, so that the two share their features.
 SIGLIP = NetSpec(arch="google/siglip2-base-patch16-224")
-VIEWS = Views(resize=224, crop=224, filter="bicubic", colour_profiles=True)
+VIEWS = Views(resize=224, crop=224, fit="fold", filter="bicubic", colour_profiles=True)
 MOST_LABELS = 5000
 
 

@@ -5,9 +5,11 @@ from itertools import product
 
 import numpy as np
 import pytest
+from PIL import Image
 
 from pipeline.config.schema import NetSpec, Views
-from pipeline.images.transforms import random_view
+from pipeline.encoding import features_key
+from pipeline.images.transforms import random_view, resize
 
 CROPS = 2000
 
@@ -59,3 +61,17 @@ def test_rescaling_takes_a_uniform_share_of_the_area_at_an_aspect_up_to_four_thi
     for axis in places.T:
         assert np.quantile(axis, [0, 0.25, 0.75, 1]) == pytest.approx([0, 0.25, 0.75, 1], abs=0.06)
     assert mirrored.mean() == pytest.approx(0.5, abs=0.04)
+
+
+@pytest.mark.parametrize("is_tall", [False, True])
+def test_a_panorama_is_folded_with_its_middle_whole(is_tall):
+    views = Views(resize=32, crop=32, fit="fold")
+    turned = (lambda x: x.swapaxes(0, 1)) if is_tall else (lambda x: x)
+    quarters = np.broadcast_to(np.repeat(np.uint8([10, 20, 30, 40]), 16)[:, None], (16, 64, 3))
+    folded = turned(resize(Image.fromarray(turned(quarters)), views))
+    assert folded[::16, ::16, 0].tolist() == [[20, 30], [40, 10]]
+    assert resize(Image.new("RGB", (3, 1)), views).shape == (32, 32, 3)
+
+    wide, warp = Image.fromarray(turned(quarters[:, :47])), Views(resize=32, crop=32)
+    assert np.array_equal(resize(wide, views), resize(wide, warp))
+    assert features_key("net", views, "int8") == features_key("net", warp, "int8")

@@ -44,9 +44,9 @@ class Transformer:
 
     def write(self, crops: str) -> dict[str, str]:
         """uint8 `crops` [n, size, size, 3] to the net's outputs."""
-        g, x, total, sizes = self.g, self.embed(crops), len(self.positions), None
-        blocks: Any = smoothed(self.net, self.blocks(), self.readers)
-        for index, (block, following) in enumerate(pairwise(chain(blocks, [None]))):
+        g, x, total, sizes = self.g, self.embed(crops), len(self.positions), ""
+        blocks: Any = chain(smoothed(self.net, self.blocks(), self.readers), [None])
+        for index, (block, following) in enumerate(pairwise(blocks)):
             x, attention = self.attend(x, block, sizes)
             if count := round(MERGES[self.net.config.arch].get(index, 0) * total):
                 # The attention that each token receives. ONNX Runtime's own sum is far slower.
@@ -74,7 +74,7 @@ class Transformer:
             x = g.Pad(x, [1, 0, 0, 0, 0, 0])
         return g.Add(x, self.positions[:, None])
 
-    def attend(self, x: str, block: Block, sizes: str | None) -> tuple[str, str]:
+    def attend(self, x: str, block: Block, sizes: str) -> tuple[str, str]:
         """The tokens `x` after the attention of `block`, and that: [n, heads, tokens, tokens]."""
         g, factor = self.g, (len(block.proj.weight) / self.heads) ** -0.5
         to_query, to_key, to_value = block.qkv.weight.chunk(3)
