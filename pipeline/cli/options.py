@@ -113,16 +113,3 @@ def open_run(name: str | None) -> "Run":
     run = Workspace().open(name)
     log(f"Run: {run.name}")
     return run
-
-
-def open_model_run(name: str | None) -> "Run":
-    """Open a run to use its model. A changed dataset gets a warning, and is not refused."""
-    from pipeline.experiments.dataset import looks_changed
-
-    run = open_run(name)
-    if run.is_ready and looks_changed(run):
-        log(
-            "The dataset's files were touched after this model was trained. The model is used as "
-            f"it is. To bring it up to date: {run.record.request.command('run')}"
-        )
-    return run

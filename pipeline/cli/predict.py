@@ -13,7 +13,7 @@ from pipeline.cli.options import (
     head_option,
     labels_option,
     model_option,
-    open_model_run,
+    open_run,
     precision_option,
     repairing,
     run_option,
@@ -35,8 +35,19 @@ no_store_option = click.option(
 
 
 def as_paths(_context: object, _parameter: object, given: tuple[str, ...]) -> Paths:
-    """The arguments `given` as Paths, but for addresses, which a Path would change."""
-    return tuple(each if is_address(each) else Path(each) for each in given)
+    """The arguments `given` as Paths, but for addresses, which a Path would change.
+
+    It stops if none exists. A missing file among others only gets an error row.
+    """
+    paths = tuple(each if is_address(each) else Path(each) for each in given)
+    if paths and "RANK" in os.environ and os.environ.get("WORLD_SIZE", "1") != "1":
+        raise click.UsageError(
+            "Under torchrun each process would take every image: run the command once, which "
+            "uses every core, or give --cluster for several machines."
+        )
+    if paths and not any(is_address(path) or os.path.lexists(path) for path in paths):
+        raise click.UsageError(f"There is no file or folder {paths[0]}.")
+    return paths
 
 
 paths_argument = click.argument(
@@ -71,6 +82,7 @@ def _trained(
     onnx: bool = False,
 ) -> "Predictor | None":
     """The exported model or the run that the options name, or else the current run, if any."""
+    from pipeline.experiments.dataset import looks_changed
     from pipeline.experiments.workspace import Workspace
 
     if sum(map(bool, (model, run_name or head, siglip))) > 1:
@@ -83,7 +95,12 @@ def _trained(
         return pipeline.Predictor.load(model, float32, lazy=True)
     if siglip or not (run_name or head or Workspace().current()[0]):
         return None
-    run = open_model_run(run_name)
+    run = open_run(run_name)
+    if run.is_ready and looks_changed(run):
+        log(
+            "The dataset's files were touched after this model was trained. The model is used as "
+            f"it is. To bring it up to date: {run.record.request.command('run')}"
+        )
     log(f"Head: {run.require_head(head)}")
     return pipeline.Predictor.from_run(run, head, float32, lazy=True)
 
@@ -116,9 +133,8 @@ def choose_predictor(
 
 def extract_photos(paths: Paths, out: Path | None, float32: bool, **source: Any) -> None:
     """Store the features that `predict` would need for `paths`, given the same `source`."""
-    require_present(paths)
     trained = _trained(float32=float32, onnx=not out, **source)
-    from pipeline.heads.ood import embedding_inputs
+    from pipeline.heads.calibration import embedding_inputs
     from pipeline.tagging import photo_features, zero_shot
     from pipeline.tagging.search import FEATURE
 
@@ -138,17 +154,6 @@ def refuse_cluster() -> None:
     source = click.get_current_context().find_root().get_parameter_source("cluster")
     if source is click.core.ParameterSource.COMMANDLINE:
         raise click.UsageError("--cluster is for predict, search and extract-features PATH.")
-
-
-def require_present(paths: Paths) -> None:
-    """Stop if none of `paths` exists. A missing file among others only gets an error row."""
-    if "RANK" in os.environ and os.environ.get("WORLD_SIZE", "1") != "1":
-        raise click.UsageError(
-            "Under torchrun each process would take every image: run the command once, which "
-            "uses every core, or give --cluster for several machines."
-        )
-    if not any(is_address(path) or os.path.lexists(path) for path in paths):
-        raise click.UsageError(f"There is no file or folder {paths[0]}.")
 
 
 @click.command()
@@ -181,7 +186,6 @@ def predict(paths: Paths, no_store: bool, **options: Any) -> None:
     """
     keys = ("out", "top_k", "precision", "xmp", "sort_into", "replace_keywords")
     outputs = {key: options.pop(key) for key in keys}
-    require_present(paths)
     if options["closed_set"] and outputs["precision"]:
         raise click.UsageError('--precision needs the answer "unknown": leave --closed-set out.')
     if outputs["replace_keywords"] and not (outputs["xmp"] or outputs["sort_into"]):
@@ -211,7 +215,6 @@ def search(paths: Paths, no_store: bool, **options: Any) -> None:
     text, like = (options["text"] or "").strip(), options["like"]
     if bool(text) == bool(like):
         raise click.UsageError("Give either --text PHRASE or --like IMAGE.")
-    require_present(paths)
     from pipeline.store.cache import read_only_cache
     from pipeline.tagging import inputs, search, zero_shot
 
@@ -233,7 +236,6 @@ def search(paths: Paths, no_store: bool, **options: Any) -> None:
 @repairing
 def cam(paths: tuple[Path, ...], out: Path, label: str | None, **source: Any) -> None:
     """Draw class activation maps over images."""
-    require_present(paths)
     predictor, _ = choose_predictor(**source)
     from pipeline.tagging.activation_maps import draw_maps
 

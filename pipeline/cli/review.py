@@ -6,7 +6,7 @@ from pathlib import Path
 import click
 
 from pipeline.cli.options import Output, float32_option, siglip_option, tags_option
-from pipeline.cli.predict import label_names, paths_argument, require_present, tag_names
+from pipeline.cli.predict import label_names, paths_argument, tag_names
 from pipeline.runtime.console import log
 from pipeline.runtime.threads import share_one_heap
 
@@ -47,7 +47,6 @@ def review(
 
     The page's address goes to stdout. Each decision is saved at once; end with Ctrl-C.
     """
-    require_present(paths)
     names, tag_list = [] if labels is None else label_names(labels), tag_names(tags)
     share_one_heap()
     import webbrowser

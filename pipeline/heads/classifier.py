@@ -14,9 +14,16 @@ from torch import Tensor, nn
 from pipeline.config.registry import HEADS
 from pipeline.config.schema import HeadSpec
 from pipeline.heads.base import Features, Head, resolve_head
-from pipeline.heads.calibration import FEWEST_RANDOM, fit_temperature, least_score, precision_bounds
+from pipeline.heads.calibration import (
+    FEWEST_RANDOM,
+    OODScore,
+    embedding_inputs,
+    fit_ood_score,
+    fit_temperature,
+    least_score,
+    precision_bounds,
+)
 from pipeline.heads.detectors import Detector, Rejector, TagHead
-from pipeline.heads.ood import OODScore, embedding_inputs, fit_ood_score
 from pipeline.heads.precision import Guesses, JobModel, describe, lowest_chance
 from pipeline.heads.table import FeatureTable, FitData
 from pipeline.runtime.device import seeded

@@ -18,8 +18,8 @@ from pipeline.config.schema import HeadSettings, Recipe
 from pipeline.datasets.split import Samples
 from pipeline.datasets.splitting import fold_numbers
 from pipeline.heads.base import Head, resolve_head
+from pipeline.heads.calibration import embedding_inputs
 from pipeline.heads.discriminant import DiscriminantHead
-from pipeline.heads.ood import embedding_inputs
 from pipeline.heads.table import FeatureTable, FitData
 
 FOLDS = 5
@@ -73,6 +73,12 @@ class LabelCheck:
     def probability(self, row: int) -> float:
         """The probability that the label of `row` is wrong."""
         return float(expit(self.log_odds[row]))
+
+    def likely_wrong(self, labels: np.ndarray, among: np.ndarray) -> np.ndarray:
+        """The rows `among` (bool [rows]) whose `labels` are likely wrong, the likeliest first."""
+        is_listed = (expit(self.log_odds) >= LISTED_FROM) & (self.suggestions != labels)
+        listed = np.flatnonzero(is_listed & among)
+        return listed[np.argsort(-self.log_odds[listed], kind="stable")]
 
     def placed(self, positions: np.ndarray, n_rows: int) -> "LabelCheck":
         """Spread this check over `n_rows` rows: it covers `positions`, and no others."""
@@ -175,9 +181,5 @@ def find_problems(rows: Samples, check: LabelCheck) -> Findings:
     groups = sorted(members.values(), key=len, reverse=True)
     conflicts = [group for group in groups if len(set(rows.labels[group])) > 1]
     copies = [group for group in groups if len(set(rows.labels[group])) == 1]
-
-    is_listed = (expit(check.log_odds) >= LISTED_FROM) & (check.suggestions != rows.labels)
-    is_listed[[row for group in conflicts for row in group]] = False
-    listed = np.flatnonzero(is_listed)
-    worst_first = listed[np.argsort(-check.log_odds[listed], kind="stable")]
-    return Findings(conflicts, worst_first.tolist(), copies)
+    agrees = ~np.isin(np.arange(len(rows)), [row for group in conflicts for row in group])
+    return Findings(conflicts, check.likely_wrong(rows.labels, agrees).tolist(), copies)

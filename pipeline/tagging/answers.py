@@ -39,82 +39,57 @@ class Prediction:
     source: str | None = None
 
 
-@dataclass(frozen=True)
 class PredictionArrays:
-    """Many images' predictions as arrays, which take far less memory than `Prediction`s.
+    """A batch's predictions by row, kept as arrays, which take far less memory than `Prediction`s.
 
-    Attributes:
-        best: int32 [images, k], the best classes in order.
-        scores: float32 [images, k], their probabilities.
-        accepted: bool [images], false for "unknown".
-        familiar: int8 [images], 1 or 0, or -1 if the model cannot tell.
-        abstained: bool [images], true where a precision withheld the class or a tag.
-        tag_scores: float32 [images, tags].
-        has_tags: bool [images, tags].
+    Args:
+        outputs: "probabilities", "familiar" and "tag_scores", or those that the model has.
+        classes, tags: the model's names.
+        top_k: how many of the best classes to list.
+        rejects: whether an unfamiliar image is "unknown".
+        is_sure: bool [images], false where the class is withheld for a precision.
+        tag_thresholds: the least score of each tag.
     """
 
-    best: np.ndarray
-    scores: np.ndarray
-    accepted: np.ndarray
-    familiar: np.ndarray
-    abstained: np.ndarray
-    tag_scores: np.ndarray
-    has_tags: np.ndarray
-
-    @classmethod
-    def of(
-        cls,
+    def __init__(
+        self,
         outputs: Mapping[str, np.ndarray],
-        top_k: int = 1,
-        rejects: bool = False,
-        is_sure: np.ndarray | None = None,
-        tag_thresholds: np.ndarray | float = 0.5,
-    ) -> "PredictionArrays":
-        """The answers for a batch.
-
-        Args:
-            outputs: "probabilities", "familiar" and "tag_scores", or those that the model has.
-            top_k: how many of the best classes to list.
-            rejects: whether an unfamiliar image is "unknown".
-            is_sure: bool [images], false where the class is withheld for a precision.
-            tag_thresholds: the least score of each tag.
-        """
+        classes: Sequence[str],
+        tags: Sequence[str],
+        top_k: int,
+        rejects: bool,
+        is_sure: np.ndarray | None,
+        tag_thresholds: np.ndarray,
+    ) -> None:
         none = np.empty((len(next(iter(outputs.values()))), 0), np.float32)
-        probabilities, tag_scores = (
-            outputs.get(key, none) for key in ("probabilities", "tag_scores")
-        )
+        probabilities = outputs.get("probabilities", none)
         if top_k == 1 and probabilities.size:
             best = probabilities.argmax(1)[:, None]
         else:
             best = np.argsort(-probabilities, axis=1, kind="stable")[:, :top_k]
-        familiar = outputs.get("familiar", np.full(len(none), -1)).astype(np.int8)
-        fits, has_tags = (familiar != 0) | (not rejects), tag_scores >= tag_thresholds
-        accepted = fits if is_sure is None else fits & is_sure
-        abstained = (fits & ~accepted) | ((tag_scores >= 0.5) & ~has_tags).any(1)
-        scores = np.take_along_axis(probabilities, best, 1)
-        return cls(
-            best.astype(np.int32), scores, accepted, familiar, abstained, tag_scores, has_tags
-        )
+        self._classes, self._best = classes, best.astype(np.int32)
+        self._scores = np.take_along_axis(probabilities, best, 1)
+        self._tags, self._tag_scores = tags, outputs.get("tag_scores", none)
+        self._has_tags = self._tag_scores >= tag_thresholds
+        # It is -1 if the model cannot tell.
+        self._familiar = outputs.get("familiar", np.full(len(none), -1)).astype(np.int8)
+        fits = (self._familiar != 0) | (not rejects)
+        self._accepted = fits if is_sure is None else fits & is_sure
+        withholds_tag = ((self._tag_scores >= 0.5) & ~self._has_tags).any(1)
+        self._abstained = (fits & ~self._accepted) | withholds_tag
 
-    @classmethod
-    def joined(cls, parts: Sequence["PredictionArrays"]) -> "PredictionArrays":
-        """All of `parts`, in order."""
-        columns = ([getattr(part, name) for part in parts] for name in cls.__dataclass_fields__)
-        return cls(*(np.concatenate(column or [[]]) for column in columns))
-
-    def row(self, row: int, classes: Sequence[str], tags: Sequence[str] = ()) -> Prediction:
-        """The prediction in `row`, with the names `classes` and `tags`."""
-        scores, tag_scores = self.scores[row].tolist(), self.tag_scores[row].tolist()
+    def __getitem__(self, row: int) -> Prediction:
+        scores, tag_scores = self._scores[row].tolist(), self._tag_scores[row].tolist()
         if not 0 <= (scores or tag_scores)[0] <= 1:
             return Prediction(error="the model's scores are not finite")
-        top = tuple(zip((classes[n] for n in self.best[row].tolist()), scores, strict=True))
+        top = tuple(zip((self._classes[n] for n in self._best[row].tolist()), scores, strict=True))
         label, confidence = top[0] if top else ("", None)
         return Prediction(
-            label if self.accepted[row] else UNKNOWN,
+            label if self._accepted[row] else UNKNOWN,
             confidence,
             top,
-            None if self.familiar[row] < 0 else bool(self.familiar[row]),
-            tags=tuple(compress(tags, self.has_tags[row].tolist())),
-            tag_scores=dict(zip(tags, tag_scores, strict=True)),
-            source=ABSTAINED if self.abstained[row] else "model",
+            None if self._familiar[row] < 0 else bool(self._familiar[row]),
+            tags=tuple(compress(self._tags, self._has_tags[row].tolist())),
+            tag_scores=dict(zip(self._tags, tag_scores, strict=True)),
+            source=ABSTAINED if self._abstained[row] else "model",
         )

@@ -1,6 +1,5 @@
 """`pipeline audit`: the wrong labels and the copies in a dataset, worst first."""
 
-import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -31,8 +30,8 @@ from pipeline.heads.tagger import out_of_fold_tags
 from pipeline.nets.siglip_text import TextEncoder
 from pipeline.runtime.console import log
 from pipeline.runtime.errors import UserError, examples
-from pipeline.tagging.inputs import expand
-from pipeline.tagging.output import OutputPaths, claim_for_listing
+from pipeline.tagging.inputs import expand, from_working_directory
+from pipeline.tagging.output import OutputPaths, claim
 from pipeline.tagging.photo_features import report_unreadable, store_images
 
 COLUMNS = ("path", "problem", "label", "suggestion", "score")
@@ -62,7 +61,7 @@ def audit(
             "use a frozen recipe, such as frozen-siglip or frozen-fast."
         )
     _check_size(dataset, training_size(dataset) or 0)
-    with claim_for_listing(out) as write:
+    with claim(out, "audit") as output:
         split = _load(dataset, root, split_number, bool(recipe.taggers))
         split = _lone_class_as_tag(split) if len(split.classes) == 1 else split
         rows = split.all_rows
@@ -72,13 +71,11 @@ def audit(
         if left_out := [f"{path} ({reason})" for path, reason in split.unreadable.items()]:
             log(f"Left out {len(left_out)} file(s) or folder(s): {examples(left_out)}.")
 
-        files = _from_working_directory(split.files(rows))
+        files = from_working_directory(split.files(rows))
         check, doubts = _check_labels(recipe, files, rows, split)
         findings = find_problems(rows, check)
-        paths = OutputPaths(out or Path())
-        table = list(_table(findings, check, doubts, split, files, paths))
-        lines = [csv_line(row).encode(errors="replace") for row in (COLUMNS, *table)]
-        write(lines)
+        table = list(_table(findings, check, doubts, split, files, output.paths))
+        output.write(csv_line(row).encode(errors="replace") for row in (COLUMNS, *table))
     _summarise(Counter(problem for _, problem, *_ in table), check, rows, split.classes)
 
 
@@ -109,12 +106,6 @@ def _check_size(dataset: str, n_images: int) -> None:
             f"{dataset} has over {MAX_SEARCHED:,} images, which is the most that audit checks: "
             "list a part of them in a CSV of path,label."
         )
-
-
-def _from_working_directory(files: Sequence[Path]) -> list[str]:
-    """Files below the working directory get relative paths, and the others stay absolute."""
-    here = f"{Path.cwd()}{os.sep}"
-    return [str(file).removeprefix(here) for file in files]
 
 
 def _check_labels(

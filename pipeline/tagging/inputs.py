@@ -42,6 +42,12 @@ def expand(paths: Sequence[str | Path]) -> list[str]:
     return gather(paths, files_only=True).files
 
 
+def from_working_directory(files: Sequence[Path]) -> list[str]:
+    """Files below the working directory get relative paths, and the others stay absolute."""
+    here = f"{Path.cwd()}{os.sep}"
+    return [str(file).removeprefix(here) for file in files]
+
+
 def gather(paths: Sequence[str | Path], files_only: bool = False) -> Inputs:
     """Each row of the tables that have other columns, and the other images that `paths` name, once.
 
@@ -71,6 +77,7 @@ def gather(paths: Sequence[str | Path], files_only: bool = False) -> Inputs:
                 raise url_error(path)
             parent, name = os.path.split(path)
             files.setdefault((real_folder(parent), name), path)
+    del walker.passed_over.suffixes[".xmp"]  # a sidecar is part of its image
     notes = walker.passed_over.notes()
     if not files:
         named = ", ".join(without_credentials(str(path)) for path in paths)

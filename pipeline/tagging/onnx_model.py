@@ -67,6 +67,7 @@ class OnnxModel:
             is_sure = None
             if least is not None:
                 is_sure = (flat["probabilities"].max(1) >= least) & (flat["familiar"] > 0)
-            return PredictionArrays.of(flat, top_k, self.rejects_unfamiliar, is_sure, of_tags)
+            rejects = self.rejects_unfamiliar
+            return PredictionArrays(flat, self.classes, self.tags, top_k, rejects, is_sure, of_tags)
 
         return score

@@ -13,8 +13,8 @@ import os
 import re
 import sys
 from collections import Counter, UserString
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from functools import cache
 from itertools import islice
 from pathlib import Path
@@ -172,65 +172,72 @@ class OutputPaths:
 
 
 class Output:
-    """The file `path` of `--out`. Raises NotOurs unless its record matches its content.
+    """The file `path` that `command` writes, or else stdout.
+
+    Raises NotOurs unless the file's record matches its content, and is of the same command.
 
     Attributes:
+        paths: how it names files.
         entries: its rows now.
         presence: the `Presence.record` of their folders.
     """
 
-    def __init__(self, path: Path) -> None:
-        self.path, self._digest = path, _digest(path)
-        self._record_path, self._journal_path = _hidden(path, "json"), _hidden(path, "journal")
-        record: Info = {"digests": [None], "rows": []}
-        if self._digest and self._record_path.exists():
-            record = read_json(self._record_path, "output")
-        elif self._digest:
-            record = output_from_journal(self._journal_path, path)
-        if self._digest not in record["digests"]:
-            raise NotOurs(path)
+    def __init__(self, path: Path | None, command: str) -> None:
+        self.path, self.paths, self._command = path, OutputPaths(path or Path()), command
+        self._digest = _digest(path) if path else None
+        record: Info = {"rows": []}
+        if path and self._digest:
+            if _hidden(path, "json").exists():
+                record = read_json(_hidden(path, "json"), "output")
+            else:
+                record = output_from_journal(_hidden(path, "journal"), path)
+            # Earlier releases name no command, and only their `predict` recorded rows.
+            writer = record.get("command", "predict" if record["rows"] else command)
+            if self._digest not in record["digests"] or writer != command:
+                raise NotOurs(path)
         self.presence = record.get("presence", {})
         self.entries = [Entry(*row) for row in record["rows"]]
 
-    def write(self, lines: Iterable[bytes], entries: Sequence[Entry], presence: Info) -> None:
+    def write(
+        self, lines: Iterable[bytes], entries: Sequence[Entry] = (), presence: Info | None = None
+    ) -> None:
         """Replace the file by `lines`, and its record by `entries`, which `lines` may fill in."""
-        with replacing(self.path.resolve()) as scratch:
+        if (path := self.path) is None:
+            sys.stdout.buffer.writelines(lines)
+            sys.stdout.buffer.flush()
+            return
+        with replacing(path.resolve()) as scratch:
             with scratch.open("wb") as file:
                 file.writelines(lines)
-            if _digest(self.path) not in (self._digest, None):  # a job can take hours
-                raise NotOurs(self.path)
-            if self.path.exists():
-                scratch.chmod(self.path.stat().st_mode)
+            if _digest(path) not in (self._digest, None):  # a job can take hours
+                raise NotOurs(path)
+            if path.exists():
+                scratch.chmod(path.stat().st_mode)
             # The record goes first and allows both contents, so a kill between the two is harmless.
-            digests = [self._digest, _digest(scratch)]
-            record = {"digests": digests, "presence": presence, "rows": entries}
-            save_json(self._record_path, "output", record, indent=None)
-        self._journal_path.unlink(missing_ok=True)
+            record = {"command": self._command, "digests": [self._digest, _digest(scratch)]}
+            about = {"presence": presence or {}, "rows": entries}
+            save_json(_hidden(path, "json"), "output", record | about, indent=None)
+        _hidden(path, "journal").unlink(missing_ok=True)
 
 
 @contextmanager
-def claim(path: Path) -> Iterator[Output]:
-    """Lock and open the output `path`. Raises NotOurs for a file that must not be replaced."""
+def claim(path: Path | None, command: str) -> Iterator[Output]:
+    """Lock and open the `Output` of `command` at `path`."""
     # Checked first, so that no lock file is left beside a file of the user's.
-    if _digest(path) and not any(_hidden(path, end).exists() for end in ("json", "journal")):
+    if path and _digest(path) and not any(_hidden(path, e).exists() for e in ("json", "journal")):
         raise NotOurs(path)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with try_lock(_hidden(path, "lock"), f"writing {path}"):
-        for name in (path.name, f".{path.name}.json"):
-            sweep(path.parent, f".{glob.escape(name)}.*.tmp")
-        yield Output(path)
+    with sole_writer(path, "writing") if path else nullcontext():
+        yield Output(path, command)
 
 
 @contextmanager
-def claim_for_listing(path: Path | None) -> Iterator[Callable[[Iterable[bytes]], None]]:
-    """A function that writes lines to `path`, or else to stdout. A file of tags is refused."""
-    if path is None:
-        yield sys.stdout.buffer.writelines
-        return
-    with claim(path) as output:
-        if output.entries:
-            raise NotOurs(path)
-        yield lambda lines: output.write(lines, [], {})
+def sole_writer(path: Path, work: str) -> Iterator[None]:
+    """Lock `path` for `work`, and remove what killed writers left of it and its hidden files."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with try_lock(_hidden(path, "lock"), f"{work} {path}"):
+        for dots in (".", ".."):
+            sweep(path.parent, f"{dots}{glob.escape(path.name)}.*.tmp")
+        yield
 
 
 class Outcomes:

@@ -3,7 +3,6 @@
 import io
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -23,7 +22,7 @@ from pipeline.runtime.errors import UserError, examples
 from pipeline.store.hashes import as_image_hashes
 from pipeline.store.shared import SharedStore, store_size
 from pipeline.tagging.inputs import Inputs, gather
-from pipeline.tagging.output import OutputPaths, claim_for_listing, csv_tail, parquet_parts
+from pipeline.tagging.output import OutputPaths, claim, csv_tail, parquet_parts
 
 
 @dataclass(frozen=True)
@@ -107,13 +106,13 @@ def extract_photos(
     The features `names` go to the .parquet or .npy file `out`. The latter's rows go to stdout.
     """
     inputs = gather(paths)
-    with claim_for_listing(out) if out else nullcontext() as write:
+    with claim(out, "extract-features") as output:
         stored = store_images(encoders, inputs.files, cluster=cluster)
         if not (stored.is_kept or out):
             raise UserError("Features could not be stored: set PIPELINE_CACHE to another folder.")
         report_unreadable(stored, inputs.files)
-        if out and write:
-            write(_vector_file(out, inputs, stored, names))
+        if out:
+            output.write(_vector_file(out, inputs, stored, names))
     return f"{len(inputs.files)} file(s), {stored.computed} newly computed, in {store_size()}"
 
 

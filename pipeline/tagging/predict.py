@@ -1,10 +1,8 @@
 """`pipeline predict`: store the features that are missing, then score and write everything."""
 
 import os
-import sys
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -19,7 +17,7 @@ from pipeline.store.shared import store_size
 from pipeline.tagging.answers import UNKNOWN, Prediction
 from pipeline.tagging.inputs import NO_CELLS, Cells, Inputs, gather
 from pipeline.tagging.links import check_sort_folder, sort_into
-from pipeline.tagging.output import Entry, Output, OutputPaths, RowFormat, claim
+from pipeline.tagging.output import Entry, Output, RowFormat, claim
 from pipeline.tagging.photo_features import store_images
 from pipeline.tagging.predictor import Predictor
 from pipeline.tagging.presence import Presence
@@ -54,17 +52,13 @@ def predict(predictor: Predictor, paths: Sequence[str | Path], options: Options)
         raise UserError("--xmp and --sort-into need local files: leave them out for addresses.")
     if not predictor.classifier.is_calibrated:
         log("These scores are uncalibrated: they rank the labels, and are not probabilities.")
-    with claim(options.out) if options.out else nullcontext() as output:
-        presence = Presence(local, output.presence if output else None)
+    with claim(options.out, "predict") as output:
+        presence = Presence(local, output.presence)
         job = _Job(predictor, _rows(inputs, paths, output, presence), presence, options)
         form = RowFormat.of(predictor, predictor.classifier, options.top_k, options.precision)
         suffix = options.out.suffix.lower() if options.out else ".csv"
         lines = form._replace(settings=options.settings).lines(suffix, job.rows(), inputs.columns)
-        if output:
-            output.write(lines, job.entries, presence.record)
-        else:
-            sys.stdout.buffer.writelines(lines)
-            sys.stdout.buffer.flush()
+        output.write(lines, job.entries, presence.record)
     log(f"{job.counts.total()} file(s): {_counted(job.counts)}.")
     kept = f"Features are stored in {store_size()}" if job.stored.is_kept else "Nothing was stored"
     log(f"{job.stored.computed} went through the nets. {kept}.")
@@ -143,9 +137,8 @@ class _Job:
                 counts["failed"] += 1
             else:
                 is_own = answer.source == "person"
-                has_class = answer.label != UNKNOWN or (
-                    answer.top[0][0] == UNKNOWN and not abstains
-                )
+                best = answer.top[0][0] if answer.top else None  # a class may be named "unknown"
+                has_class = answer.label != UNKNOWN or (best == UNKNOWN and not abstains)
                 counts["labelled" if has_class else UNKNOWN] += 1
                 label = (answer.label,) if answer.label else ()
                 self.names.update((*label, *answer.tags))
@@ -187,22 +180,22 @@ def _with_labels(
 
 
 def _rows(
-    inputs: Inputs, paths: Sequence[str | Path], output: Output | None, presence: Presence
+    inputs: Inputs, paths: Sequence[str | Path], output: Output, presence: Presence
 ) -> list[_Row]:
     """The rows of `output` that stay, and those of `inputs`. A table's keep its order."""
-    written = OutputPaths(output.path if output else Path()).written
+    written = output.paths.written
     local = dict.fromkeys(file for file in inputs.files if file and not is_address(file))
-    before = _local_entries(list(local), output, presence) if output else {}
+    before = _local_entries(list(local), output, presence) if output.path else {}
     rows = [_Row(file, entry) for file, entry in before.items() if file not in local]
     named = [
         _Row(file, before.get(file) or Entry(written(file)), cells, True)
         for file, cells in zip(inputs.files, inputs.cells, strict=True)
-        if cells or file in before or not (output and file in local)  # or else it was deleted
+        if cells or file in before or not (output.path and file in local)  # or else it was deleted
     ]
     # An earlier address is not asked for. It goes if its folder was listed now without it.
     again = {row.entry.path for row in named}
     folders = tuple(f"{written(str(path)).rstrip('/')}/" for path in paths if is_address(path))
-    for entry in output.entries if output else ():
+    for entry in output.entries:
         is_gone = entry.label is None or entry.path.startswith(folders)
         if is_address(entry.path) and entry.path not in again and not is_gone:
             rows.append(_Row("", entry))
@@ -212,7 +205,7 @@ def _rows(
 
 def _local_entries(named: list[str], output: Output, presence: Presence) -> dict[str, Entry]:
     """The row of each file of `output` that is not deleted, and then of each new one."""
-    paths, rows, deleted = OutputPaths(output.path), {}, 0
+    paths, rows, deleted = output.paths, {}, 0
     for file in filter(os.path.lexists, named):
         presence.saw(file)
     new = {paths.identity(file): file for file in named}

@@ -28,6 +28,7 @@ from pipeline.experiments.run import Run
 from pipeline.experiments.workspace import Workspace
 from pipeline.heads.base import Features, Head
 from pipeline.heads.classifier import Classifier, load_classifier, restore_classifier
+from pipeline.heads.table import CHUNK_ROWS
 from pipeline.images.decode import ImageSource
 from pipeline.nets.base import Net
 from pipeline.nets.factory import load_net, restore_net
@@ -253,11 +254,9 @@ class Predictor:
             sample = stored.rows[distinct][stored.rows[distinct] >= 0][:JOB_SAMPLE]
             job = table.read(names, sample)
         score = self._scorer(top_k, precision, job, tells=True)
-        answers = PredictionArrays.joined(
-            [score(table.read(names, rows)) for rows in table.chunks()]
-        )
+        parts = [score(table.read(names, rows)) for rows in table.chunks()]
         return (
-            answers.row(row, self.classes, self.tags)
+            parts[row // CHUNK_ROWS][row % CHUNK_ROWS]
             if row >= 0
             else Prediction(error=stored.errors[n])
             for n, row in enumerate(stored.rows.tolist())
@@ -277,7 +276,7 @@ class Predictor:
 
         If it `tells`, what is estimated for `precision` is logged.
         """
-        classifier, rule = self.classifier, None
+        classifier, rejects, rule = self.classifier, self.classifier.rejects_unfamiliar, None
         tag_thresholds, message = classifier.tag_thresholds(precision)
         if precision and self.classes:
             rule = classifier.rule_for(precision, job)
@@ -291,8 +290,8 @@ class Predictor:
             if not classifier.judges_familiarity:
                 outputs.pop("familiar", None)
             is_sure = rule.accepts(features).numpy() if rule else None
-            return PredictionArrays.of(
-                outputs, top_k, classifier.rejects_unfamiliar, is_sure, tag_thresholds
+            return PredictionArrays(
+                outputs, self.classes, self.tags, top_k, rejects, is_sure, tag_thresholds
             )
 
         return score
@@ -327,10 +326,7 @@ class Predictor:
     def _answer(self, batch: _Batch, score: _Scorer) -> list[Prediction]:
         (errors, features), rows = batch, count()
         scored = [score(features)] if features else []
-        return [
-            Prediction(error=error) if error else scored[0].row(next(rows), self.classes, self.tags)
-            for error in errors
-        ]
+        return [Prediction(error=error) if error else scored[0][next(rows)] for error in errors]
 
 
 class OnnxPredictor(Predictor):

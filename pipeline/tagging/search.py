@@ -14,7 +14,7 @@ from pipeline.nets.siglip_text import TextEncoder
 from pipeline.runtime.addresses import without_credentials
 from pipeline.runtime.errors import UserError
 from pipeline.tagging.inputs import gather
-from pipeline.tagging.output import OutputPaths, claim_for_listing, csv_tail
+from pipeline.tagging.output import claim, csv_tail
 from pipeline.tagging.photo_features import report_unreadable, store_images
 from pipeline.tagging.zero_shot import DualEncoder, plain_phrase
 
@@ -43,17 +43,17 @@ def search(
             raise UserError(f"Cannot read the image {without_credentials(query[n])}: {reason}")
         vectors = F.normalize(F.normalize(examples.table[FEATURE][:, 0]).mean(0, keepdim=True))
         wants_blanks = any(map(is_blank, query, examples.hashes))
-    with claim_for_listing(out) as write:
+    with claim(out, "search") as output:
         stored = store_images(encoders, files, cluster=cluster)
         report_unreadable(stored, files)
         cosines = stored.table.apply(lambda x: F.normalize(x[FEATURE][:, 0]) @ vectors.T, [FEATURE])
         firsts = np.unique(stored.rows, return_index=True)[1]  # identical copies share a row
         firsts = firsts[stored.rows[firsts] >= 0]
-        written, lines = OutputPaths(out or Path()).written, [csv_line(["path", "score", *columns])]
+        written, lines = output.paths.written, [csv_line(["path", "score", *columns])]
         for n, score in islice(matches(firsts, cosines, files, stored.hashes, wants_blanks), top):
             line = csv_line([path_cell(written(files[n])), round(score, 6)])[:-1]
             lines.append(line + csv_tail(cells[n], columns))
-        write(line.encode() for line in lines)
+        output.write(line.encode() for line in lines)
 
 
 def matches(

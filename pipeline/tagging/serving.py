@@ -40,7 +40,7 @@ def load_answerer(path: Path, top_k: int, precision: float | None, float32: bool
                 pixels = read_resized(body, model.views)
             except decode.UnreadableImage as error:
                 return Prediction(error=error.reason)
-            return score(model([pixels])).row(0, model.classes, model.tags)
+            return score(model([pixels]))[0]
     else:
         import torch
 

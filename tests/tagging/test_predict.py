@@ -247,7 +247,7 @@ def test_only_an_unedited_output_is_replaced(project, monkeypatch):
         )
         assert "edited" in project.fails("predict", draw_new(1)[0], "--out", "tags.csv")
     assert Path("tags.csv").read_text() == "mine"
-    with claim(Path("other.csv")):
+    with claim(Path("other.csv"), "predict"):
         assert "Another process" in project.fails("predict", "photos", "--out", "other.csv")
 
 
@@ -321,6 +321,37 @@ def test_search_takes_several_examples_and_lists_no_copy_or_blank(project, tiny_
     as_blank = found("--text", "blank")["new/black.jpg"]
     listed = [found("--text", text).get("new/black.jpg") for text in ("barn", "a sea", "xyz", "q")]
     assert None in listed and all(score >= as_blank for score in listed if score is not None)
+
+
+def test_a_command_replaces_only_its_own_output(project, tiny_siglip):
+    Path("in.csv").write_text("path,id\nphotos/test/forest/16.jpg,7\n")
+    tag, search = ("predict", "in.csv", "--tags", "sea"), ("search", "in.csv", "--text", "sea")
+    extract = "extract-features", "in.csv"
+    for first, second, name in [
+        (tag, search, "a.csv"),
+        (search, tag, "b.csv"),
+        (tag, extract, "a.parquet"),
+        (extract, tag, "b.parquet"),
+    ]:
+        project.ok(*first, "--out", name)
+        written = Path(name).read_bytes()
+        assert "not written by this command" in project.fails(*second, "--out", name)
+        assert Path(name).read_bytes() == written
+        project.ok(*first, "--out", name)
+
+
+def test_sidecars_are_not_counted_as_passed_over(project):
+    project.ok("predict", "photos/test", "--xmp")
+    Path("photos/test/notes.txt").touch()
+    assert "Passed over 1 file(s): 1 .txt." in project.ok("predict", "photos/test").stderr
+
+
+def test_a_persons_unknown_stands_in_a_model_of_tags_alone(project, tiny_siglip):
+    rows = [f"{file},unknown,{n % 2}\n" for n, file in enumerate(draw_new(4))]
+    Path("labels.csv").write_text("path,label,night\n" + "".join(rows))
+    project.ok("run", "--dataset", "labels.csv")
+    found = [(row["label"], row["tags"], row["source"]) for row in project.predict("new")]
+    assert found == [("unknown", "", "person"), ("unknown", "night", "person")] * 2
 
 
 def test_a_job_that_labels_nothing_fails_and_writes_nothing(project, monkeypatch):

@@ -21,7 +21,8 @@ def main() -> None:
     """Read one pickled request, and write one pickled result for each of its jobs, in order."""
     x, labels, bias, jobs, cores = pickle.load(sys.stdin.buffer)
     # LIBLINEAR converts dense arrays 100 times slower, and drops their trailing zero columns.
-    blocks = [_sparse(x[start : start + 1024]) for start in range(0, len(x), 1024)]
+    # Leaving zeros out also halves its time, after a ReLU.
+    blocks = [csr_matrix(x[start : start + 1024]) for start in range(0, len(x), 1024)]
     del x
     matrix = vstack(blocks, format="csr")
     del blocks
@@ -32,13 +33,6 @@ def main() -> None:
         for result in pool.map(_fit, jobs):
             pickle.dump(result, sys.stdout.buffer)
             sys.stdout.buffer.flush()
-
-
-def _sparse(x: np.ndarray) -> csr_matrix:
-    """Zeros are left out: after a ReLU, that halves LIBLINEAR's time."""
-    positions = np.flatnonzero(x != 0)
-    row_starts = np.searchsorted(positions, np.arange(len(x) + 1) * x.shape[1])
-    return csr_matrix((x.ravel()[positions], positions % x.shape[1], row_starts), x.shape)
 
 
 def _start_fork(problem: liblinear.problem, labels: np.ndarray) -> None:

@@ -10,11 +10,10 @@ from pipeline.datasets.split import UNDECIDED, short_names, wordings
 from pipeline.datasets.spreadsheets import csv_line, path_cell
 from pipeline.heads.classifier import Classifier
 from pipeline.runtime.errors import UserError
-from pipeline.tagging.output import NotOurs, Outcomes, OutputPaths, claim_for_listing
-from pipeline.tagging.review.groups import Snapshot
+from pipeline.tagging.output import NotOurs, Outcomes, OutputPaths, claim
+from pipeline.tagging.review.groups import Model, Snapshot
 from pipeline.tagging.review.labelling import Review
 from pipeline.tagging.review.labels import NONE
-from pipeline.tagging.review.model import Model
 from pipeline.tagging.xmp.sidecars import write_sidecars
 
 COLUMNS = ("path", "label", "confidence", "error", "calibrated", "source")
@@ -64,8 +63,8 @@ class Finish:
                 yield csv_line(cells)
 
         try:
-            with claim_for_listing(path) as write:
-                write(line.encode(errors="replace") for line in lines())
+            with claim(path, "review") as output:
+                output.write(line.encode(errors="replace") for line in lines())
         except NotOurs:
             raise UserError(f"{path} was edited, or is another file: move it away first.") from None
         return counts

@@ -13,10 +13,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pipeline.runtime.errors import UserError
-from pipeline.tagging.review.groups import Group, Snapshot
+from pipeline.tagging.review.groups import Group, Model, Snapshot
 from pipeline.tagging.review.labels import CLASSES, NONE, Cell, Draw, Labels, LabelsFile, Record
 from pipeline.tagging.review.library import Library
-from pipeline.tagging.review.model import Model
 
 Edits = Mapping[Any, tuple[Any, Any]]  # the value before and after by key, with None for no value
 

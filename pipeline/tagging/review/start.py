@@ -1,6 +1,5 @@
 """Opening a review: its images, and the names and labels that it starts from."""
 
-import glob
 import os
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -20,9 +19,8 @@ from pipeline.experiments.workspace import Workspace
 from pipeline.images.identity import image_hashes
 from pipeline.runtime.console import log
 from pipeline.runtime.errors import UserError, examples
-from pipeline.store.atomic import sweep
-from pipeline.store.locks import try_lock
-from pipeline.tagging.inputs import expand
+from pipeline.tagging.inputs import expand, from_working_directory
+from pipeline.tagging.output import sole_writer
 from pipeline.tagging.review.labelling import Review
 from pipeline.tagging.review.labels import CLASSES, NO, NONE, YES, LabelsFile, rekeyed
 from pipeline.tagging.review.library import Library
@@ -48,10 +46,7 @@ def open_review(
     No other process can open `out` meanwhile. The library's vectors are yet to be loaded.
     """
     files = expand(paths)
-    out.parent.mkdir(parents=True, exist_ok=True)
-    with try_lock(out.with_name(f".{out.name}.lock"), f"using {out}"):
-        for dots in (".", ".."):  # the table's scratch files, and those of the hidden ones
-            sweep(out.parent, f"{dots}{glob.escape(out.name)}.*.tmp")
+    with sole_writer(out, "using"):
         start = _Start(file := LabelsFile(out))
         start.follow(job := {file.key(each): each for each in files})
         start.take(paths, sources)
@@ -80,7 +75,16 @@ class _Start:
             for key, found in sorted(_hashes(job).items()):
                 if lost.get(found) and known.get(key) != found:
                     moves[lost[found].pop()] = key
-        self.record = record.but(hashes=rekeyed(known, moves) | present)
+        # A hash cannot tell an edit from another picture, so the labels stay, and a person is told.
+        hashes = rekeyed(known, moves)
+        changed = {k for k, found in present.items() if hashes.get(k, found) != found}
+        if shown := sorted({file.files[key] for key, _ in self.labels if key in changed}):
+            log(
+                f"{len(shown):,} labelled image(s) were edited or replaced, and keep their labels: "
+                f"{examples(shown)}. Check them."
+            )
+        kept = {k: label for k, label in record.kept.items() if k not in changed}
+        self.record = record.but(hashes=hashes | present, kept=kept)
         if moves:
             self._move(moves, job)
         elif self.record != record:
@@ -177,8 +181,7 @@ class _Start:
             self._take_split(f"run {run.name}", stored_split(run))
 
     def _take_split(self, source: str, split: Split) -> None:
-        rows, here = split.all_rows, f"{Path.cwd()}{os.sep}"
-        files = [str(file).removeprefix(here) for file in split.files(rows)]
+        files = from_working_directory(split.files(rows := split.all_rows))
         labelled = zip(files, rows.labels, strict=True)
         cells = [(file, CLASSES, split.label_names[n]) for file, n in labelled if n != UNDECIDED]
         for n, tag in zip(*(rows.tag_answers >= 0).nonzero(), strict=True):

@@ -294,6 +294,20 @@ def test_labels_follow_images_that_swap_their_names_and_keep_their_other_columns
     assert Path("labels.csv").read_text() == f"path,label,note\n{third},beach,a\n{first},forest,b\n"
 
 
+def test_a_replaced_image_is_named_once_and_its_label_is_no_longer_confirmed(world, files, capsys):
+    (first, second, third), other = files["beach"][:3], files["forest"][0]
+    review = world.open()
+    review.decide([Decision(world.number(f), "beach") for f in (first, second, third)], keep=True)
+    Path(other).replace(first)
+    Path(second).rename(moved := "photos/moved.png")
+    assert world.open(is_loaded=False).now.record.kept == {moved: "beach", third: "beach"}
+    assert f"1 labelled image(s) were edited or replaced, and keep their labels: {first}." in (
+        capsys.readouterr().err
+    )
+    world.open(is_loaded=False)
+    assert "replaced" not in capsys.readouterr().err
+
+
 def test_a_label_stays_with_an_image_that_is_edited_or_away(world, files):
     (first, second), other = files["beach"][:2], files["forest"][0]
     world.open()
