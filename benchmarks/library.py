@@ -23,6 +23,7 @@ COMMANDS = {
     "predict, a new model": ["predict", "photos", "--model", "new.safetensors", "--out", "a.csv"],
     "The same with --precision": ["predict", "photos", "--precision", "0.9", "--out", "a.csv"],
     "predict, 100 tags": ["predict", "photos", "--tags", TAGS, "--out", "a.csv"],
+    "Vectors to Parquet": ["extract-features", "photos", "--out", "a.parquet"],
     "search, a new phrase": ["search", "photos", "--text"],
 }
 
