@@ -16,6 +16,8 @@ def random_net(plan, seed=0):
     """Random throughout: timm starts residual branches at zero, which would hide faults in them."""
     torch.manual_seed(seed)
     net = build_net(ModelConfig(classes=5, size=64, mean=(0.5,) * 3, std=(0.25,) * 3, **plan))
+    if net.config.siglip:  # it has no memory until its weights are loaded
+        net.trunk.to_empty(device=CPU)
     for name, value in net.state_dict().items():
         if value.ndim > 1:
             value.normal_(0, value[0].numel() ** -0.5)
