@@ -315,6 +315,16 @@ class JointObjective(nn.Module):
         self.names, self.nets, self.head = list(nets), nn.ModuleList(nets.values()), head
         self.specs, self.smoothing = specs, smoothing
 
+    def train(self, mode: bool = True) -> Self:
+        """Set training `mode`. If a stream has `use_global_stats`, all batch norms keep theirs."""
+        # Statistics move within a few steps, and at the joint rate the weights cannot follow.
+        super().train(mode)
+        if any(self.specs[name].use_global_stats for name in self.names):
+            for module in self.modules():
+                if isinstance(module, nn.BatchNorm1d | nn.BatchNorm2d):
+                    module.eval()
+        return self
+
     def forward(self, rgb: Tensor, labels: Tensor) -> Metrics:
         """The loss and accuracy of `rgb` [n, 3, crop, crop] and `labels` [n]."""
         outputs = {name: net(rgb) for name, net in zip(self.names, self.nets, strict=True)}

@@ -170,15 +170,17 @@ def _log(job: Training, state: Info, step: int, metrics: dict[str, float]) -> No
         point = {"step": step + 1, "rate": job.schedule.rate(step)}
         point |= {name: sums.pop(name) / count for name in metrics}
         if job.validation and job.dist.is_main and ends_one_of(VALIDATIONS):
-            point |= _validate(job, job.validation())
+            point |= validate(job)
+            job.objective.train()
         history.append(point)
 
 
-def _validate(job: Training, batches: Iterator[Batch]) -> dict[str, float]:
+def validate(job: Training) -> dict[str, float]:
+    """The mean metrics of `job.objective` on its validation images. It is left in eval mode."""
+    assert job.validation
     job.objective.eval()
     with torch.no_grad(), autocast(job.device, job.dtype):
-        results = [(len(batch[-1]), job.objective(*batch)) for batch in batches]
-    job.objective.train()
+        results = [(len(batch[-1]), job.objective(*batch)) for batch in job.validation()]
     rows = sum(size for size, _ in results)
     return {
         f"val_{name}": sum(size * metrics[name].item() for size, metrics in results) / rows

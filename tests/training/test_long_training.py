@@ -1,5 +1,7 @@
 """Resuming, several processes, pretraining and end-to-end training."""
 
+import copy
+
 import pytest
 import torch
 from support import draw_picture
@@ -91,7 +93,7 @@ def test_end_to_end_training_changes_both_nets_and_the_head(project, monkeypatch
         return train(run, net, objective, *rest)
 
     monkeypatch.setattr(finetune, "_train_on_images", watched)
-    project.ok("run", *END_TO_END)
+    project.ok("run", *END_TO_END, "--set=validation=0")  # so it cannot be undone
     run = project.run
     head = read_tensors(run.head_path("ccg-bn"), "head")[0]
     gate = "head.combine.convert.0.weight"
@@ -104,8 +106,33 @@ def test_end_to_end_training_changes_both_nets_and_the_head(project, monkeypatch
     )
     trained = {name: head["trained"] for name, head in project.evaluate()["heads"].items()}
     assert (trained["ccg-bn"], trained["ccg"]) == ("end to end", "on stored features")
-    variant = project.ok("finetune", *END_TO_END, "--set=heads.scene-svm.cost=3")
+    variant = project.ok(
+        "finetune", *END_TO_END, "--set=validation=0", "--set=heads.scene-svm.cost=3"
+    )
     assert "Training" not in variant.stderr and project.run.joint_head_path.exists()
+
+
+def test_end_to_end_training_keeps_global_statistics_and_is_undone_if_it_harms(
+    project, monkeypatch
+):
+    before, train = {}, finetune.train
+
+    def ruinous(job):
+        if job.name != "end-to-end":
+            return train(job)
+        before.update(copy.deepcopy(job.objective.state_dict()))
+        history, after = train(job), job.objective.state_dict()
+        statistics = [name for name in before if name.endswith("running_var")]
+        assert {name.split(".")[0] for name in statistics} == {"nets", "head"}
+        assert all(torch.equal(before[name], after[name]) for name in statistics)
+        after["head.classifier.bias"][0] = 1e4
+        return history
+
+    monkeypatch.setattr(finetune, "train", ruinous)
+    result = project.ok("finetune", *END_TO_END, "--set=nets.scene.use_global_stats=true")
+    assert "end-to-end keeps its starting weights" in result.stderr
+    head = read_tensors(project.run.joint_head_path, "head")[0]
+    assert torch.equal(head["classifier.bias"], before["head.classifier.bias"])
 
 
 def test_end_to_end_training_resumes_exactly_and_runs_on_two_processes(project, monkeypatch):

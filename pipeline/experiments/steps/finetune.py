@@ -2,8 +2,10 @@
 
 import copy
 import shutil
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
+from operator import itemgetter
 
 from torch import nn
 
@@ -31,7 +33,7 @@ from pipeline.training.checkpoints import Checkpoints
 from pipeline.training.distributed import SINGLE_PROCESS, DistContext
 from pipeline.training.linear_probe import PROBE_ROWS, LinearProbes
 from pipeline.training.loader import TrainLoader
-from pipeline.training.loop import Training, train, update_bn
+from pipeline.training.loop import Training, train, update_bn, validate
 from pipeline.training.losses import NetObjective
 from pipeline.training.monitor import watching
 from pipeline.training.optimizers import Group, parameter_groups
@@ -177,36 +179,52 @@ def _train_on_images(
         has_idle_parameters=jointly,
     )
     with using_device(device):
-        history = train(job) if jointly else _finetune(job, spec, loader)
+        history = _train_jointly(job) if jointly else _finetune(job, spec, loader)
     objective.cpu()
     return history
 
 
 def _finetune(job: Training, spec: NetSpec, loader: TrainLoader) -> list[Info]:
     """Train one net, with linear probes if `spec` asks for them. Returns the learning curve."""
-    net, start = job.objective.net, None
+    net = job.objective.net
     assert isinstance(net, Net)
     gamma = spec.loss_terms(0)["scl"].weight if spec.kind == "places" else 0
     probes = LinearProbes(net, loader, gamma, job.dtype)
-    if has_probes := spec.linear_probe and bool(probes.layers):
-        log(f"Fitting the new classifiers of {job.name} on its frozen layers.")
-        if job.validation:  # also when resuming, as the end is compared with it
+    with ExitStack() as checks:
+        if has_probes := spec.linear_probe and bool(probes.layers):
+            log(f"Fitting the new classifiers of {job.name} on its frozen layers.")
+            if job.validation:  # also when resuming, as the end is compared with it
+                probes.fit_for_inference()
+                checks.enter_context(_undone_if_worse(job, probes.validate))
+            with seeded(job.seed, job.device):
+                probes.fit_for_training()
+        history = train(job)
+        if spec.settle_rows:
+            update_bn(net, loader.unaugmented(spec.settle_rows), job.dtype)
+        if has_probes and job.dist.is_main and job.schedule.n_rows <= PROBE_ROWS:
             probes.fit_for_inference()
-            start = probes.validate(), copy.deepcopy(net.state_dict())
-        with seeded(job.seed, job.device):
-            probes.fit_for_training()
-    history = train(job)
-    if spec.settle_rows:
-        update_bn(net, loader.unaugmented(spec.settle_rows), job.dtype)
-    if has_probes and job.dist.is_main and job.schedule.n_rows <= PROBE_ROWS:
-        probes.fit_for_inference()
-    if start and job.dist.is_main:
-        (accuracy, loss), (tuned_accuracy, tuned_loss) = start[0], probes.validate()
-        log(f"Validation top-1: {accuracy:.1%} frozen, {tuned_accuracy:.1%} fine-tuned.")
-        if tuned_accuracy < accuracy and tuned_loss > loss:
-            log(f"So {job.name} keeps its starting weights. A lower base_lr may do better.")
-            net.load_state_dict(start[1])
     return history
+
+
+def _train_jointly(job: Training) -> list[Info]:
+    scores = itemgetter("val_accuracy", "val_loss")
+    with _undone_if_worse(job, lambda: scores(validate(job))):
+        return train(job)
+
+
+@contextmanager
+def _undone_if_worse(job: Training, score: Callable[[], tuple[float, float]]) -> Iterator[None]:
+    """Restore the weights if the block worsens both `score`'s validation accuracy and its loss."""
+    if not (job.validation and job.dist.is_main):
+        yield
+        return
+    (accuracy, loss), start = score(), copy.deepcopy(job.objective.state_dict())
+    yield
+    tuned_accuracy, tuned_loss = score()
+    log(f"Validation top-1: {accuracy:.1%} frozen, {tuned_accuracy:.1%} fine-tuned.")
+    if tuned_accuracy < accuracy and tuned_loss > loss:
+        log(f"So {job.name} keeps its starting weights. A lower base_lr may do better.")
+        job.objective.load_state_dict(start)
 
 
 def finetune_jointly(run: Run, split: Split, dist: DistContext) -> None:
