@@ -68,8 +68,11 @@ class FeatureStore:
     def _scan(self) -> None:
         known = {shard.path for shard in self._shards}
         for folder in self._folders:
-            for path in sorted(set(folder.glob(SHARDS)) - known):
-                self.add_shard(path)
+            # Listed again, as another process may merge shards before they are opened.
+            while found := set(folder.glob(SHARDS)) - known:
+                known |= found
+                for path in sorted(found):
+                    self.add_shard(path)
 
     def _append(self, shard: _Shard) -> None:
         self._shards.append(shard)

@@ -36,6 +36,19 @@ def read(store, *numbers):
     return store.read("feature", places[places >= 0])[:, 0, 0].tolist()
 
 
+def test_shards_that_are_merged_while_a_store_opens_are_found(monkeypatch):
+    add(1)
+    folder, add_shard = add(2).folder, SharedStore.add_shard
+
+    def merged_first(store, path):
+        shared._merge_small_shards(folder)
+        add_shard(store, path)
+
+    monkeypatch.setattr(shared, "SMALL_SHARDS", 2)
+    monkeypatch.setattr(SharedStore, "add_shard", merged_first)
+    assert read(SharedStore("net"), 1, 2) == [1, 2]
+
+
 @pytest.mark.parametrize("kept", [(), (1, 2), (1, 3)])
 def test_a_running_command_outlasts_pruning(kept):
     add(1, 2)
