@@ -96,6 +96,7 @@ export async function loadPage(view, earlier, isQuiet = false) {
   const needsClasses = !view.column && !["text", "like", "names"].includes(view.kind);
   if (needsClasses && state.status && !classNames().length) view = homeView();
   state.isLoading = !isQuiet;
+  state.statusOfPage = JSON.stringify(state.status);
   draw();
   const seen = earlier.flatMap((page) => page.cards.map((card) => card.id));
   const asked = view.kind === "names" ? call("suggest") : call("page", { view: { ...view, seen } });

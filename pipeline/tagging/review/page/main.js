@@ -391,10 +391,9 @@ window.addEventListener(
 /** A page with images never changes by itself. An empty one is asked for again. */
 async function poll() {
   await work.inTurn(async () => {
-    const before = JSON.stringify(state.status);
     await work.refresh();
     await work.reconnect();
-    const mayHaveMore = state.isWaiting || before !== JSON.stringify(state.status);
+    const mayHaveMore = state.isWaiting || state.statusOfPage !== JSON.stringify(state.status);
     if (!state.cards.length && !state.lost && mayHaveMore)
       await work.loadPage(state.view, state.earlier, true);
   });

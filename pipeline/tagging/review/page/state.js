@@ -15,6 +15,7 @@ export const state = {
   suggestions: [],
   isLoading: true,
   isWaiting: false, // for the model
+  statusOfPage: "", // from before it was asked for, so that no later change is missed
   pageError: "",
   selected: new Set(), // positions in `cards`
   cursor: -1, // the position that the keyboard is at
