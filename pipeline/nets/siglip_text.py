@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 
 import numpy as np
@@ -54,9 +54,7 @@ class TextEncoder:
         weights = content_hash(self._weights)
         keys = {text: digest(weights, text) for text in texts}
         table = Table("texts")
-        with np.load(BUNDLED) as bundled:
-            found = dict(zip(bundled["keys"], map(bytes, bundled["vectors"]), strict=True))
-        found |= table.get(keys.values())
+        found = _bundled() | table.get(keys.values())
         if missing := [text for text, key in keys.items() if key not in found]:
             encoded = encode_texts(self.spec.arch, self.state(), missing).numpy()
             new = {keys[t]: vector.tobytes() for t, vector in zip(missing, encoded, strict=True)}
@@ -79,6 +77,12 @@ class TextEncoder:
                 "model's weights, or use a recipe with no anchored head."
             )
         return state
+
+
+@cache
+def _bundled() -> dict[str, bytes]:
+    with np.load(BUNDLED) as bundled:
+        return dict(zip(bundled["keys"], map(bytes, bundled["vectors"]), strict=True))
 
 
 @torch.no_grad()
