@@ -32,8 +32,8 @@ from pipeline.runtime import locations
 from pipeline.runtime.threads import keep_freed_memory
 from pipeline.store.cache import read_only_cache
 from pipeline.store.hashes import sha256
+from pipeline.tagging.onnx_predictor import OnnxPredictor
 from pipeline.tagging.photo_features import store_images
-from pipeline.tagging.predictor import OnnxPredictor
 
 LABELS, CORES, FEW_ROWS = "kitchen,bedroom,forest,street", 2, 1000
 PIPELINE = [sys.executable, "-m", "pipeline"]

@@ -88,7 +88,7 @@ def _trained(
     if sum(map(bool, (model, run_name or head, siglip))) > 1:
         raise click.UsageError(ONE_MODEL)
     if model and onnx and model.suffix.lower() == ".onnx":
-        from pipeline.tagging.predictor import OnnxPredictor
+        from pipeline.tagging.onnx_predictor import OnnxPredictor
 
         return OnnxPredictor(model)
     if model:

@@ -15,7 +15,7 @@ from pipeline.encoding.int8 import has_int8, was_measured
 from pipeline.nets.backbone import backbone_name
 from pipeline.nets.base import Net
 from pipeline.nets.factory import load_pretrained, usable_config, weights_id
-from pipeline.nets.timm_backbone import normalisation_key
+from pipeline.nets.timm_releases import normalisation_key
 from pipeline.nets.weights import find_weights
 from pipeline.runtime.device import seeded
 from pipeline.runtime.errors import UserError

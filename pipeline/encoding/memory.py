@@ -21,7 +21,7 @@ from pipeline.images.decode import UnreadableImage
 from pipeline.images.identity import image_hashes
 from pipeline.images.transforms import read_resized
 from pipeline.nets.backbone import backbone_name
-from pipeline.nets.timm_backbone import normalisation_key
+from pipeline.nets.timm_releases import normalisation_key
 from pipeline.nets.weights import find_weights
 from pipeline.runtime import DType
 from pipeline.runtime.errors import UserError

@@ -6,7 +6,6 @@ from dataclasses import replace
 from functools import cached_property, partial
 from itertools import chain, count
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -41,13 +40,11 @@ from pipeline.store.artefacts import (
     save_tensors,
     strip_prefix,
 )
-from pipeline.store.hashes import content_hash
 from pipeline.tagging.answers import Prediction, PredictionArrays
-from pipeline.tagging.onnx_model import OnnxModel
 from pipeline.tagging.photo_features import StoredImages, store_images
 
 JOB_SAMPLE = 10_000  # the most images that the thresholds for a job are chosen on
-_Scorer = Callable[[Features], PredictionArrays]
+Scorer = Callable[[Features], PredictionArrays]
 # For each image of a batch, why it could not be read or None; and the others' features.
 _Batch = tuple[list[str | None], Features]
 
@@ -271,7 +268,7 @@ class Predictor:
 
     def _scorer(
         self, top_k: int, precision: float | None, job: Features | None = None, tells: bool = False
-    ) -> _Scorer:
+    ) -> Scorer:
         """The function that answers a batch. A sample of the `job` fits `precision` to that job.
 
         If it `tells`, what is estimated for `precision` is logged.
@@ -323,46 +320,10 @@ class Predictor:
         given = list(checked) if isinstance(images, list | tuple) else checked
         return map(stacked, encode(self.encoders, given))
 
-    def _answer(self, batch: _Batch, score: _Scorer) -> list[Prediction]:
+    def _answer(self, batch: _Batch, score: Scorer) -> list[Prediction]:
         (errors, features), rows = batch, count()
         scored = [score(features)] if features else []
         return [Prediction(error=error) if error else scored[0][next(rows)] for error in errors]
-
-
-class OnnxPredictor(Predictor):
-    """The ONNX export `path`, for `predict`. The store keeps its outputs, as it has no others."""
-
-    def __init__(self, path: Path) -> None:
-        self._model = model = OnnxModel(path)
-        self.classifier: Any = model
-        self.views, self.classes, self.tags = model.views, model.classes, model.tags
-        self._run = None
-        self._inputs = [f"onnx.{name}" for name in model.outputs]
-        read: Any = path.read_bytes
-        net = LazyNet(read, "ONNX export", False, net_id=content_hash(path))
-        self.encoders = {"onnx": _OnnxEncoder(net, model.views, "float32", model)}
-
-    def _scorer(self, top_k: int, precision: float | None, *_: Any, **__: Any) -> _Scorer:
-        score = self._model.scorer(top_k, precision)
-        return lambda x: score({name.removeprefix("onnx."): x[name].numpy() for name in x})
-
-
-class _OnnxEncoder(Encoder):
-    """Its net is the bytes of an ONNX export, and its engine may be a `model` that is open."""
-
-    def __init__(self, net: LazyNet, views: Views, dtype: Any, model: Any = None) -> None:
-        super().__init__(net, views, dtype)
-        self._engine = model
-
-    def _start(self) -> Any:
-        return OnnxModel(Path(self.net.arch), self.pack())
-
-    def pack(self) -> Any:
-        return self.net.load()
-
-    @staticmethod
-    def unpack(packed: Any) -> Any:
-        return packed
 
 
 def _lazy_net(path: Path) -> LazyNet:

@@ -15,7 +15,7 @@ from pipeline.config.schema import NetSpec
 from pipeline.encoding.lazy_net import LazyNet
 from pipeline.estimators import FeatureExtractor
 from pipeline.nets.factory import load_net, load_pretrained, save_net
-from pipeline.nets.timm_backbone import normalisation
+from pipeline.nets.timm_releases import normalisation
 from pipeline.nets.weights import is_published, weights_source
 from pipeline.runtime.errors import UserError
 from pipeline.training.optimizers import parameter_groups
